@@ -13,7 +13,7 @@ find_package(Threads REQUIRED)
 
 include_directories(csrc)
 # Kernels fuse a multiply and an add only where they say so, so that a tile's edge rounds as its middle does.
-add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math)
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
 
 file(GLOB PORTABLE_SOURCES CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp)
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/cpu/kernels/*.cpp)

@@ -8,6 +8,7 @@ import numpy as np
 
 ROUNDS = 10
 ROUND_SECONDS = 0.02
+LONG_CALL_SECONDS = 1  # Warming up would make no difference.
 OURS = "pykernels"
 
 Call = Callable[[], object]
@@ -72,13 +73,15 @@ def time_in_turn(calls: dict[str, Call], rounds: int = ROUNDS) -> dict[str, floa
             wait_for_idle_threads()
             warm_up = seconds_per_call(call, 1)
             repeats = max(1, round(ROUND_SECONDS / min(warm_up, best[name])))
-            best[name] = min(best[name], seconds_per_call(call, repeats))
+            best[name] = min(
+                best[name], warm_up if warm_up > LONG_CALL_SECONDS else seconds_per_call(call, repeats)
+            )
     return best
 
 
-def compete(case: Case) -> Outcome:
+def compete(case: Case, rounds: int = ROUNDS) -> Outcome:
     check(case)
-    return Outcome(case.name, time_in_turn({OURS: case.ours, **case.peers}), case.work)
+    return Outcome(case.name, time_in_turn({OURS: case.ours, **case.peers}, rounds), case.work)
 
 
 def geometric_mean(outcomes: list[Outcome]) -> float:

@@ -9,6 +9,8 @@ import scipy.io
 import scipy.sparse
 import torch
 
+from examples.conjugate_gradients import laplacian
+
 # (batch..., M, K, N)
 OBLONG_SHAPES = [
     (1, 4096, 4096),
@@ -84,11 +86,6 @@ def pytorch_convolution(
 FIVE_STATES = [[1, 0, 0, 1, 0], [0, 0, 1, 0, 0], [0, 1, 0, 0, 0], [0, 0, 1, 1, 1], [0, 0, 1, 0, 1]]
 
 
-def laplacian(side: int) -> scipy.sparse.sparray:
-    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
-    return scipy.sparse.kronsum(line, line)
-
-
 def power_law_graph(nodes: int) -> scipy.sparse.sparray:
     """Eight edges a node. Both in-degrees and out-degrees have a tail with exponent 2.25."""
     rng = np.random.default_rng(0)
@@ -96,17 +93,25 @@ def power_law_graph(nodes: int) -> scipy.sparse.sparray:
     return scipy.sparse.coo_array((rng.random(8 * nodes), ends), shape=(nodes, nodes))
 
 
-def matrices(small: bool, folder: Path | None) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
+def _prepared(source: object) -> scipy.sparse.csr_array:
     """In single precision, with 32-bit indices."""
+    matrix = scipy.sparse.csr_array(source)
+    matrix = matrix.astype(np.complex64 if matrix.dtype.kind == "c" else np.float32)
+    matrix.indices, matrix.indptr = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
+    return matrix
 
-    def prepared(source: object) -> scipy.sparse.csr_array:
-        matrix = scipy.sparse.csr_array(source)
-        matrix = matrix.astype(np.complex64 if matrix.dtype.kind == "c" else np.float32)
-        matrix.indices, matrix.indptr = matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
-        return matrix
 
-    yield "5x5", prepared(FIVE_STATES)
+def small_matrices(folder: Path | None) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
+    yield "5x5", _prepared(FIVE_STATES)
     for path in sorted(folder.glob("*.mtx")) if folder else ():
-        yield path.stem, prepared(scipy.io.mmread(path))
-    yield "Laplacian", prepared(laplacian(30 if small else 1000))
-    yield "power-law graph", prepared(power_law_graph(1000 if small else 1_000_000))
+        yield path.stem, _prepared(scipy.io.mmread(path))
+
+
+def large_matrices(small: bool) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
+    yield "Laplacian", _prepared(laplacian(30 if small else 1000))
+    yield "power-law graph", _prepared(power_law_graph(1000 if small else 1_000_000))
+
+
+def matrices(small: bool, folder: Path | None) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
+    yield from small_matrices(folder)
+    yield from large_matrices(small)

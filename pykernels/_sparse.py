@@ -18,6 +18,7 @@ from pykernels._device_array import copy_on_device
 from pykernels._dtypes import DType, kind_of, wide_type
 from pykernels._libraries import current_stream, device_view, library_of
 from pykernels._sparse_rows import Rows, kernel_dtype
+from pykernels._specializing import checked_choice
 
 
 class SparseMatrix:
@@ -26,6 +27,10 @@ class SparseMatrix:
     `m` is a SciPy, CuPy or PyTorch sparse matrix, or a dense array or nested list whose zeros are absent
     entries. As in SciPy, duplicate entries add and a stored zero still takes part in the product. With no
     `device`, it lives where `m` does.
+
+    `specialize="auto"` looks for structure, such as diagonals, that a kernel can use, and `False` keeps plain
+    compressed rows. `True` compiles code for this matrix: rows of fewer than `threshold` entries, or else all,
+    are written out with their indices and values as constants.
     """
 
     __array_ufunc__ = None  # NumPy must not treat this as an array of one object.
@@ -40,17 +45,16 @@ class SparseMatrix:
         threshold: int | None = None,
     ) -> None:
         context = None if device is None else context_for("SparseMatrix", device)
-        if specialize not in ("auto", True, False):
-            raise ValueError(f"SparseMatrix: specialize is {specialize!r}, but must be 'auto', True or False")
-        if specialize not in ("auto", False) or threshold is not None:
-            raise NotImplementedError(
-                "SparseMatrix: this version generates no code for a matrix; use specialize='auto'"
-            )
+        self._choice = checked_choice(specialize, threshold)
         if isinstance(m, SparseMatrix):
             m = m._rows
         rows = m.converted(dtype) if isinstance(m, Rows) else _sparse_sources.from_any(m, dtype)
-        self._rows: Rows = rows if device is None else rows.on(context)
-        self._product = _native.spmv(self._rows.csr, 1, 0)
+        self._choice.check_size(rows)
+        self._rows: Rows = rows.settled(
+            rows.context if device is None else context, finds_structure=self._choice.specialize == "auto"
+        )
+        self._code = self._choice.code_for(self._rows)
+        self._product = self._operation(1, 0)
         self._promoted: dict[np.dtype[Any], SparseMatrix] = {}
 
     @classmethod
@@ -62,7 +66,7 @@ class SparseMatrix:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **options: Any) -> SparseMatrix:
-        """From a Matrix Market file (.mtx or .mtx.gz), or one written by `scipy.sparse.save_npz`."""
+        """From a Matrix Market file (.mtx, which may be compressed or in an archive), or one written by `scipy.sparse.save_npz`."""
         from pykernels._sparse_files import read_matrix
 
         return cls(read_matrix(os.fspath(path)), **options)
@@ -87,7 +91,7 @@ class SparseMatrix:
     @cached_property
     def T(self) -> SparseMatrix:
         """The transpose, built on first use and then kept."""
-        return SparseMatrix(self._rows.transposed())
+        return self._like(self._rows.transposed())
 
     def matvec(self, x: Array) -> Array:
         """`A @ x` for a vector, or one vector a column. Types promote as in SciPy."""
@@ -110,6 +114,10 @@ class SparseMatrix:
         """The conjugate transpose times `x`."""
         return self._adjoint.matvec(x)
 
+    def source(self) -> str:
+        """The product as Python: the code that was generated for this matrix, or else the general loop."""
+        return self._choice.source_for(self._rows)
+
     def to_scipy(self) -> Any:
         """A copy, as a `scipy.sparse.csr_array`. 16-bit values become float32."""
         return self._rows.to_scipy()
@@ -119,13 +127,27 @@ class SparseMatrix:
         return f"<SparseMatrix {rows}x{columns} {self.dtype}, {self.nnz} entries, on {self.device}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(SparseMatrix.from_csr, device=self.device), (*self._rows.arrays(), self.shape)
+        make = partial(SparseMatrix.from_csr, device=self.device, **self._choice._asdict())
+        return make, (*self._rows.arrays(), self.shape)
+
+    def _operation(self, alpha: complex, beta: complex) -> _native.Operation:
+        return _native.spmv(self._rows.native, self._code, alpha, beta)
+
+    def _like(self, rows: Rows) -> SparseMatrix:
+        return SparseMatrix(rows, **self._choice._asdict())
+
+    def _on(self, context: _native.Context | None) -> SparseMatrix:
+        return self._like(self._rows._replace(context=context, is_built_there=False))
+
+    @cached_property
+    def _written_out(self) -> SparseMatrix:
+        return SparseMatrix(self, specialize=True)
 
     @cached_property
     def _adjoint(self) -> SparseMatrix:
         if self.dtype.kind != "c":
             return self.T
-        return SparseMatrix(self._rows.transposed(conjugate=True))
+        return self._like(self._rows.transposed(conjugate=True))
 
     def _matvec_on_gpu(self, x: Array) -> Array:
         op = "spmv"
@@ -149,7 +171,7 @@ class SparseMatrix:
         if dtype == self.dtype:
             return self
         if dtype not in self._promoted:
-            self._promoted[dtype] = SparseMatrix(self, dtype=dtype)
+            self._promoted[dtype] = self._like(self._rows.converted(dtype))
         return self._promoted[dtype]
 
 
@@ -166,7 +188,7 @@ def spmv(
     if not isinstance(A, SparseMatrix):
         raise not_a_matrix(A)
     plain = type(alpha) is int and type(beta) is int and alpha == 1 and beta == 0
-    operation = A._product if plain else _native.spmv(A._rows.csr, alpha, beta)
+    operation = A._product if plain else A._operation(alpha, beta)
     return call("spmv", operation, ("x",), (x,), out, stream)
 
 

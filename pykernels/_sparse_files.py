@@ -4,12 +4,17 @@ SciPy's Matrix Market reader stops at the first character of a number that it do
 `2,5` and `2.5D+01` wrongly, with no error. The text is therefore tidied and checked first.
 """
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import re
+import tarfile
 import zipfile
 import zlib
+from collections.abc import Callable
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -30,6 +35,13 @@ _VALUES = {
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
 _COMMENT = re.compile(rb"%[^\n]*")
 _WORDS = re.compile(rb"\S[^\n]*")
+_COMPRESSIONS: dict[bytes, Callable[[bytes], bytes]] = {
+    b"\x1f\x8b": gzip.decompress,
+    b"BZh": bz2.decompress,
+    b"\xfd7zXZ": lzma.decompress,
+}
+# zipfile says with a RuntimeError that it needs a password, or lacks a method.
+_DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 _AS_SCIPY_SPELLS = bytes.maketrans(b"d\t", b"e ")
 
 
@@ -38,25 +50,46 @@ def read_matrix(path: str) -> Any:
     with open(path, "rb") as file:
         content = file.read()
     try:
-        if content.startswith(b"PK"):
-            return _read_npz(content)
-        return _read_matrix_market(_decompressed(content))
-    except (ValueError, OverflowError, OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+        found = _unpacked(content)
+        return _read_matrix_market(found) if isinstance(found, bytes) else found
+    except (ValueError, OverflowError, *_DAMAGE) as error:
         raise ValueError(f"SparseMatrix.load: cannot read {path}: {error}") from None
 
 
-def _decompressed(content: bytes) -> bytes:
-    if content.startswith(b"\x1f\x8b"):
-        content = gzip.decompress(content)
-    elif content.startswith((b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
-        raise ValueError("it is compressed, but not with gzip; decompress it first")
+def _unpacked(content: bytes) -> Any:
+    """The text of a Matrix Market file, or else the matrix of an .npz file."""
+    if content.startswith(b"\x28\xb5\x2f\xfd"):
+        raise ValueError("it is compressed with zstd, and not gzip, bzip2 or xz; decompress it first")
+    for magic, decompress in _COMPRESSIONS.items():
+        content = decompress(content) if content.startswith(magic) else content
+    if content.startswith(b"PK"):
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            names = archive.namelist()
+            if not any(name.endswith(".npy") for name in names):
+                return archive.read(_main_member(names))
+        return _read_npz(content, names)
     if content[257:262] == b"ustar":
-        raise ValueError("it is a tar archive; extract the .mtx file from it")
+        with tarfile.open(fileobj=io.BytesIO(content)) as tar:
+            member = tar.extractfile(_main_member([each.name for each in tar if each.isfile()]))
+            assert member is not None
+            return member.read()
     return content
 
 
-def _read_npz(content: bytes) -> Any:
-    if "format.npy" not in zipfile.ZipFile(io.BytesIO(content)).namelist():
+def _main_member(names: list[str]) -> str:
+    """SuiteSparse names the matrix as its folder, and may put right-hand sides beside it."""
+    paths = {name: PurePosixPath(name) for name in names}
+    found = [name for name, path in paths.items() if path.suffix.lower() == ".mtx" and path.name[0] != "."]
+    main = [name for name in found if paths[name].stem == paths[name].parent.name] or found
+    if len(main) != 1:
+        raise ValueError(
+            f"the archive has the .mtx files {found}, but must have one; extract the one you want"
+        )
+    return main[0]
+
+
+def _read_npz(content: bytes, names: list[str]) -> Any:
+    if "format.npy" not in names:
         raise ValueError("this archive was not written by scipy.sparse.save_npz")
     try:
         return scipy.sparse.load_npz(io.BytesIO(content))

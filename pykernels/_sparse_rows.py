@@ -19,25 +19,31 @@ from pykernels._transfer import on_host
 
 OP = "SparseMatrix"
 
+# Finding the structure of a matrix that is on a GPU takes it through the host's memory.
+_MOST_ENTRIES_TO_FETCH = 2**27
+
 
 class Rows(NamedTuple):
-    csr: _native.Csr
+    native: _native.Sparse
     shape: tuple[int, int]
     nnz: int
     dtype: DType
-    context: _native.Context | None = None  # None on the host.
+    context: _native.Context | None = None  # Where they belong, and after `settled` are. None is the host.
+    is_built_there: bool = False  # As plain compressed rows, on a GPU.
 
-    def on(self, context: _native.Context | None) -> Rows:
-        if context is self.context:
+    def settled(self, context: _native.Context | None, finds_structure: bool) -> Rows:
+        is_ready = self.is_built_there and context is self.context
+        if is_ready and (not finds_structure or self.nnz > _MOST_ENTRIES_TO_FETCH):
             return self
-        csr = self.csr if self.context is None else _native.csr_to_host(self.csr)
-        return self._replace(
-            csr=csr if context is None else _native.csr_to_device(csr, context), context=context
-        )
+        if context is None:
+            native = _native.sparse_to_host(self.native, finds_structure)
+        else:
+            native = _native.sparse_to_device(self.native, context, finds_structure)
+        return Rows(native, self.shape, self.nnz, self.dtype, context)
 
     def arrays(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
         """Copies of data, indices and indptr, on the host."""
-        return self.on(None).csr.arrays()
+        return self.native.arrays()
 
     def to_scipy(self) -> Any:
         """SciPy has no 16-bit types, so those become float32."""
@@ -51,12 +57,14 @@ class Rows(NamedTuple):
     def converted(self, dtype: DTypeLike | None) -> Rows:
         if dtype is None or as_dtype(OP, "dtype", dtype, NUMBERS) == self.dtype:
             return self
-        return from_csr(*self.arrays(), self.shape, dtype).on(self.context)
+        return from_csr(*self.arrays(), self.shape, dtype)._replace(context=self.context)
 
     def transposed(self, *, conjugate: bool = False) -> Rows:
         matrix = self.to_scipy().T.tocsr()
         data = matrix.data.conj() if conjugate else matrix.data
-        return from_csr(data, matrix.indices, matrix.indptr, matrix.shape, self.dtype).on(self.context)
+        return from_csr(data, matrix.indices, matrix.indptr, matrix.shape, self.dtype)._replace(
+            context=self.context
+        )
 
 
 def from_csr(
@@ -71,7 +79,7 @@ def from_csr(
     if any(map(is_on_gpu, (data, indices, indptr))):
         raise TypeError(f"{OP}: data, indices and indptr must all be on the cpu, or all on one GPU")
     values = converted(_checked_vector("data", on_host(OP, "data", data)), dtype)
-    csr = _native.Csr(rows, columns, _indices("indptr", indptr), _indices("indices", indices), values)
+    csr = _native.Sparse(rows, columns, _indices("indptr", indptr), _indices("indices", indices), values)
     return Rows(csr, (rows, columns), len(values), values.dtype)
 
 
@@ -86,7 +94,7 @@ def _from_device(arrays: dict[str, Array], rows: int, columns: int) -> Rows:
     if data.dtype.kind == "b":
         data = compacted(OP, data, stream, kernel_dtype(data.dtype))
     csr = _native.csr_from_device(context, rows, columns, indptr, indices, data, stream)
-    return Rows(csr, (rows, columns), data.shape[0], data.dtype, context)
+    return Rows(csr, (rows, columns), data.shape[0], data.dtype, context, is_built_there=True)
 
 
 def checked_shape(shape: Sequence[int]) -> tuple[int, int]:

@@ -31,7 +31,7 @@ def from_any(matrix: Any, dtype: DTypeLike | None) -> Rows:
         return _from_torch(matrix, dtype)
     if is_on_gpu(matrix):
         context = _native.context_of(OP, ("m",), [device_view(OP, "m", matrix, LEGACY_STREAM)], None)
-        return _from_dense(on_host(OP, "m", matrix), dtype).on(context)
+        return _from_dense(on_host(OP, "m", matrix), dtype)._replace(context=context)
     if not isinstance(matrix, PLAIN_VALUES) and not hasattr(matrix, "__dlpack__"):
         hint = "; read a file with SparseMatrix.load" if isinstance(matrix, (str, os.PathLike)) else ""
         raise TypeError(

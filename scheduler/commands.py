@@ -57,6 +57,12 @@ class Command:
         return self.inputs[-1:] if "residual" in self.attributes else ()
 
     @property
+    def counts(self) -> tuple[View, ...]:
+        """Of the loops whose rounds choose its part of a table."""
+        first = self.row.counts_at
+        return () if first is None else self.inputs[first:]
+
+    @property
     def has_bias(self) -> bool:
         return self.row.bias_at is not None and self.row.bias_at < len(self.inputs) - len(self.residual)
 

@@ -18,6 +18,7 @@ from scheduler.devices.gpu import Gpu
 from scheduler.geometry import Order
 from scheduler.options import Options, checked_options
 from scheduler.passes.check import check
+from scheduler.passes.specialize import specialize
 from scheduler.pipeline import optimized
 from scheduler.plan import Plan
 from scheduler.program import Program
@@ -74,6 +75,8 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def compile_listing(source: Listing, place: Device, options: Options, lender: Residence | None) -> Plan:
     listing = check(source)
+    if options.runs("specialize"):
+        listing = specialize(listing, place.specialized)
     lent = _lent_orders(listing, lender) if lender else {}
     prepare_once = cache(place.prepare)
     listing = optimized(listing, options, lent, prepare_once)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from scheduler.literals import as_integer
 
-_OPTIONAL = ("simplify", "fuse", "addto", "reorder", "merge", "pack", "graph")
+_OPTIONAL = ("specialize", "simplify", "fuse", "addto", "reorder", "merge", "pack", "graph")
 _PARTS = ("merge.left", "merge.right", "merge.assignments", "merge.in_place")
 _NAMES = (*_OPTIONAL, "layout", *_PARTS)
 _RESERVED = ("recompute",)  # It never runs, so disabling it is harmless.

@@ -8,37 +8,31 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from math import prod
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from pykernels._arrays import Array
 from pykernels._dtypes import as_dtype
+from pykernels._native import MAX_ROUND_AXES
 from pykernels._transfer import host_copy
 from scheduler.autodiff.sweep import differentiate
 from scheduler.buffers import Buffer, Scope, encloses
 from scheduler.builder import Builder, Operand
 from scheduler.commands import Command, Listing, Phase
 from scheduler.geometry import as_integers
-from scheduler.literals import as_integer, as_number, is_literal, literal_array
+from scheduler.literals import as_integer, is_literal, literal_array
+from scheduler.loop import Loop
 from scheduler.ops import OPS
 from scheduler.ops.row import Call, Result, shared_dtype
+from scheduler.rounds import LoopIndex, RoundView, indices_in
 from scheduler.views import View
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _MAX_BYTES = 2**56  # More than any address space, and far from overflowing an offset.
-
-
-@dataclass(frozen=True)
-class Derivative:
-    """One call of `gradients`."""
-
-    seed: View
-    results: tuple[View, ...]
 
 
 class Program(Builder):
@@ -49,10 +43,10 @@ class Program(Builder):
         self._named: dict[str, Buffer] = {}
         self._outputs: dict[str, tuple[View, str]] = {}  # With the user's source line.
         self._scalars: dict[tuple[np.dtype[Any], bytes], View] = {}
-        self._derivatives: list[Derivative] = []
         self._name_counts: Counter[str] = Counter()
         self._numbers = itertools.count()
         self._scope: Scope = ()
+        self._indices: list[LoopIndex] = []  # Of the loops that are open.
         self._phase: Phase = "forward"
 
     def input(self, name: str, shape: int | Sequence[int], dtype: DTypeLike, *, donate: bool = False) -> View:
@@ -119,12 +113,15 @@ class Program(Builder):
         before, phase = list(self._commands), self._phase
         self._phase = "backward"
         try:
-            results = differentiate(self, y, wrt, seed)
+            tables = [view.table if isinstance(view, RoundView) else view for view in wrt]
+            results = differentiate(self, self._fetched(y), tables, self._fetched(seed))
+            for place, view in enumerate(wrt):
+                if isinstance(view, RoundView):
+                    results[place] = self._fetched(RoundView(results[place], view.indices))
         except BaseException:
             self._commands, self._phase = before, phase
             raise
         self._phase = "update"
-        self._derivatives.append(Derivative(seed, tuple(results)))
         return results
 
     def loop(self, rounds: int) -> AbstractContextManager[Loop]:
@@ -139,7 +136,8 @@ class Program(Builder):
         first, outer, number = len(self._commands), self._scope, next(self._numbers)
         count = self._emit("loop", (), count, None, loop=number, rounds=rounds)
         self._scope = (*outer, number)
-        loop = Loop(self, self._scope, count)
+        loop = Loop(self, self._scope, count, rounds)
+        self._indices.append(loop.index)
         try:
             yield loop
             self._emit("end_loop", loop._watched, count, None, loop=number, below=loop._below)
@@ -148,6 +146,7 @@ class Program(Builder):
             raise
         finally:
             self._scope = outer
+            self._indices.pop()
         if not rounds:
             del self._commands[first:]
             self.fill(count, 0)
@@ -212,10 +211,49 @@ class Program(Builder):
             raise TypeError(f"{op}: the result is {dtype} but out is {out.dtype}; convert it with cast")
         elif out.shape != shape and not (OPS[op].elementwise and _broadcasts(shape, out.shape)):
             raise ValueError(f"{op}: out is {out.shape}, but the result is {shape}")
-        self._commands.append(
-            Command(op, inputs, out, attributes, self._scope, self._phase, name, _user_line())
-        )
+        command = Command(op, inputs, out, attributes, self._scope, self._phase, name, _user_line())
+        if self._indices:
+            self._check_counts(command)
+            self._add_in_loop(command)
+        elif command.counts:
+            raise ValueError(f"{op}: it must be inside a loop")
+        else:
+            self._commands.append(command)
         return out
+
+    def _check_counts(self, command: Command) -> None:
+        """Kernels trust a count to stay inside its table."""
+        counts = [index.buffer for index in self._indices]
+        if command.out.buffer in counts and not command.row.bracket:
+            raise ValueError(f"{command.op}: out is the count of a loop, which only that loop may write")
+        known = [
+            counts.index(view.buffer) for view in command.counts if view.buffer in counts and not view.steps
+        ]
+        if command.counts and (
+            known != sorted(set(known))
+            or not len(command.counts) == len(known) <= MAX_ROUND_AXES
+            or command.inputs[0].shape[: len(known)] != tuple(self._indices[depth].rounds for depth in known)
+        ):
+            raise ValueError(
+                f"{command.op}: the table needs an axis for each of the loops whose counts it takes"
+            )
+
+    def _add_in_loop(self, command: Command) -> None:
+        """A view through `loop.index` is copied out before the command, and back after it."""
+        inputs, out = tuple(map(self._fetched, command.inputs)), command.out
+        if not isinstance(out, RoundView):
+            self._commands.append(command.on(inputs, out))
+            return
+        stored, steps = out.stored_part()
+        part = self._fetched(stored) if command.beta else self.buffer(stored.shape, stored.dtype)
+        self._commands.append(command.on(inputs, part.through(steps)))
+        self._emit("write_round", (stored.table, part, *stored.counts), stored.table, None)
+
+    def _fetched(self, view: View) -> View:
+        if not isinstance(view, RoundView):
+            return view.count if isinstance(view, LoopIndex) else view
+        stored, steps = view.stored_part()
+        return self._emit("read_round", (stored.table, *stored.counts), None, None).through(steps)
 
     def _check_view(self, op: str, argument: str, view: object, scope: Scope) -> None:
         if not isinstance(view, View):
@@ -224,6 +262,12 @@ class Program(Builder):
             )
         if view.buffer.program is not self:
             raise ValueError(f"{op}: {argument} is {view}, which belongs to another program")
+        for index in indices_in(view):
+            if index not in self._indices or not encloses(index.scope, scope):
+                raise ValueError(
+                    f"{op}: {argument} uses loop.index outside its loop; use loop.count, or "
+                    "make a buffer before the loop and write it with out="
+                )
         if not encloses(view.buffer.scope, scope):
             raise ValueError(
                 f"{op}: {argument} is {view}, which was made inside a loop and does not outlive it; "
@@ -236,33 +280,6 @@ class Program(Builder):
             raise TypeError(f"{op}: name is a {type(name).__name__}, but must be a str")
         if name in taken:
             raise ValueError(f"{op}: the name {name!r} is already taken")
-
-
-class Loop:
-    """What `with p.loop(rounds)` gives. `count` is a 0-d int64: the number of rounds that have ended."""
-
-    def __init__(self, program: Program, scope: Scope, count: View) -> None:
-        self.count = count
-        self._program, self._scope = program, scope
-        self._watched: tuple[View, ...] = ()
-        self._below: float | None = None
-
-    def until(self, view: View, below: float) -> None:
-        """Ends the loop after a round that leaves the one element of `view` under `below`, or NaN."""
-        if self._program._scope != self._scope or self._watched:
-            raise ValueError("until: call it at most once, directly inside its own loop")
-        self._program._check_view("until", "view", view, self._scope)
-        shared_dtype("until", [view], "if")
-        limit = as_number("until", "below", below)
-        if view.size != 1:
-            raise ValueError(f"until: {view} is {view.shape}, but must have one element")
-        if isinstance(limit, complex) or limit != limit:
-            raise ValueError(f"until: below is {below}, but must be a real number")
-        self._watched, self._below = (view,), float(limit)
-
-    @property
-    def index(self) -> NoReturn:
-        raise NotImplementedError("loop.index is not in this version; use take_rows(view, loop.count)")
 
 
 def checked_type(op: str, shape: Any, dtype: Any) -> Result:

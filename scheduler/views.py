@@ -100,12 +100,26 @@ class View:
         return self if changes_nothing else View(self.buffer, self, step)
 
     def __getitem__(self, key: Any) -> View:
+        items = list(key) if isinstance(key, tuple) else [key]
+        for item in items:
+            if isinstance(item, View):
+                return item._index_into(self, items)
         return self.through(index_steps(self.shape, key))
+
+    def _index_into(self, view: View, items: list[Any]) -> View:
+        raise TypeError(
+            f"{self} cannot index a view, since only loop.index itself can; to gather, use take_rows, "
+            "and for an offset, view[1:][loop.index]"
+        )
+
+    def _identity(self) -> object:
+        """Equal for views that were made in the same way."""
+        return self.buffer, self.steps
 
     def __setitem__(self, key: Any, value: Operand) -> None:
         target = self[key]
         # `view[key] += x` ends by assigning view[key] to itself.
-        is_itself = isinstance(value, View) and value.buffer is self.buffer and value.steps == target.steps
+        is_itself = isinstance(value, View) and value._identity() == target._identity()
         if isinstance(value, (int, float, complex)):
             self._program.fill(target, value)
         elif not is_itself:
@@ -128,7 +142,8 @@ class View:
     __hash__ = object.__hash__
 
     def __getstate__(self) -> tuple[None, dict[str, object]]:
-        return None, {name: None if name == "operand" else getattr(self, name) for name in self.__slots__}
+        names = {*View.__slots__, *self.__slots__}
+        return None, {name: None if name == "operand" else getattr(self, name) for name in names}
 
     def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
         raise TypeError(f"{self} has no values until its plan runs; declare it with `output`")

@@ -1,14 +1,17 @@
 import re
 import sys
 
+import networkx
 import numpy as np
 import pytest
 import scipy.io
-import scipy.sparse
+import scipy.sparse.linalg
 import torch
+from hmmlearn.hmm import CategoricalHMM
 
+import pykernels as pk
 import scheduler
-from examples import pagerank, train_digits
+from examples import conjugate_gradients, hmm_forward, pagerank, train_digits
 from tests.support.digits import pytorch_loss
 
 
@@ -43,19 +46,57 @@ def test_the_digits_example_reaches_its_accuracy(monkeypatch, capsys):
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 97
 
 
-def test_pagerank_solves_its_linear_system(device, tmp_path, monkeypatch, capsys):
+def test_pagerank_agrees_with_networkx(device, tmp_path, monkeypatch, capsys):
     rng = np.random.default_rng(0)
     weights = rng.standard_normal((60, 60)) * (rng.random((60, 60)) < 0.04)
     scipy.io.mmwrite(path := str(tmp_path / "graph.mtx"), scipy.sparse.coo_array(weights))
-    outgoing = abs(weights).sum(axis=1, keepdims=True)
-    assert not outgoing.all()
-    walk = np.where(outgoing > 0, abs(weights) / np.maximum(outgoing, 1e-300), 1 / 60)
-    expected = np.linalg.solve(
-        np.eye(60) - pagerank.DAMPING * walk.T, np.full(60, (1 - pagerank.DAMPING) / 60)
-    )
+    assert not abs(weights).sum(axis=1).all()
+    graph = networkx.from_numpy_array(abs(weights), create_using=networkx.DiGraph)
+    expected = np.array(list(networkx.pagerank(graph, pagerank.DAMPING, tol=1e-13, max_iter=1000).values()))
 
     rank, _ = pagerank.converge(device.compile(pagerank.pagerank_program(pagerank.read_graph(path))), "")
     np.testing.assert_allclose(rank, expected, atol=1e-8)
     monkeypatch.setattr(sys, "argv", ["pagerank.py", path, "--device", device.device])
     pagerank.main()
     assert re.search(r"row (\d+)", capsys.readouterr().out)[1] == str(expected.argmax() + 1)
+
+
+@pytest.mark.parametrize("states", [1, 5, 70])
+def test_the_forward_algorithm_agrees_with_hmmlearn(device, states):
+    model, symbols = hmm_forward.random_model(states), np.random.default_rng(0).integers(8, size=120)
+    results = scheduler.run(device.compile(hmm_forward.forward_program(model, 120)), {"symbols": symbols})
+    peer = CategoricalHMM(states)
+    peer.startprob_, peer.transmat_, peer.emissionprob_ = (
+        model.start,
+        model.transitions.toarray(),
+        model.emissions,
+    )
+    log_likelihood, posteriors = peer.score_samples(symbols[:, None])
+    assert results["log_likelihood"] == pytest.approx(log_likelihood, rel=1e-12)
+    np.testing.assert_allclose(results["belief"], posteriors[-1], atol=1e-12)
+
+
+def test_conjugate_gradients_agree_with_scipy(device):
+    matrix, b = conjugate_gradients.laplacian(20), np.random.default_rng(0).standard_normal(400)
+    plan, steps = device.compile(conjugate_gradients.solver_program(pk.SparseMatrix(matrix))), []
+    expected, _ = scipy.sparse.linalg.cg(matrix, b, rtol=conjugate_gradients.TOLERANCE, callback=steps.append)
+    x, rounds = conjugate_gradients.solve(plan, b)
+    assert rounds == len(steps)
+    np.testing.assert_allclose(x, expected, atol=1e-9)
+    assert not conjugate_gradients.solve(plan, 0 * b)[0].any()
+
+
+def test_conjugate_gradients_say_when_they_fail():
+    plan = scheduler.compile(conjugate_gradients.solver_program(pk.SparseMatrix([[0.0, 1], [-1, 0]])))
+    with pytest.raises(RuntimeError, match="positive definite"):
+        conjugate_gradients.solve(plan, np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("example", "pattern"),
+    [(hmm_forward, r"log-likelihood -2\d{4}\."), (conjugate_gradients, r"relative residual: \d\.\de-06")],
+)
+def test_the_sparse_examples_run_as_programs(example, pattern, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example.py"])
+    example.main()
+    assert re.search(pattern, capsys.readouterr().out)

@@ -33,6 +33,7 @@ bool gives_channels_last(const Operation& operation, const Tensors& inputs);
 // Lets Ctrl-C end a run whose thread has released the GIL.
 Poll signal_poll();
 
+void bind_sparse(py::module_& module);
 void bind_operations(py::module_& module);
 void bind_eager_call(py::module_& module);
 void bind_dlpack(py::module_& module);

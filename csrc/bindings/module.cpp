@@ -17,6 +17,7 @@ PYBIND11_MODULE(_native, module) {
     }
   });
 
+  bind_sparse(module);
   bind_operations(module);
   bind_eager_call(module);
   bind_dlpack(module);

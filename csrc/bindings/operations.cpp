@@ -2,6 +2,7 @@
 #include "bindings/bindings.h"
 #include "core/checks.h"
 #include "core/errors.h"
+#include "core/generated.h"
 
 namespace pk::bindings {
 namespace {
@@ -90,33 +91,9 @@ BoundOperation with_residual(BoundOperation bound) {
   return bound;
 }
 
-using Integers = py::array_t<int64_t, py::array::c_style>;
-
-std::shared_ptr<Csr> make_csr(int64_t rows, int64_t columns, const Integers& row_starts,
-                              const Integers& indices, const py::array& values) {
-  const DType dtype = take_dtype(values.dtype(), "SparseMatrix", "data");
-  check_csr_sizes(rows, row_starts.size(), indices.size(), values.size());
-  const py::array dense = py::array::ensure(values, py::array::c_style);
-  if (!dense) throw std::bad_alloc();
-  const py::gil_scoped_release release;
-  return std::make_shared<HostCsr>(rows, columns, dtype, indices.size(), row_starts.data(), indices.data(),
-                                   dense.data());
-}
-
-py::tuple csr_arrays(const Csr& any) {
-  const HostCsr& csr = dynamic_cast<const HostCsr&>(any);
-  const auto copy = [](DType dtype, int64_t count, const void* data) {
-    return py::array(numpy_dtype(dtype), std::vector<py::ssize_t>{count}, data);
-  };
-  return py::make_tuple(copy(csr.dtype(), csr.entries(), csr.values()),
-                        copy(csr.index_dtype(), csr.entries(), csr.indices()),
-                        copy(csr.index_dtype(), csr.rows() + 1, csr.row_starts()));
-}
-
 }  // namespace
 
 void bind_operations(py::module_& module) {
-  py::class_<Csr, std::shared_ptr<Csr>>(module, "Csr").def(py::init(&make_csr)).def("arrays", &csr_arrays);
   py::class_<BoundOperation>(module, "Operation").def("with_residual", &with_residual);
 
   module.def("matmul", [](py::handle alpha, py::handle beta, py::handle activation, py::handle out_dtype,
@@ -124,9 +101,11 @@ void bind_operations(py::module_& module) {
     return BoundOperation{Matmul{take_epilogue("matmul", alpha, beta, activation, out_dtype, tf32)}};
   });
   module.def("conv", &make_conv);
-  module.def("spmv", [](std::shared_ptr<Csr> matrix, py::handle alpha, py::handle beta) {
-    return BoundOperation{
-        Spmv{std::move(matrix), take_epilogue("spmv", alpha, beta, py::none(), py::none(), Py_False)}};
+  module.def("spmv", [](std::shared_ptr<Sparse> matrix, std::shared_ptr<GeneratedCode> code, py::handle alpha,
+                        py::handle beta) {
+    return BoundOperation{Spmv{std::move(matrix),
+                               take_epilogue("spmv", alpha, beta, py::none(), py::none(), Py_False),
+                               std::move(code)}};
   });
   module.def("map", &make_map);
   py::dict arities;
@@ -147,6 +126,9 @@ void bind_operations(py::module_& module) {
   module.def("take_rows", [](bool backward, std::optional<int64_t> padding_index) {
     return BoundOperation{TakeRows{backward, padding_index}};
   });
+  module.def("round_copy", [](bool writes) { return BoundOperation{RoundCopy{writes}}; });
+  module.def("reserve", [] { return BoundOperation{Reserve{}}; });
+  module.attr("MAX_ROUND_AXES") = kMaxRoundAxes;
   module.def("check_scalar",
              [](const char* op, const char* argument, py::handle value, const py::dtype& dtype) {
                check_scalar(op, argument, take_scalar(value, op, argument), take_dtype(dtype, op, "dtype"));

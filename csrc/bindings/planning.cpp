@@ -87,8 +87,8 @@ std::shared_ptr<Launch> prepare_operands(const Backend& backend, const Operation
 }
 
 Poll signal_poll() {
-  return [last_look = std::chrono::steady_clock::now(), rounds = 0u]() mutable {
-    if (++rounds % 8 != 0 || std::chrono::steady_clock::now() - last_look < kSignalInterval) return;
+  return [last_look = std::chrono::steady_clock::now()]() mutable {
+    if (std::chrono::steady_clock::now() - last_look < kSignalInterval) return;
     const py::gil_scoped_acquire acquire;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     last_look = std::chrono::steady_clock::now();

@@ -138,7 +138,7 @@ Result check_conv(const Conv& conv, const Tensors& inputs, const Tensor* out) {
 }
 
 Result check_spmv(const Spmv& spmv, const Tensor& x) {
-  const Csr& matrix = *spmv.matrix;
+  const Sparse& matrix = *spmv.matrix;
   check_same_type("spmv", "A", matrix.dtype(), "x", x.dtype);
   if (x.rank() < 1 || x.rank() > 2 || x.shape[0] != matrix.columns())
     throw ValueError("spmv: A is ", Dims{matrix.rows(), matrix.columns()}, ", so x must be (",
@@ -188,7 +188,7 @@ bool takes(const Operation& operation, DType dtype) {
            (is_complex(dtype) && reduce->kind != ReduceKind::Max);
   }
   const TakeRows* take = std::get_if<TakeRows>(&operation);
-  return is_float(dtype) || (take && !take->backward);
+  return is_float(dtype) || !(take ? take->backward : std::holds_alternative<Softmax>(operation));
 }
 
 bool overflows(double value, DType dtype) {

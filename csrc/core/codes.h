@@ -41,5 +41,6 @@ enum class SoftmaxKind : uint8_t {
 };
 
 constexpr int kMaxRank = 16;
+constexpr int kMaxRoundAxes = 4;  // The loops whose indices one view may take.
 
 }  // namespace pk

@@ -1,6 +1,7 @@
 #include "core/csr.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/errors.h"
 
@@ -8,8 +9,8 @@ namespace pk {
 namespace {
 
 template <class Index>
-std::vector<char> stored_as(const int64_t* items, int64_t count) {
-  std::vector<char> bytes(count * sizeof(Index));
+LargeVector<char> stored_as(const int64_t* items, int64_t count) {
+  LargeVector<char> bytes(count * sizeof(Index));
   std::transform(items, items + count, reinterpret_cast<Index*>(bytes.data()),
                  [](int64_t item) { return static_cast<Index>(item); });
   return bytes;
@@ -42,22 +43,38 @@ void check_csr_sizes(int64_t rows, int64_t row_starts, int64_t indices, int64_t 
 
 HostCsr::HostCsr(int64_t rows, int64_t columns, DType dtype, int64_t entries, const int64_t* row_starts,
                  const int64_t* indices, const void* values)
-    : Csr(rows, columns, entries, dtype) {
+    : Sparse(rows, columns, entries, dtype) {
   check_indices(rows, columns, entries, row_starts, indices);
   const auto store = index_dtype() == DType::Int32 ? stored_as<int32_t> : stored_as<int64_t>;
-  row_start_bytes_ = store(row_starts, rows + 1);
-  index_bytes_ = store(indices, entries);
+  row_starts_ = store(row_starts, rows + 1);
+  indices_ = store(indices, entries);
   const char* bytes = static_cast<const char*>(values);
-  value_bytes_.assign(bytes, bytes + entries * size_of(dtype));
-  row_starts_ = row_start_bytes_.data(), indices_ = index_bytes_.data(), values_ = value_bytes_.data();
+  values_.assign(bytes, bytes + entries * size_of(dtype));
   with_type(dtype, [&](auto zero) {
     using T = decltype(zero);
     if constexpr (kIsNarrow<T>) {
-      const T* const narrow = reinterpret_cast<const T*>(values_);
+      const T* const narrow = reinterpret_cast<const T*>(values_.data());
       widened_.resize(entries);
       std::transform(narrow, narrow + entries, widened_.begin(), [](T value) { return value.widened(); });
     }
   });
+}
+
+int64_t HostCsr::longest_row() const {
+  return with_indices([&](const auto* starts, const auto*) {
+    int64_t longest = 0;
+    for (int64_t row = 0; row < rows(); ++row)
+      longest = std::max<int64_t>(longest, starts[row + 1] - starts[row]);
+    return longest;
+  });
+}
+
+int64_t HostCsr::bytes() const {
+  return row_starts_.size() + indices_.size() + values_.size() + widened_.size() * sizeof(float);
+}
+
+bool all_alike(const void* values, int64_t count, int64_t size) {
+  return count < 2 || std::memcmp(values, static_cast<const char*>(values) + size, (count - 1) * size) == 0;
 }
 
 }  // namespace pk

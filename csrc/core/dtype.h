@@ -65,6 +65,14 @@ decltype(auto) with_wide_type(DType dtype, Function&& function) {
   });
 }
 
+// The same, with int32 for bool.
+template <class Function>
+decltype(auto) with_number_type(DType dtype, Function&& function) {
+  return with_wide_type(dtype, [&](auto zero) {
+    return function(std::conditional_t<std::is_same_v<decltype(zero), Bool>, int32_t, decltype(zero)>{});
+  });
+}
+
 template <class T>
 constexpr bool kIsComplex = false;
 template <class T>

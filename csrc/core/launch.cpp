@@ -4,30 +4,35 @@
 #include "core/errors.h"
 #include "core/overlap.h"
 #include "core/residual.h"
+#include "core/rounds.h"
 #include "core/staging.h"
 
 namespace pk {
 
 LaunchPtr prepare(const Backend& backend, const Operation& operation, const Tensors& inputs,
                   const Tensor& out) {
+  if (std::holds_alternative<Reserve>(operation)) return std::make_unique<NothingToDo>();
   check_operands(operation, inputs, out);
   if (overlaps_itself(out))
     throw ValueError(name_of(operation), ": out overlaps itself (shape ", out.shape, ", strides ",
                      out.strides, "); give each element its own memory");
 
   const Map* map = std::get_if<Map>(&operation);
+  const RoundCopy* round = std::get_if<RoundCopy>(&operation);
   const bool works_in_place = map || std::holds_alternative<Softmax>(operation);
   const bool takes_misaligned = map && map->is_plain_copy(inputs, out);
   const bool stage_out = !takes_misaligned && !out.aligned;
   std::vector<StandIn> stand_ins;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Overlap overlap = stage_out ? Overlap::None : inputs[i].overlap;
-    const bool clobbered = overlap == Overlap::Partial || (overlap == Overlap::Identical && !works_in_place);
+    const bool may_be_out = works_in_place || (round && round->writes && i == 0);
+    const bool clobbered = overlap == Overlap::Partial || (overlap == Overlap::Identical && !may_be_out);
     if (clobbered || (!takes_misaligned && !inputs[i].aligned))
       stand_ins.push_back({static_cast<int>(i), inputs[i].compacted()});
   }
   if (stage_out) stand_ins.push_back({static_cast<int>(inputs.size()), out.compacted()});
   const auto prepare_kernel = [&](const Tensors& in, const Tensor& to) {
+    if (round) return prepare_round_copy(backend, *round, in, to);
     return has_residual(operation) ? prepare_with_residual(backend, operation, in, to)
                                    : backend.prepare(operation, in, to);
   };

@@ -60,13 +60,23 @@ class NothingToDo final : public Launch {
   std::string kernel() const override { return "nothing"; }
 };
 
+// Both ends of a copy move by a number of bytes for each round that a loop has ended.
+struct RoundStep {
+  int64_t from, to;
+};
+using RoundSteps = SmallVector<RoundStep, kMaxRoundAxes>;
+
 class Backend {
  public:
   virtual ~Backend() = default;
 
   // The operands have been checked. Those of a plain copy may be misaligned; all others are aligned. No input
-  // overlaps out, except that one of a Map or Softmax may be identical to it.
+  // overlaps out, except that one of a Map or Softmax may be identical to it. It is never given a
+  // RoundCopy or a Reserve.
   virtual LaunchPtr prepare(const Operation& operation, const Tensors& inputs, const Tensor& out) const = 0;
+  // The launch's pointers are `from`, a count for each step, and `to`. The two are apart, and not empty.
+  virtual LaunchPtr prepare_moving_copy(const Tensor& from, const Tensor& to,
+                                        const RoundSteps& steps) const = 0;
 };
 
 // Takes operands of any alignment and overlap, and copies only those that the back end cannot take.

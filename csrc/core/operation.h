@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/csr.h"
+#include "core/sparse.h"
 #include "core/tensor.h"
 
 namespace pk {
@@ -41,9 +41,12 @@ struct Conv {  // Inputs: x, w (forward); dy, w (data gradient); dy, x (filter g
   bool guard_out = false;
 };
 
+class GeneratedCode;
+
 struct Spmv {  // Input: x, a vector or one vector a column.
-  std::shared_ptr<const Csr> matrix;
+  std::shared_ptr<const Sparse> matrix;
   Epilogue epilogue;
+  std::shared_ptr<const GeneratedCode> code;  // Compiled for this matrix, on its device. It may be null.
 };
 
 struct Instruction {
@@ -80,7 +83,15 @@ struct TakeRows {  // Inputs: a, indices. Backward, dy and indices, and it sums 
   std::optional<int64_t> padding_index;
 };
 
-using Operation = std::variant<Matmul, Conv, Spmv, Map, Reduce, Softmax, TakeRows>;
+// Copies the part of a table that belongs to this round of some loops. The table has a leading axis for each
+// loop, and the last inputs are their counts, which never reach the length of that axis.
+struct RoundCopy {  // Inputs: the table. If it writes, then the part too, and out is the table afterwards.
+  bool writes;
+};
+
+struct Reserve {};  // Leaves out as it is, for later writes to fill.
+
+using Operation = std::variant<Matmul, Conv, Spmv, Map, Reduce, Softmax, TakeRows, RoundCopy, Reserve>;
 
 template <class... Cases>
 struct Overloaded : Cases... {
@@ -97,7 +108,8 @@ inline const char* name_of(ConvKind kind) {
 
 inline const char* name_of(const Operation& operation) {
   if (const Conv* conv = std::get_if<Conv>(&operation)) return name_of(conv->kind);
-  constexpr const char* names[] = {"matmul", "conv2d", "spmv", "map", "reduce", "softmax", "take_rows"};
+  constexpr const char* names[] = {"matmul",  "conv2d",    "spmv",       "map",    "reduce",
+                                   "softmax", "take_rows", "loop.index", "reserve"};
   return names[operation.index()];
 }
 

@@ -16,6 +16,13 @@ int64_t Tensor::elements() const {
   return count;
 }
 
+bool Tensor::is_contiguous() const {
+  int64_t stride = size_of(dtype);
+  for (int axis = rank() - 1; axis >= 0; stride *= shape[axis--])
+    if (shape[axis] > 1 && strides[axis] != stride) return false;
+  return true;
+}
+
 Axes Tensor::axes_by_stride() const {
   Axes axes = axes_from(0, rank());
   axes.sort([&](int a, int b) { return std::abs(strides[a]) > std::abs(strides[b]); });

@@ -41,10 +41,14 @@ struct Tensor {
   bool vector_aligned = true;  // The address is a multiple of kVectorAlignment.
   Overlap overlap = Overlap::None;
 
+  static Tensor dense_vector(DType dtype, int64_t size) { return {dtype, {size}, {size_of(dtype)}}; }
+
   int rank() const { return shape.size(); }
   int64_t step(int axis) const { return strides[axis] / size_of(dtype); }  // In elements.
   int64_t elements() const;
 
+  // Whether its elements follow one another in C order.
+  bool is_contiguous() const;
   // Outermost first: by falling stride, with ties in their given order.
   Axes axes_by_stride() const;
   // This tensor seen with `target`'s shape, by NumPy's broadcasting.

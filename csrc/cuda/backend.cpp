@@ -13,13 +13,20 @@ LaunchPtr CudaBackend::prepare(const Operation& operation, const Tensors& inputs
         if constexpr (std::is_same_v<Op, Conv>) {
           if (op.engine == Engine::Cudnn) return prepare_cudnn(context_, op, inputs, out);
         }
-        if constexpr (std::is_same_v<Op, Matmul> || std::is_same_v<Op, Conv>) {
+        if constexpr (std::is_same_v<Op, RoundCopy> || std::is_same_v<Op, Reserve>) {
+          throw std::logic_error("a back end is not given this operation");
+        } else if constexpr (std::is_same_v<Op, Matmul> || std::is_same_v<Op, Conv>) {
           return prepare_product(context_, wish_, operation, inputs, out);
         } else {
           return cuda::prepare(context_, op, inputs, out);
         }
       },
       operation);
+}
+
+LaunchPtr CudaBackend::prepare_moving_copy(const Tensor& from, const Tensor& to,
+                                           const RoundSteps& steps) const {
+  return cuda::prepare_moving_copy(context_, from, to, steps);
 }
 
 }  // namespace pk::cuda

@@ -12,6 +12,7 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(Context& context) : CudaBackend(context, context.wish()) {}
   CudaBackend(Context& context, Wish wish) : context_(context), wish_(std::move(wish)) {}
   LaunchPtr prepare(const Operation& operation, const Tensors& inputs, const Tensor& out) const override;
+  LaunchPtr prepare_moving_copy(const Tensor& from, const Tensor& to, const RoundSteps& steps) const override;
 
  private:
   Context& context_;

@@ -1,5 +1,4 @@
-#include "cuda/device_csr.h"
-
+#include "cuda/device_sparse.h"
 #include "cuda/runtime/kernel.h"
 
 namespace pk::cuda {
@@ -8,61 +7,68 @@ namespace {
 // A row this many times the mean, and this long, keeps its warp busy long after its neighbours have finished.
 constexpr int64_t kSkew = 4, kShortRow = 32;
 
-int64_t tiles_for(const Csr& matrix) { return ceil_div(matrix.rows() + matrix.entries(), kMergeTileItems); }
+int64_t tiles_for(const Sparse& matrix) {
+  return ceil_div(matrix.rows() + matrix.entries(), kMergeTileItems);
+}
+
+uint8_t index_bytes_of(const Sparse& matrix) {
+  return static_cast<uint8_t>(size_of(csr_index_dtype(matrix)));
+}
 
 std::vector<int64_t> fetch_integers(IntegerArray array, int64_t count, CUstream stream) {
-  std::vector<int64_t> wide(array.is_wide ? count : 0);
-  std::vector<int32_t> narrow(array.is_wide ? 0 : count);
-  download(array.is_wide ? static_cast<void*>(wide.data()) : narrow.data(), array.data,
-           count * (array.is_wide ? 8 : 4), stream);
-  return array.is_wide ? wide : std::vector<int64_t>(narrow.begin(), narrow.end());
+  const auto fetch_as = [&](auto zero) {
+    std::vector<decltype(zero)> items(count);
+    download(items.data(), array.data, count * sizeof zero, stream);
+    return std::vector<int64_t>(items.begin(), items.end());
+  };
+  return array.item_bytes == 8   ? fetch_as(int64_t{})
+         : array.item_bytes == 4 ? fetch_as(int32_t{})
+                                 : fetch_as(uint16_t{});
 }
 
 // This checks the indices again, and throws if one is bad.
 std::shared_ptr<HostCsr> fetch(const DeviceRows& matrix, CUstream stream) {
-  std::vector<char> values(matrix.entries * size_of(matrix.dtype));
-  download(values.data(), matrix.values, values.size(), stream);
+  const size_t size = size_of(matrix.dtype);
+  std::vector<char> values(matrix.entries * size);
+  download(values.data(), matrix.values, matrix.shares_value ? size : values.size(), stream);
+  for (size_t at = size; matrix.shares_value && at < values.size(); ++at) values[at] = values[at - size];
   return std::make_shared<HostCsr>(matrix.rows, matrix.columns, matrix.dtype, matrix.entries,
                                    fetch_integers(matrix.row_starts, matrix.rows + 1, stream).data(),
                                    fetch_integers(matrix.indices, matrix.entries, stream).data(),
                                    values.data());
 }
 
-int64_t longest_row_of(const HostCsr& matrix) {
-  int64_t longest = 0;
-  const auto scan = [&](const auto* starts) {
-    for (int64_t row = 0; row < matrix.rows(); ++row)
-      longest = std::max<int64_t>(longest, starts[row + 1] - starts[row]);
-  };
-  matrix.index_dtype() == DType::Int64 ? scan(static_cast<const int64_t*>(matrix.row_starts()))
-                                       : scan(static_cast<const int32_t*>(matrix.row_starts()));
-  return longest;
-}
-
 }  // namespace
 
-DeviceCsr::DeviceCsr(Context& context, const HostCsr& host)
-    : Csr(host.rows(), host.columns(), host.entries(), host.dtype()) {
+DeviceCsr::DeviceCsr(Context& context, const HostCsr& host, bool compact)
+    : DeviceSparse(host.rows(), host.columns(), host.entries(), host.dtype()) {
   const OutsideCapture outside;
   const OwnStream stream;
-  allocate(context, stream);
-  upload(row_starts_, host.row_starts(), (rows() + 1) * size_of(index_dtype()), stream);
-  upload(indices_, host.indices(), entries() * size_of(index_dtype()), stream);
-  upload(values_, host.values(), entries() * size_of(dtype()), stream);
-  choose_kernel(longest_row_of(host), stream);
+  const bool has_short_indices = compact && columns() <= UINT16_MAX + 1;
+  const bool shares_value = compact && entries() > 1 && all_alike(host.values(), entries(), size_of(dtype()));
+  allocate_arrays(context, has_short_indices ? 2 : index_bytes_of(host), shares_value, stream);
+  std::vector<uint16_t> shortened;
+  if (has_short_indices)
+    host.with_indices(
+        [&](const auto*, const auto* indices) { shortened.assign(indices, indices + entries()); });
+  upload(arguments_.row_starts.data, host.row_starts(), (rows() + 1) * index_bytes_of(host), stream);
+  upload(arguments_.indices.data, has_short_indices ? shortened.data() : host.indices(),
+         entries() * arguments_.indices.item_bytes, stream);
+  upload(arguments_.values, host.values(), (shares_value ? 1 : entries()) * size_of(dtype()), stream);
+  choose_kernel(host.longest_row(), stream);
 }
 
 DeviceCsr::DeviceCsr(Context& context, const DeviceRows& given, CUstream stream)
-    : Csr(given.rows, given.columns, given.entries, given.dtype) {
+    : DeviceSparse(given.rows, given.columns, given.entries, given.dtype) {
   if (is_capturing(stream))
     throw DeviceError("SparseMatrix: a matrix cannot be built during a graph capture");
   const OutsideCapture outside;
-  allocate(context, stream);
+  allocate_arrays(context, index_bytes_of(*this), false, stream);
   const Scratch on_card(context, sizeof(CsrSummary), stream);
   CsrIntakeArguments intake{given.row_starts,
                             given.indices,
-                            integers(row_starts_),
-                            integers(indices_),
+                            arguments_.row_starts,
+                            arguments_.indices,
                             rows(),
                             columns(),
                             entries(),
@@ -72,8 +78,8 @@ DeviceCsr::DeviceCsr(Context& context, const DeviceRows& given, CUstream stream)
          kSparseThreads)
       .launch_as_given(&intake, {stream});
   if (entries())
-    PK_CUDA(cuMemcpyDtoDAsync, on_device(values_), on_device(given.values), entries() * size_of(dtype()),
-            stream);
+    PK_CUDA(cuMemcpyDtoDAsync, on_device(arguments_.values), on_device(given.values),
+            entries() * size_of(dtype()), stream);
   CsrSummary summary;
   download(&summary, on_card.data(), sizeof summary, stream);
   if (summary.faults) {
@@ -83,45 +89,42 @@ DeviceCsr::DeviceCsr(Context& context, const DeviceRows& given, CUstream stream)
   choose_kernel(static_cast<int64_t>(summary.longest_row), stream);
 }
 
-void DeviceCsr::allocate(Context& context, CUstream stream) {
-  const auto padded = [](int64_t count, DType type) {
-    return round_up(count * size_of(type), kWorkspaceAlignment);
-  };
-  const int64_t starts = padded(rows() + 1, index_dtype()), indices = padded(entries(), index_dtype()),
-                values = padded(entries(), dtype());
-  memory_ = std::make_shared<Memory>(
-      context, starts + indices + values + padded(tiles_for(*this) + 1, DType::Int64), stream);
-  row_starts_ = memory_->data();
-  indices_ = row_starts_ + starts;
-  values_ = indices_ + indices;
-  tile_rows_ = reinterpret_cast<int64_t*>(values_ + values);
+void DeviceCsr::allocate_arrays(Context& context, uint8_t index_bytes, bool shares_value, CUstream stream) {
+  const uint8_t start_bytes = index_bytes_of(*this);
+  const std::vector<char*> parts = allocate(
+      context,
+      {(rows() + 1) * start_bytes, entries() * index_bytes, (shares_value ? 1 : entries()) * size_of(dtype()),
+       (tiles_for(*this) + 1) * size_of(DType::Int64)},
+      stream);
+  arguments_.row_starts = {parts[0], start_bytes}, arguments_.indices = {parts[1], index_bytes};
+  arguments_.values = parts[2], arguments_.shares_value = shares_value;
+  arguments_.tile_rows = reinterpret_cast<int64_t*>(parts[3]);
+  arguments_.rows = rows(), arguments_.entries = entries();
 }
 
 void DeviceCsr::choose_kernel(int64_t longest_row, CUstream stream) {
   // A few long rows, however even, cannot fill the card with a warp each.
   const bool is_skewed = longest_row > kShortRow && longest_row > kSkew * entries() / rows();
   if (is_skewed || longest_row > kMergeTileItems) {
-    tiles_ = tiles_for(*this);
-    CsrTileArguments arguments{integers(row_starts_), tile_rows_, rows(), tiles_};
-    Kernel(context(), "csr", "csr_tiles", ceil_div(tiles_ + 1, kSparseThreads), kSparseThreads)
-        .launch_as_given(&arguments, {stream});
+    arguments_.tiles = tiles_for(*this);
+    CsrTileArguments tiling{arguments_.row_starts, arguments_.tile_rows, rows(), arguments_.tiles};
+    Kernel(context(), "csr", "csr_tiles", ceil_div(tiling.tiles + 1, kSparseThreads), kSparseThreads)
+        .launch_as_given(&tiling, {stream});
   }
   PK_CUDA(cuStreamSynchronize, stream);
 }
 
-std::shared_ptr<HostCsr> DeviceCsr::to_host() const {
+std::shared_ptr<const HostCsr> DeviceCsr::to_csr() const {
+  const Entered entered(context());
   const OwnStream stream;
-  return fetch({rows(), columns(), entries(), dtype(), integers(row_starts_), integers(indices_), values_},
+  return fetch({rows(), columns(), entries(), dtype(), arguments_.row_starts, arguments_.indices,
+                arguments_.values, arguments_.shares_value},
                stream);
 }
 
-SpmvArguments DeviceCsr::as_arguments() const {
-  SpmvArguments arguments{};
-  arguments.row_starts = integers(row_starts_), arguments.indices = integers(indices_),
-  arguments.values = values_;
-  arguments.tile_rows = tile_rows_;
-  arguments.rows = rows(), arguments.entries = entries(), arguments.tiles = tiles_;
-  return arguments;
+std::string DeviceCsr::form() const {
+  return text("compressed rows", arguments_.indices.item_bytes == 2 ? ", with 16-bit indices" : "",
+              arguments_.shares_value ? ", with a shared value" : "");
 }
 
 }  // namespace pk::cuda

@@ -42,6 +42,10 @@ class Device(ABC):
         """With `guard_out`, the command's result must not land once the run has stopped."""
 
     @abstractmethod
+    def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
+        """The matrix with code generated for it, or else why that would be no faster."""
+
+    @abstractmethod
     def allocate(self, nbytes: int, stream: int) -> Native: ...
 
     @abstractmethod
@@ -55,17 +59,21 @@ class Device(ABC):
     @abstractmethod
     def timed(self, script: _native.Script) -> _native.TimedScript: ...
 
+    def _here(self, matrix: SparseMatrix) -> SparseMatrix:
+        """One that is elsewhere is copied, once."""
+        if matrix._rows.context is self.context:
+            return matrix
+        if matrix not in self._matrices:
+            self._matrices[matrix] = matrix._on(self.context)
+        return self._matrices[matrix]
+
     def _as_native(
         self, command: Command
     ) -> tuple[_native.Operation, list[_native.Operand], _native.Operand]:
-        """A sparse matrix that is elsewhere is copied here, once."""
         kernel = command.row.kernel
         assert kernel is not None
-        matrix = command.attributes.get("matrix")
-        if matrix is not None and matrix._rows.context is not self.context:
-            if matrix not in self._matrices:
-                self._matrices[matrix] = SparseMatrix(matrix._rows.on(self.context))
-            command = command.with_attributes(matrix=self._matrices[matrix])
+        if "matrix" in command.attributes:
+            command = command.with_attributes(matrix=self._here(command.attributes["matrix"]))
         return (
             kernel(command),
             list(map(native_operand, command.inputs)),

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels import _native
+from pykernels import SparseMatrix, _native
 from pykernels._arrays import Array, in_library_of, readable, writable
 from pykernels._cuda import check_no_stream
+from pykernels._specializing import why_code_would_lose
 from scheduler.buffers import ALIGNMENT, Buffer
 from scheduler.commands import Command
 from scheduler.devices.base import Device, Runner
@@ -22,6 +23,13 @@ class Cpu(Device):
 
     def prepare(self, command: Command, guard_out: bool) -> _native.Launch:
         return _native.prepare(*self._as_native(command))
+
+    def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
+        matrix = self._here(matrix)
+        try:
+            return why_code_would_lose(matrix._rows) or matrix._written_out
+        except OSError as error:  # Some systems forbid executable memory.
+            return str(error)
 
     def allocate(self, nbytes: int, stream: int) -> NDArray[np.bool_]:
         try:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pykernels import _native
+from pykernels import SparseMatrix, _native
 from pykernels._arrays import Array, in_library_of, is_on_gpu, readable, writable
 from pykernels._cuda import LEGACY_STREAM, stream_handle
 from pykernels._device_array import DeviceArray, copy_on_device, dense_strides, download, new_view, upload
@@ -40,6 +40,9 @@ class Gpu(Device):
 
     def prepare(self, command: Command, guard_out: bool, wish: Wish | None = None) -> _native.Launch:
         return _native.prepare_on_device(self.context, *self._as_native(command), guard_out, wish)
+
+    def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
+        return "on a GPU, launching a matrix that is small enough takes longer than its product"
 
     def allocate(self, nbytes: int, stream: int) -> _native.DeviceView:
         return _native.allocate(self._turns, nbytes, stream)

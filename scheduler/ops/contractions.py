@@ -307,7 +307,7 @@ ROWS = [
     _conv_row("conv2d_backward_filter", _filter_gradient, "yxw"),
     _row(
         "spmv",
-        lambda given: _native.spmv(given["matrix"]._rows.csr, given["alpha"], given["beta"]),
+        lambda given: given["matrix"]._operation(given["alpha"], given["beta"]),
         _sparse_product,
         _sparse_partials,
         lambda c: 2 * c.attributes["matrix"].nnz * math.prod(c.out.shape[1:]),

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from pykernels import _native
 from scheduler.ops.elementwise import working_type
-from scheduler.ops.row import Call, Expression, Op
+from scheduler.ops.row import Expression, Op, made_by_compile
 from scheduler.regions import is_same, known_number
 from scheduler.views import View
 
@@ -89,14 +89,10 @@ def _shown(number: complex) -> str:
     return str(number) if isinstance(number, int) else f"{number:g}"
 
 
-def _no_rule(call: Call) -> NoReturn:
-    raise ValueError(f"{call.op} is made by compile, and cannot be part of a program")
-
-
 ROWS = [
     Op(
         "fused",
-        _no_rule,
+        made_by_compile,
         None,
         lambda c: _native.map(working_type(c), expression_of(c)),
         None,

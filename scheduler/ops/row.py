@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -48,6 +48,8 @@ class Op:
     is_tunable: bool = False  # A GPU has several kernels for it.
     can_stop: bool = False  # It can end a run, on a bad index or an interrupt.
     bracket: Literal["open", "close"] | None = None  # Set for the two ends of a loop.
+    # Set if it works on one round of a table, its first input: the place of the loops' counts among them.
+    counts_at: int | None = None
     channels_last: bool = False  # It is fastest when its four-dimensional operands are.
     factors: Callable[[Command], Sequence[complex]] | None = None  # Set if it is a weighted sum of inputs.
     constant: Callable[[Command], complex] | None = None  # Set if it only writes one value everywhere.
@@ -81,6 +83,10 @@ def shared_dtype(op: str, operands: Sequence[View], kinds: str) -> np.dtype[Any]
         needed = " or ".join(_KIND_NAMES[kind] for kind in kinds)
         raise TypeError(f"{op}: {first} is {first.dtype}, but must be of {needed}; convert it with cast")
     return first.dtype
+
+
+def made_by_compile(call: Call) -> NoReturn:
+    raise ValueError(f"{call.op} is made by compile, and cannot be part of a program")
 
 
 def broadcast_shape(op: str, operands: Sequence[View]) -> Shape:

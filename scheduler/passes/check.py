@@ -1,87 +1,170 @@
 """Refuses a program that reads memory which nothing has written."""
 
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.boxes import Box, meet, without
 from scheduler.buffers import Buffer
-from scheduler.commands import Listing
-from scheduler.regions import box_of, covers, fills_its_box, is_whole
+from scheduler.commands import Command, Listing
+from scheduler.passes.written import Written, select
+from scheduler.regions import is_whole
 from scheduler.views import View
 
-_MOST_GAPS = 64
-
-
-class Written:
-    """The elements of one buffer that hold a value. A mask is made only when boxes do not settle it."""
-
-    def __init__(self, buffer: Buffer) -> None:
-        self._gaps: list[Box] = [] if buffer.is_filled_before_run else [box_of(View(buffer))]
-        self._gaps_are_exact = True  # If not, they hold every unwritten element, and others too.
-        self._unmarked: list[View] = []
-        self._mask: NDArray[np.bool_] | None = None
-
-    def add(self, view: View) -> None:
-        if not self._gaps or is_whole(view):
-            self._gaps = []
-        elif view.size:
-            self._unmarked.append(view)
-            if fills_its_box(view) and len(self._gaps) <= _MOST_GAPS:
-                self._gaps = [piece for gap in self._gaps for piece in without(gap, box_of(view))]
-            else:
-                self._gaps_are_exact = False
-
-    def has(self, view: View) -> bool:
-        if not self._gaps or not view.size or not any(meet(gap, box_of(view)) for gap in self._gaps):
-            return True
-        if self._gaps_are_exact and fills_its_box(view):
-            return False
-        if any(covers(done, view) for done in self._unmarked[-4:]):
-            return True
-        if self._mask is None:
-            if not self._unmarked:
-                return False
-            self._mask = np.zeros(view.buffer.shape, bool)
-        while self._unmarked:
-            array, index = _select(self._mask, self._unmarked.pop())
-            array[index] = True
-        array, index = _select(self._mask, view)
-        if not array[index].all():
-            return False
-        self.add(view)
-        return True
-
-
-def _select(mask: NDArray[np.bool_], view: View) -> tuple[NDArray[np.bool_], Any]:
-    """An array over the mask's memory, and the index into it that gives the view's elements."""
-    array: Any = mask if view.placement else np.arange(mask.size).reshape(mask.shape)
-    for step in view.steps:
-        array = step.of(array)
-    return (array, ...) if view.placement else (mask.reshape(-1), array)
+_NEVER = np.iinfo(np.int64).max
 
 
 def check(listing: Listing) -> Listing:
-    """A loop needs no special care: if its first round reads only what was written, so do the others."""
-    full: set[Buffer] = set()
-    written: dict[Buffer, Written] = {}
+    """If a loop's first round reads only what was written, so do the others, but for `loop.index`.
 
-    def state_of(buffer: Buffer) -> Written:
-        return written.get(buffer) or written.setdefault(buffer, Written(buffer))
-
-    for command in listing.commands:
-        for view in command.reads:
-            if view.buffer not in full and not state_of(view.buffer).has(view):
-                raise ValueError(
-                    f"compile: {command.label} reads {view}, but part or all of it was never written; "
-                    "write it first with out= or fill"
-                )
-        if is_whole(command.out):
-            full.add(command.out.buffer)
-        elif command.out.buffer not in full:
-            state_of(command.out.buffer).add(command.out)
+    A table that loops fill is reserved before its first use, so that to later passes it is written.
+    """
+    checker = _Checker()
+    for at, command in enumerate(listing.commands):
+        checker.take(at, command)
     for buffer in listing.named:
-        if buffer not in full and not state_of(buffer).has(View(buffer)):
-            raise ValueError(f"compile: part or all of the output {buffer.name!r} is never written")
-    return listing
+        if not checker.has(View(buffer)):
+            raise ValueError(
+                f"compile: part or all of the output {buffer.name!r} is never written{checker.hint(buffer)}"
+            )
+    return _with_reserved(listing, checker.filled_by_loops)
+
+
+@dataclass
+class _RoundAccess:
+    at: int
+    command: Command
+    certain: list[int | slice]  # For a write, the rounds of each loop that have surely happened by now.
+    missing: NDArray[np.bool_] | None = None  # For a read, what nothing before the loop has written.
+
+    @property
+    def table(self) -> View:
+        return self.command.inputs[0]
+
+    @property
+    def loops(self) -> list[Buffer]:
+        return [count.buffer for count in self.command.counts]
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self.filled_by_loops: set[Buffer] = set()
+        self._full: set[Buffer] = set()
+        self._written: dict[Buffer, Written] = {}
+        self._writes: list[_RoundAccess] = []  # These two hold those of the loops that are open.
+        self._doubts: list[_RoundAccess] = []
+        self._ends: dict[Buffer, int] = {}  # Loops are known by their counts.
+        self._may_end_early: set[Buffer] = set()
+        self._cut_short: set[Buffer] = set()
+
+    def _state(self, buffer: Buffer) -> Written:
+        return self._written.get(buffer) or self._written.setdefault(buffer, Written(buffer))
+
+    def has(self, view: View) -> bool:
+        return view.buffer in self._full or self._state(view.buffer).has(view)
+
+    def hint(self, buffer: Buffer) -> str:
+        return ", since `until` may end the loop that writes it; fill it first" * (buffer in self._cut_short)
+
+    def take(self, at: int, command: Command) -> None:
+        is_by_round = command.row.counts_at is not None
+        for view in command.reads[is_by_round:]:
+            if not self.has(view):
+                raise self._unwritten(command, view)
+        if is_by_round and self._take_round_access(at, command):
+            return
+        if is_whole(command.out):
+            self._full.add(command.out.buffer)
+        elif command.out.buffer not in self._full:
+            self._state(command.out.buffer).add(command.out)
+        if command.row.bracket == "close":
+            self._close(at, command)
+
+    def _take_round_access(self, at: int, command: Command) -> bool:
+        """True if it writes a table that is not yet all written."""
+        access = _RoundAccess(at, command, [0] * len(command.counts))
+        table = access.table
+        if self.has(table):
+            return False
+        if command.row.in_place is None:
+            access.missing = self._state(table.buffer).missing(table)
+            self._doubts.append(access)
+            return False
+        self.filled_by_loops.add(table.buffer)
+        self._writes.append(access)
+        self._state(table.buffer).add(table[tuple(access.certain)])
+        return True
+
+    def _close(self, at: int, end: Command) -> None:
+        loop = end.out.buffer
+        self._ends[loop] = at
+        if end.inputs:
+            self._may_end_early.add(loop)
+        for write in (each for each in self._writes if loop in each.loops):
+            if end.inputs:
+                self._cut_short.add(write.table.buffer)
+            else:
+                write.certain[write.loops.index(loop)] = slice(None)
+                self._state(write.table.buffer).add(write.table[tuple(write.certain)])
+        for read in (each for each in self._doubts if each.loops[0] is loop):
+            assert read.missing is not None
+            for write in self._writes:
+                if write.table.buffer is read.table.buffer and write.loops[0] is loop:
+                    read.missing &= ~self._supplies(write, read)
+            if read.missing.any():
+                raise self._unwritten(read.command, read.table)
+        self._writes = [each for each in self._writes if each.loops[0] is not loop]
+        self._doubts = [each for each in self._doubts if each.loops[0] is not loop]
+
+    def _supplies(self, write: _RoundAccess, read: _RoundAccess) -> NDArray[np.bool_]:
+        """For each element that the read takes in any round, whether the write has given it by then."""
+        pairs = zip(write.loops, read.loops, strict=False)
+        shared = next(
+            (i for i, (a, b) in enumerate(pairs) if a is not b), min(len(write.loops), len(read.loops))
+        )
+        lead = read.table.shape[:shared]
+
+        def round_numbers(view: View) -> NDArray[np.int64]:
+            return np.arange(prod(lead)).reshape(lead + (1,) * (view.ndim - shared))
+
+        written = write.table[(*[slice(None)] * shared, *write.certain[shared:])]
+        when = np.full(written.buffer.shape, _NEVER)
+        array, index = select(when, written)
+        array[index] = round_numbers(written)
+        array, index = select(when, read.table)
+        supplied = np.zeros(read.table.shape, bool)
+        if self._may_end_early.isdisjoint(read.loops[1:shared]):
+            supplied |= array[index] < round_numbers(read.table)
+        if write.at < read.at and all(self._ends[loop] < read.at for loop in write.loops[shared:]):
+            supplied |= array[index] == round_numbers(read.table)
+        return supplied
+
+    def _unwritten(self, command: Command, view: View) -> ValueError:
+        return ValueError(
+            f"compile: {command.label} reads {view}, but part or all of it was never written"
+            + (self.hint(view.buffer) or "; write it first with out= or fill")
+        )
+
+
+def _with_reserved(listing: Listing, tables: set[Buffer]) -> Listing:
+    if not tables:
+        return listing
+    commands: list[Command] = []
+    openings: dict[int, int] = {}  # Where the latest loop at each depth opens.
+    for command in listing.commands:
+        for buffer in [command.out.buffer, *(view.buffer for view in command.inputs)]:
+            if buffer not in tables:
+                continue
+            tables.remove(buffer)
+            depth = len(buffer.scope)
+            at = openings[depth] if len(command.scope) > depth else len(commands)
+            reserve = replace(command.doing("reserve", (), View(buffer), {}), scope=buffer.scope, name=None)
+            commands.insert(at, reserve)
+            openings = {level: place + (place >= at) for level, place in openings.items()}
+        if command.row.bracket == "open":
+            openings[len(command.scope)] = len(commands)
+        commands.append(command)
+    return replace(listing, commands=tuple(commands))

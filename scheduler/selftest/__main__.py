@@ -22,8 +22,9 @@ def _fault_in(case: Case, context: _native.Context) -> str | None:
     context.wish_for(case.kernel + case.way, True)
     plans = _plan(case, f"cuda:{context.device}"), _plan(case, "cpu")
     actual, expected = (np.asarray(scheduler.run(plan)["y"]) for plan in plans)
-    # An earlier case may have used a Hopper kernel, since each has several.
-    if case.kernel + case.way not in (plans[0].explain() if case.is_hopper else context.kernels_used()):
+    # An earlier case may have used a Hopper kernel, since each has several. No list has generated ones.
+    is_listed = not case.is_hopper and case.kernel != "spmv_generated"
+    if case.kernel + case.way not in (context.kernels_used() if is_listed else plans[0].explain()):
         return "the case did not run it"
     error = np.abs(actual.astype(complex) - expected.astype(complex))
     scale = np.maximum(np.abs(expected.astype(complex)), 1)

@@ -140,6 +140,19 @@ def _spmv(lengths: list[int], dtype: Any, p: Program, device: str) -> View:
     )
 
 
+def _bands(dtype: Any, p: Program, device: str, **options: Any) -> View:
+    """The last row is longer than the rest."""
+    indices = np.append((np.arange(300)[:, None] + [0, 1, 10]).ravel(), np.arange(40))
+    parts = _values((940,), dtype), indices, np.append(np.arange(301) * 3, 940)
+    return p.spmv(pk.SparseMatrix.from_csr(*parts, (301, 310), **options), _array(p, (310,), dtype))
+
+
+def _running_sums(p: Program, x: View) -> View:
+    with p.loop(len(x) - 1) as loop:
+        x[1:][loop.index] += x[loop.index]
+    return x
+
+
 def _of_array(
     shape: tuple[int, ...], dtype: Any, op: Callable[[Program, View], View]
 ) -> Callable[[Program, str], View]:
@@ -179,6 +192,9 @@ def cases(architecture: int) -> Iterator[Case]:
     for dtype in NUMBERS:
         yield Case(f"map_{dtype}", _of_array((5, 37), dtype, lambda p, x: x * x[0] + x))
         yield Case(f"reduce_{dtype}", _of_array((300, 7), dtype, lambda p, x: p.sum(x, 0)))
+        yield Case(f"spmv_pieces_{dtype}", partial(_bands, dtype))
+        if dtype.itemsize > 2:
+            yield Case("spmv_generated", partial(_bands, dtype, threshold=4), feature=dtype.name)
         yield Case(f"spmv_rows_{dtype}", partial(_spmv, [9] * 70, dtype))
         yield Case(f"spmv_merge_{dtype}", partial(_spmv, [0, 3, 2500, *[1, 0, 5] * 300, 900], dtype))
     for name in ("bool", "float16", "float32", "float64", "complex128"):
@@ -188,4 +204,5 @@ def cases(architecture: int) -> Iterator[Case]:
             yield Case(f"transpose_{size}", _of_array((45, 70), name, lambda p, x: x.T))
     for name in ("float32", "float64"):
         yield Case(f"scatter_add_{name}", _of_array((3, 150), name, _rows_gradient))
+    yield Case("copy_16", _of_array((9, 8), "float32", _running_sums), feature="loop.index")
     yield Case("loop_step", _of_array((5,), "float32", _halved_until_small))

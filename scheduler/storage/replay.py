@@ -142,6 +142,10 @@ class _Replay:
     def _read_matrix(self, record: Fields) -> None:
         shape, entries = record.take("shape", COUNTS), record.take("entries", COUNT)
         dtype, index_dtype = record.take("dtype", DTYPE), record.take("index_dtype", _INDEX_DTYPE)
+        choice = {
+            "specialize": record.get("specialize", FLAG, "auto"),
+            "threshold": record.get("threshold", COUNT, None),
+        }
         record.finish()
         if len(shape) != 2:
             raise ValueError(f"a matrix has {len(shape)} dimensions, but must have two")
@@ -149,7 +153,7 @@ class _Replay:
         data = self._reader.array((entries,), dtype, what)
         indices = self._reader.array((entries,), index_dtype, what)
         indptr = self._reader.array((shape[0] + 1,), index_dtype, what)
-        self._matrices.append(SparseMatrix.from_csr(data, indices, indptr, shape, dtype=dtype))
+        self._matrices.append(SparseMatrix.from_csr(data, indices, indptr, shape, dtype=dtype, **choice))
 
     def _read_command(self, record: Fields) -> None:
         op, name = record.take("op", TEXT), record.get("name", TEXT, None)

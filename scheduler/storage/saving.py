@@ -99,7 +99,10 @@ class _Description:
     def _matrix(self, matrix: SparseMatrix) -> int:
         if matrix not in self._matrices:
             types = {"dtype": DTYPE.encode(matrix.dtype), "index_dtype": _index_dtype(matrix)}
-            self._add("matrix", shape=matrix.shape, entries=matrix.nnz, **types)
+            choice = {
+                key: value for key, value in matrix._choice._asdict().items() if value not in ("auto", None)
+            }
+            self._add("matrix", shape=matrix.shape, entries=matrix.nnz, **types, **choice)
             self._matrices[matrix] = len(self._matrices)
             self.stored.append(matrix)
         return self._matrices[matrix]

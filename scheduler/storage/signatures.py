@@ -68,6 +68,8 @@ SIGNATURES = {
     "cast": Signature(1, 1, ("dtype",)),
     "add": Signature(2, float("inf"), ("alpha",)),
     "sub": Signature(2, 2, ("alpha",)),
+    "read_round": Signature(2, float("inf")),
+    "write_round": Signature(3, float("inf")),
     "take_rows": Signature(2, 2, ("padding_index",)),
     "take_rows_backward": Signature(2, 2, ("padding_index", "rows")),
     **dict.fromkeys(("sum", "mean", "max"), Signature(1, 1, ("axis",))),

@@ -14,62 +14,76 @@ from tests.support.arrays import (
     pick,
     placed_input,
     placed_out,
-    random_values,
     wide,
 )
+from tests.support.sparse import random_csr, structured_csr
 
 DTYPES = [*FLOATS, "int32", "int64", "complex64", "complex128"]
 DENSE = np.array([[1.0, 0, 2], [0, 0, 0], [0, -3, 4], [5, 0, 0]])
 
 
-def random_csr(rng, dtype):
-    """Unsorted and with duplicates. Rows are even, or skewed so that one holds most of the entries."""
-    rows, columns = pick(rng, 0, 1, 5, 70, 3000), pick(rng, 1, 6, 90, 2000)
-    lengths = rng.integers(pick(rng, 2, 6, 40), size=rows)
-    if rows and rng.random() < 0.4:
-        lengths[rng.integers(rows)] = pick(rng, 100, 60_000)
-    indptr = np.concatenate([[0], np.cumsum(lengths)])
-    return (
-        random_values(rng, indptr[-1], dtype),
-        rng.integers(columns, size=indptr[-1]),
-        indptr,
-        (rows, columns),
-    )
+@pytest.fixture(params=["auto", False, True, 2])
+def options(request):
+    return {"threshold": 2} if request.param == 2 else {"specialize": request.param}
+
+
+def check_product(backend, rng, A, data, indices, indptr):
+    dtype, shape = A.dtype.name, A.shape
+    block = pick(rng, (), (), (), (3,), (37,) if A.nnz < 5000 else (2,))
+    alpha, beta = pick(rng, 1, 1, -2, 0, 1j if "complex" in dtype else 3), pick(rng, 0, 0, 1, -2)
+    x, out = placed_input(rng, (shape[1], *block), dtype), placed_out(rng, (shape[0], *block), dtype, beta)
+    product = scipy.sparse.csr_array((wide(data), indices, indptr), shape) @ wide(x)
+    expected = by_contract(product, out.array, alpha, beta)
+    assert backend.spmv(A, x, out.array, alpha=alpha, beta=beta) is out.array
+    assert_close(out.array, expected, np.diff(indptr).max(initial=0))
+    out.assert_nothing_else_written()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_products_agree_with_scipy(backend, dtype):
     for rng in backend.generators(40):
-        data, indices, indptr, shape = random_csr(rng, dtype)
-        A = backend.from_csr(data, indices, indptr, shape)
-        block = pick(rng, (), (), (), (3,))
-        alpha, beta = pick(rng, 1, 1, -2, 0, 1j if "complex" in dtype else 3), pick(rng, 0, 0, 1, -2)
-        x, out = (
-            placed_input(rng, (shape[1], *block), dtype),
-            placed_out(rng, (shape[0], *block), dtype, beta),
-        )
-        product = scipy.sparse.csr_array((wide(data), indices, indptr), shape) @ wide(x)
-        expected = by_contract(product, out.array, alpha, beta)
-        assert backend.spmv(A, x, out.array, alpha=alpha, beta=beta) is out.array
-        assert_close(out.array, expected, np.diff(indptr).max(initial=0))
-        out.assert_nothing_else_written()
+        *arrays, shape = random_csr(rng, dtype)
+        A = backend.from_csr(*arrays, shape, specialize=pick(rng, "auto", False))
+        check_product(backend, rng, A, *arrays)
 
 
-def test_out_may_be_x(backend):
-    dense = np.random.default_rng(0).standard_normal((300, 300))
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_structured_matrices_agree_with_scipy_and_keep_their_rows(backend, dtype):
+    forms = set()
+    for rng in backend.generators(30):
+        *arrays, shape = structured_csr(rng, dtype)
+        A = backend.from_csr(*arrays, shape)
+        forms.add(A._rows.native.form.partition(",")[0])
+        check_product(backend, rng, A, *arrays)
+        for kept, given in zip(A._rows.arrays(), arrays, strict=True):
+            np.testing.assert_array_equal(kept, given)
+    assert "pieces" in forms
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_generated_code_agrees_with_scipy(device, dtype):
+    for rng in device.generators(12):
+        *arrays, shape = random_csr(rng, dtype, small=True)
+        A = device.from_csr(*arrays, shape, specialize=True, threshold=pick(rng, None, None, 0, 3, 50))
+        for _ in range(4):
+            check_product(device, rng, A, *arrays)
+
+
+def test_out_may_be_x(backend, options):
+    dense = np.random.default_rng(0).standard_normal((30, 30) if True in options.values() else (300, 300))
     x = dense[0].copy()
-    backend.spmv(backend.sparse(dense), x, x[::-1], beta=1)
+    backend.spmv(backend.sparse(dense, **options), x, x[::-1], beta=1)
     np.testing.assert_allclose(x[::-1], dense @ dense[0] + dense[0, ::-1])
 
 
-def test_only_stored_entries_take_part(backend):
-    A = backend.from_csr([0.0, 1, 1], [0, 1, 1], [0, 2, 3, 3], (3, 2))
+def test_only_stored_entries_take_part(backend, options):
+    A = backend.from_csr([0.0, 1, 1], [0, 1, 1], [0, 2, 3, 3], (3, 2), **options)
     np.testing.assert_array_equal(backend.spmv(A, np.array([np.inf, 2]), np.full(3, np.nan)), [np.nan, 2, 0])
     np.testing.assert_array_equal(backend.spmv(A, np.full(2, np.nan), np.ones(3), alpha=0, beta=2), [2, 2, 2])
 
 
-def test_an_infinite_alpha_spares_only_empty_rows(backend):
-    A = backend.sparse([[1.0, -1], [0, 0], [2, 0]])
+def test_an_infinite_alpha_spares_only_empty_rows(backend, options):
+    A = backend.sparse([[1.0, -1], [0, 0], [2, 0]], **options)
     np.testing.assert_array_equal(backend.spmv(A, np.ones(2), alpha=np.inf), [np.nan, 0, np.inf])
 
 
@@ -98,9 +112,9 @@ def test_every_form_of_a_matrix_is_taken(form):
     np.testing.assert_array_equal(A.T.to_scipy().toarray(), DENSE.T)
 
 
-def test_a_matrix_never_changes():
+def test_a_matrix_never_changes(options):
     source = scipy.sparse.csr_array(DENSE)
-    A = pk.SparseMatrix(source)
+    A = pk.SparseMatrix(source, **options)
     source.data[:] = A.to_scipy().data[:] = 0
     np.testing.assert_array_equal(A @ np.ones(3), DENSE.sum(axis=1))
 

@@ -1,4 +1,9 @@
+import bz2
 import gzip
+import io
+import lzma
+import tarfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -9,6 +14,22 @@ import pykernels as pk
 
 CLEAN = "%%MatrixMarket matrix coordinate real general\n% café\n2 3 3\n1 2 2.5e1\n2 1 3\n2 3 -.5\n"
 EXPECTED = [[0, 25, 0], [3, 0, -0.5]]
+
+
+def tarred(files):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as tar:
+        for name, text in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text.encode())
+            tar.addfile(member, io.BytesIO(text.encode()))
+    return content.getvalue()
+
+
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
 
 
 def load(tmp_path, content):
@@ -33,8 +54,12 @@ def load(tmp_path, content):
         CLEAN.encode("utf-16"),
         CLEAN.encode("latin-1"),
         gzip.compress(CLEAN.encode(), mtime=0),
+        bz2.compress(CLEAN.encode()),
+        lzma.compress(CLEAN.encode("utf-8-sig")),
+        tarred({"west/west_b.mtx": "", "west/west.mtx": CLEAN, "west/README": ""}),
+        zipped({"__MACOSX/._A.MTX": "", "A.MTX": CLEAN}),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
     np.testing.assert_array_equal(load(tmp_path, content), EXPECTED)
@@ -129,9 +154,13 @@ def test_unsigned_integers_as_scipy_writes_them(tmp_path):
             r"\(1, 1\) on the diagonal",
         ),
         (b"%%MatrixMarket matrix array real general\n1 2\n1 2\n", "just one value"),
-        (gzip.compress(bytes(257) + b"ustar"), "tar archive"),
-        (b"BZh9", "decompress it first"),
+        (tarred({"a.mtx": CLEAN, "b.mtx": CLEAN}), r"\['a.mtx', 'b.mtx'\], but must have one"),
+        (zipped({"notes.txt": ""}), r"files \[\], but must have one"),
+        (bz2.compress(CLEAN.encode())[:-9], "ended before"),
+        (lzma.compress(CLEAN.encode())[:-9], "ended before"),
+        (b"\x28\xb5\x2f\xfd", "decompress it first"),
     ],
+    ids=range(8),
 )
 def test_a_refusal_names_its_cause(tmp_path, content, message):
     (path := tmp_path / "bad.mtx").write_bytes(content)

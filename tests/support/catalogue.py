@@ -64,6 +64,13 @@ def spmv(dtype, lengths):
     assert_close(pk.spmv(matrix, pk.to_device(x)).numpy(), expected, max(lengths))
 
 
+def banded(dtype):
+    data, x = values((3, 300), dtype), values((310,), dtype)
+    matrix = scipy.sparse.diags_array(list(wide(data)), offsets=[0, 1, 10], shape=(300, 310))
+    A = pk.SparseMatrix(matrix, dtype=dtype, device="cuda")
+    assert_close(pk.spmv(A, pk.to_device(x)).numpy(), matrix @ wide(x), 3)
+
+
 def plan(dtype, shape, ours, reference):
     x, p = values(shape, dtype), scheduler.Program()
     p.output("y", ours(p, p.input("x", shape, dtype)))
@@ -153,6 +160,7 @@ def other_cases():
         yield f"map-{dtype}", partial(plan, dtype, (5, 37), lambda p, x: x * x[0] + x, lambda x: x * x[0] + x)
         yield f"reduce-{dtype}", partial(plan, dtype, (300, 7), lambda p, x: p.sum(x, 0), lambda x: x.sum(0))
         yield f"copy-{dtype}", partial(plan, dtype, (77,), lambda p, x: x[::-1], lambda x: x[::-1])
+        yield f"bands-{dtype}", partial(banded, dtype)
         yield f"even-rows-{dtype}", partial(spmv, dtype, [9] * 70)
         yield f"skewed-rows-{dtype}", partial(spmv, dtype, [0, 3, 2500, *[1, 0, 5] * 300, 900])
     yield "misaligned", misaligned

@@ -39,6 +39,7 @@ class RandomProgram:
         if differentiable:  # Recent views are used the most.
             self.views.reverse()
         self.written = {view.buffer: np.ones(view.size, bool) for view in self.views}
+        self.indices = []
         self.add_commands(rng.integers(2, 16))
         self.results = [self.readable() for _ in range(rng.integers(1, 4))]
         for index, view in enumerate(self.results):
@@ -110,6 +111,7 @@ class RandomProgram:
         steps = [self.copy] * 4 + [self.unary, self.binary, self.sum_of_products, self.fill] * 2
         steps += [self.buffer, self.product, self.reduce, self.gather, self.update]
         steps += [self.chain, self.layer, self.repeat, self.known, self.concatenate, self.scatter, self.total]
+        steps += [self.by_round] * 8 * bool(self.indices)
         for _ in range(how_many):
             pick(self.rng, *steps, self.maybe_loop)()
 
@@ -278,12 +280,30 @@ class RandomProgram:
         folded = pick(self.rng, self.p.sum, self.p.mean)(self.readable((4, 3)), 0)
         self.note(self.p.add(target, folded, alpha=pick(self.rng, 1, -0.5), out=target))
 
+    def by_round(self):
+        rng, p = self.rng, self.p
+
+        def part(table):
+            index = pick(rng, *self.indices)
+            return pick(rng, table, table.T, table[::-1])[index]
+
+        source = part(self.readable((3, 3))) if rng.random() < 0.7 else self.readable((3,))
+        if rng.random() < 0.4:
+            self.note(p.add(self.readable((3, 3)), source, out=self.out((3, 3))))
+            return
+        table = self.writable((3, 3), must_hold_values=True)
+        target = part(table)
+        pick(rng, p.copy, p.tanh, lambda a, out: p.add(a, out, out=out))(source, out=target)
+        self.note(table)
+
     def maybe_loop(self):
         self.copy() if self.differentiable or len(self.p._scope) > 1 else self.loop()
 
     def loop(self):
         with self.p.loop(self.rng.integers(1, 4)) as loop:
+            self.indices.append(loop.index)
             self.add_commands(self.rng.integers(1, 6))
+            self.indices.pop()
             if self.rng.random() < 0.3:
                 loop.until(self.readable(()), below=-0.123)
         self.views = [view for view in self.views if len(view.buffer.scope) <= len(self.p._scope)]

@@ -5,7 +5,7 @@
 #include "core/timed_script.h"
 #include "cuda/backend.h"
 #include "cuda/cudnn.h"
-#include "cuda/device_csr.h"
+#include "cuda/generated_module.h"
 #include "cuda/player.h"
 #include "cuda/runtime/graph.h"
 #include "cuda/runtime/images.h"
@@ -35,7 +35,7 @@ void call(Context& context, const BoundOperation& bound, const DeviceViews& view
   DeviceViews used = views;
   DeviceView matrix;
   if (const Spmv* spmv = std::get_if<Spmv>(&bound.operation)) {
-    const auto* on_device = dynamic_cast<const DeviceCsr*>(spmv->matrix.get());
+    const auto* on_device = dynamic_cast<const DeviceSparse*>(spmv->matrix.get());
     if (on_device && on_device->context().device() == context.device()) {
       if (&on_device->context() != &context)
         throw ValueError("spmv: A and x belong to different CUDA contexts; build A while x's is current");
@@ -119,12 +119,12 @@ void transfer(Context& context, const DeviceView& view, const py::array& array, 
   });
 }
 
-std::shared_ptr<Csr> csr_from_device(Context& context, int64_t rows, int64_t columns,
-                                     const DeviceView& row_starts, const DeviceView& indices,
-                                     const DeviceView& values, uintptr_t stream) {
+std::shared_ptr<Sparse> csr_from_device(Context& context, int64_t rows, int64_t columns,
+                                        const DeviceView& row_starts, const DeviceView& indices,
+                                        const DeviceView& values, uintptr_t stream) {
   check_csr_sizes(rows, row_starts.tensor.elements(), indices.tensor.elements(), values.tensor.elements());
   const auto integers = [](const DeviceView& view) {
-    return IntegerArray{view.data, view.tensor.dtype == DType::Int64};
+    return IntegerArray{view.data, static_cast<uint8_t>(size_of(view.tensor.dtype))};
   };
   const DeviceRows given{rows,
                          columns,
@@ -133,21 +133,23 @@ std::shared_ptr<Csr> csr_from_device(Context& context, int64_t rows, int64_t col
                          integers(row_starts),
                          integers(indices),
                          values.data};
-  std::shared_ptr<Csr> matrix;
+  std::shared_ptr<Sparse> matrix;
   on_stream("SparseMatrix", context, {&row_starts, &indices, &values}, as_stream(stream),
             [&] { matrix = std::make_shared<DeviceCsr>(context, given, as_stream(stream)); });
   return matrix;
 }
 
-std::shared_ptr<Csr> csr_to_device(const Csr& matrix, Context& context) {
+std::shared_ptr<Sparse> sparse_to_device(const Sparse& matrix, Context& context, bool finds_structure) {
+  const std::shared_ptr<const HostCsr> host = matrix.to_csr();
   const Entered entered(context);
-  return std::make_shared<DeviceCsr>(context, dynamic_cast<const HostCsr&>(matrix));
+  if (!finds_structure) return std::make_shared<DeviceCsr>(context, *host, false);
+  return std::const_pointer_cast<DeviceSparse>(in_fastest_form(context, *host));
 }
 
-std::shared_ptr<Csr> csr_to_host(const Csr& matrix) {
-  const DeviceCsr& on_device = dynamic_cast<const DeviceCsr&>(matrix);
+std::shared_ptr<GeneratedCode> load_ptx(const Sparse& matrix, const std::string& ptx, int64_t blocks) {
+  const auto& on_device = dynamic_cast<const DeviceSparse&>(matrix);
   const Entered entered(on_device.context());
-  return on_device.to_host();
+  return std::make_shared<GeneratedModule>(on_device, ptx, blocks);
 }
 
 std::shared_ptr<Launch> prepare_on(Context& context, BoundOperation bound,
@@ -202,8 +204,8 @@ void bind_device_calls(py::module_& module) {
   module.def("timed_on_device", &timed_on_device);
   module.def("transfer", &transfer);
   module.def("csr_from_device", &csr_from_device);
-  module.def("csr_to_device", &csr_to_device, without_gil);
-  module.def("csr_to_host", &csr_to_host, without_gil);
+  module.def("sparse_to_device", &sparse_to_device, without_gil);
+  module.def("load_ptx", &load_ptx, without_gil);
   module.def("prepare_on_device", &prepare_on, without_gil);
   py::class_<Player>(module, "Player")
       .def(py::init([](std::shared_ptr<Turns> turns, const Script& script, std::vector<bool> fixed) {

@@ -6,6 +6,11 @@
 #include "core/dtype.h"
 #include "cpu/kernels/vector.h"
 
+// The types that with_number_type gives.
+#define PK_EACH_WIDE_TYPE(MACRO) \
+  MACRO(int32_t)                 \
+  MACRO(int64_t) MACRO(float) MACRO(double) MACRO(std::complex<float>) MACRO(std::complex<double>)
+
 namespace pk::cpu::PK_ISA {
 
 template <class T, bool = std::is_integral_v<T>>

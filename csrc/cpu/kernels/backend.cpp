@@ -28,13 +28,23 @@ class CpuBackend final : public Backend {
           using Op = std::decay_t<decltype(op)>;
           constexpr bool checks_indices = std::is_same_v<Op, Softmax> || std::is_same_v<Op, TakeRows>;
           if (!checks_indices && out.elements() == 0) return std::make_unique<NothingToDo>();
-          if constexpr (std::is_same_v<Op, Matmul> || std::is_same_v<Op, Conv>) {
+          if constexpr (std::is_same_v<Op, Matmul>) {
+            if (LaunchPtr dot = prepare_dot(op, inputs, out)) return dot;
+          }
+          if constexpr (std::is_same_v<Op, RoundCopy> || std::is_same_v<Op, Reserve>) {
+            throw std::logic_error("a back end is not given this operation");
+          } else if constexpr (std::is_same_v<Op, Matmul> || std::is_same_v<Op, Conv>) {
             return prepare_gemm(lower(op, inputs, out), out.dtype, static_cast<int>(inputs.size()));
           } else {
             return PK_ISA::prepare(op, inputs, out);
           }
         },
         operation);
+  }
+
+  LaunchPtr prepare_moving_copy(const Tensor& from, const Tensor& to,
+                                const RoundSteps& steps) const override {
+    return PK_ISA::prepare_moving_copy(from, to, steps);
   }
 };
 

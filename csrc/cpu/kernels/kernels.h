@@ -6,9 +6,19 @@
 
 namespace pk::cpu::PK_ISA {
 
+const Backend& backend();
+
 LaunchPtr prepare_gemm(std::vector<Contraction> problems, DType dtype, int out_index);
+// Null unless it is a product of two contiguous vectors, with no bias or activation.
+LaunchPtr prepare_dot(const Matmul& matmul, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(const Spmv& spmv, const Tensors& inputs, const Tensor& out);
+// For these two alpha is not zero, and x has a unit step along one of its axes.
+LaunchPtr prepare_csr(const Spmv& spmv, const Tensor& x, const Tensor& out);
+LaunchPtr prepare_structured(const Spmv& spmv, const Tensor& x, const Tensor& out);
 LaunchPtr prepare(const Map& map, const Tensors& inputs, const Tensor& out);
+// Null unless every operand is of the map's own type, and lies as out does or has one element.
+LaunchPtr prepare_flat(const Map& map, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare_moving_copy(const Tensor& from, const Tensor& to, const RoundSteps& steps);
 LaunchPtr prepare(const Reduce& reduce, const Tensors& inputs, const Tensor& out);
 // These two also take an empty out, since they have indices to check.
 LaunchPtr prepare(const Softmax& softmax, const Tensors& inputs, const Tensor& out);

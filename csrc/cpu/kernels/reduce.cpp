@@ -44,10 +44,28 @@ class ReduceLaunch final : public Launch {
     kept_ = Walk(in, kept), reduced_ = Walk(in, reduced), out_ = Walk(out, kept);
     threads_ = threads_worth(in.elements() / 4.0);
     const int64_t units = along_rows_ ? kept_.size() : ceil_div(kept_.size(), kTile);
+    is_one_run_ = threads_ == 1 && kept_.size() == 1 && reduced_.is_contiguous(sizeof(T));
     pieces_ = units >= 4 * threads_ ? 1 : std::clamp<int64_t>(reduced_.size() / 16, 1, threads_);
   }
 
   void run(char* const* pointers, char* workspace, Stream) const override {
+    if (!is_one_run_) return run_walking(pointers, workspace);
+    Total total = fold_run(reinterpret_cast<const T*>(pointers[0]), reduced_.size());
+    scale(&total, 1);
+    T& out = *reinterpret_cast<T*>(pointers[1]);
+    if constexpr (std::is_floating_point_v<T>) {
+      if (reduce_.beta != 0) total += reduce_.beta * out;
+    }
+    out = convert<T>(total);
+  }
+
+  int64_t workspace_bytes() const override {
+    return pieces_ == 1 ? 0 : pieces_ * kept_.size() * sizeof(Total);
+  }
+  std::string kernel() const override { return along_rows_ ? "reduce along rows" : "reduce down rows"; }
+
+ private:
+  __attribute__((noinline)) void run_walking(char* const* pointers, char* workspace) const {
     if (pieces_ == 1) {
       parallel_ranges(kept_.size(), threads_, [&](int64_t first, int64_t end) {
         Total totals[kTile];
@@ -74,12 +92,6 @@ class ReduceLaunch final : public Launch {
     finish(pointers[1], 0, results, totals);
   }
 
-  int64_t workspace_bytes() const override {
-    return pieces_ == 1 ? 0 : pieces_ * kept_.size() * sizeof(Total);
-  }
-  std::string kernel() const override { return along_rows_ ? "reduce along rows" : "reduce down rows"; }
-
- private:
   // No __restrict: GCC 12 then reorders successive calls on one array, and gives wrong sums.
   template <class Value>
   static void fold_into(Total* totals, const Value* values, int64_t count) {
@@ -99,22 +111,37 @@ class ReduceLaunch final : public Launch {
   }
 
   Total fold_row(char* row, int64_t from, int64_t to) const {
+    if (const T* run = reduced_.contiguous<T>(row, from, to - from)) return fold_run(run, to - from);
     T spare[kTile];
-    Total chains[kChains], total = Rule::kNothing;
-    std::fill_n(chains, kChains, Rule::kNothing);
+    Total total = Rule::kNothing;
     for (int64_t at = from; at < to; at += kTile) {
       const int64_t count = std::min(kTile, to - at);
-      const T* values = reduced_.fetch(row, at, count, spare);
-      int64_t i = 0;
-      for (; i + kChains <= count; i += kChains) fold_into(chains, values + i, kChains);
-      for (; i < count; ++i) total = Rule::fold(total, static_cast<Total>(values[i]));
+      total = Rule::fold(total, fold_run(reduced_.fetch(row, at, count, spare), count));
     }
-    if (to - from < kChains) return total;
-    for (int half = kChains / 2; half > 0; half /= 2) fold_into(chains, chains + half, half);
-    return Rule::fold(chains[0], total);
+    return total;
   }
 
-  void finish(char* out, int64_t first, int64_t count, Total* totals) const {
+  static PK_INLINE Total fold_run(const T* values, int64_t count) {
+    int64_t i = count / kChains * kChains;
+    Total even = i ? fold_chains(values, i) : Rule::kNothing, odd = Rule::kNothing;
+#pragma GCC unroll 1
+    for (; i + 2 <= count; i += 2) {
+      even = Rule::fold(even, static_cast<Total>(values[i]));
+      odd = Rule::fold(odd, static_cast<Total>(values[i + 1]));
+    }
+    return Rule::fold(i < count ? Rule::fold(even, static_cast<Total>(values[i])) : even, odd);
+  }
+
+  __attribute__((noinline)) static Total fold_chains(const T* values, int64_t count) {
+    Total chains[kChains];
+    std::copy_n(values, kChains, chains);
+    for (int64_t i = kChains; i < count; i += kChains) fold_into(chains, values + i, kChains);
+    PK_UNROLL
+    for (int half = kChains / 2; half > 0; half /= 2) fold_into(chains, chains + half, half);
+    return chains[0];
+  }
+
+  PK_INLINE void scale(Total* totals, int64_t count) const {
     if constexpr (!std::is_integral_v<T>) {
       if (reduce_.kind == ReduceKind::Mean)
         for (int64_t i = 0; i < count; ++i) totals[i] /= static_cast<double>(reduced_.size());
@@ -122,6 +149,12 @@ class ReduceLaunch final : public Launch {
     if constexpr (std::is_floating_point_v<T>) {
       if (reduce_.alpha != 1)
         for (int64_t i = 0; i < count; ++i) totals[i] *= reduce_.alpha;
+    }
+  }
+
+  void finish(char* out, int64_t first, int64_t count, Total* totals) const {
+    scale(totals, count);
+    if constexpr (std::is_floating_point_v<T>) {
       T spare[kTile];
       for (int64_t done = 0; reduce_.beta != 0 && done < count; done += kTile) {
         const int64_t length = std::min(kTile, count - done);
@@ -134,7 +167,7 @@ class ReduceLaunch final : public Launch {
 
   Walk kept_, reduced_, out_;
   Reduce reduce_;
-  bool along_rows_ = true;
+  bool along_rows_ = true, is_one_run_;
   int threads_;
   int64_t pieces_;
 };
@@ -142,14 +175,13 @@ class ReduceLaunch final : public Launch {
 }  // namespace
 
 LaunchPtr prepare(const Reduce& reduce, const Tensors& inputs, const Tensor& out) {
-  return with_wide_type(out.dtype, [&](auto zero) -> LaunchPtr {
+  return with_number_type(out.dtype, [&](auto zero) -> LaunchPtr {
     using T = decltype(zero);
     if constexpr (std::is_arithmetic_v<T>) {
       if (reduce.kind == ReduceKind::Max)
         return std::make_unique<ReduceLaunch<T, Max<T>>>(reduce, inputs[0], out);
     }
-    using Summed = std::conditional_t<std::is_same_v<T, Bool>, int32_t, T>;  // Bool has been refused.
-    return std::make_unique<ReduceLaunch<Summed, Sum<Summed>>>(reduce, inputs[0], out);
+    return std::make_unique<ReduceLaunch<T, Sum<T>>>(reduce, inputs[0], out);
   });
 }
 

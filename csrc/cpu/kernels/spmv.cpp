@@ -1,188 +1,53 @@
-// Sparse matrix times vector, over compressed rows. Memory bounds its speed on a large matrix, and
-// mispredicted row ends on a small one.
-//
-// Entries and row ends are counted as one sequence and cut into equal tasks, so a few long rows cannot
-// unbalance the threads. Where a cut falls inside a row, the pieces go to the workspace and are added in
-// order afterwards.
+// Sends a sparse product to the code that was generated for its matrix, or to the kernel for its form.
 #include "core/errors.h"
-#include "cpu/kernels/arithmetic.h"
+#include "core/generated.h"
+#include "core/staging.h"
+#include "core/structured.h"
 #include "cpu/kernels/kernels.h"
-#include "cpu/thread_pool.h"
+#include "cpu/kernels/sparse_rows.h"
 
 namespace pk::cpu::PK_ISA {
 namespace {
 
-constexpr int64_t kRowCost = 4;  // Ending a row costs about as much as this many entries.
-constexpr double kCyclesPerEntry = 1.5;
-constexpr int64_t kLongRow = 2048;  // Summed in blocks of this, to bound the rounding error.
-
-template <class T, class Index, bool UnitStride>
-class SpmvLaunch final : public Launch {
+// With a zero alpha, only beta is left.
+class ScaleOut final : public Launch {
  public:
-  SpmvLaunch(const Spmv& spmv, const Tensor& x, const Tensor& out)
-      : matrix_(std::static_pointer_cast<const HostCsr>(spmv.matrix)),
-        alpha_(spmv.epilogue.alpha.as<T>()),
-        beta_(spmv.epilogue.beta.as<T>()),
-        x_step_(x.step(0)),
-        out_step_(out.step(0)),
-        vectors_(x.rank() == 2 ? x.shape[1] : 1),
-        x_vector_step_(x.rank() == 2 ? x.step(1) : 0),
-        out_vector_step_(x.rank() == 2 ? out.step(1) : 0),
-        work_(matrix_->entries() + kRowCost * matrix_->rows()),
-        threads_(threads_worth(work_ * kCyclesPerEntry * 2)),
-        // More tasks than threads even out rows that miss the cache more than others do.
-        tasks_(threads_ == 1 ? 1 : threads_ * std::clamp<int64_t>(work_ / threads_ >> 18, 1, 8)) {}
-
-  void run(char* const* pointers, char* workspace, Stream) const override {
-    for (int64_t vector = 0; vector < vectors_; ++vector) {
-      const T* x = reinterpret_cast<const T*>(pointers[0]) + vector * x_vector_step_;
-      T* out = reinterpret_cast<T*>(pointers[1]) + vector * out_vector_step_;
-      if (alpha_ == T{}) {
-        for (int64_t row = 0; row < matrix_->rows(); ++row) finish(out[row * out_step_], T{}, true);
-      } else if (tasks_ == 1) {
-        multiply_rows(x, out, 0, matrix_->rows());
-      } else {
-        multiply_in_tasks(x, out, reinterpret_cast<Pieces*>(workspace));
-      }
-    }
+  ScaleOut(const Scalar& beta, const Tensor& out) {
+    Map map{out.dtype, {{Opcode::Constant, Scalar::of(0)}}};
+    if (!beta.is_zero()) map.program = {{Opcode::Load, Scalar::of(0)}, {Opcode::Scale, beta}};
+    map_ = prepare(map, {out}, out);
   }
 
-  int64_t workspace_bytes() const override { return tasks_ == 1 ? 0 : tasks_ * sizeof(Pieces); }
-  std::string kernel() const override { return "csr"; }
+  void run(char* const* pointers, char*, Stream stream) const override {
+    char* const both[] = {pointers[1], pointers[1]};
+    map_->run(both, nullptr, stream);
+  }
+
+  std::string kernel() const override { return map_->kernel(); }
 
  private:
-  struct Cut {
-    int64_t row, entry;
-  };
-  // A task ends `first_row`, which earlier tasks may have begun, and begins one that it does not end.
-  struct Pieces {
-    int64_t first_row;
-    bool ends_a_row;
-    T head, tail;
-  };
-
-  const Index* row_starts() const { return static_cast<const Index*>(matrix_->row_starts()); }
-
-  Cut cut_before(int64_t task) const {
-    const int64_t work = share_start(work_, tasks_, task);
-    int64_t low = 0, high = matrix_->rows();
-    while (low < high) {
-      const int64_t middle = (low + high + 1) / 2;
-      row_starts()[middle] + kRowCost* middle <= work ? low = middle : high = middle - 1;
-    }
-    if (low == matrix_->rows()) return {low, matrix_->entries()};
-    return {low, std::min<int64_t>(work - kRowCost * low, row_starts()[low + 1])};
-  }
-
-  void multiply_in_tasks(const T* x, T* out, Pieces* pieces) const {
-    parallel_for(tasks_, threads_, [&](int64_t task) {
-      const Cut from = cut_before(task), to = cut_before(task + 1);
-      if (from.row == to.row) {
-        pieces[task] = {from.row, false, T{}, long_sum(x, from.entry, to.entry)};
-        return;
-      }
-      const T head = long_sum(x, from.entry, row_starts()[from.row + 1]);
-      multiply_rows(x, out, from.row + 1, to.row);
-      pieces[task] = {from.row, true, head, long_sum(x, row_starts()[to.row], to.entry)};
-    });
-    T carried{};
-    for (const Pieces* piece = pieces; piece != pieces + tasks_; ++piece) {
-      if (piece->ends_a_row)
-        finish(out[piece->first_row * out_step_], plus(std::exchange(carried, T{}), piece->head),
-               is_empty(piece->first_row));
-      carried = plus(carried, piece->tail);
-    }
-  }
-
-  struct Entries {
-    const Index* indices;
-    const T* values;
-    const T* x;
-    int64_t x_step;
-
-    PK_INLINE T term(int64_t entry) const {
-      return times(values[entry], x[UnitStride ? indices[entry] : indices[entry] * x_step]);
-    }
-
-    PK_INLINE T sum(int64_t entry, int64_t end) const {
-      T even{}, odd{};
-      for (; entry + 4 <= end; entry += 4) {
-        even = plus(even, plus(term(entry), term(entry + 2)));
-        odd = plus(odd, plus(term(entry + 1), term(entry + 3)));
-      }
-      if ((end - entry) & 2) even = plus(even, term(entry)), odd = plus(odd, term(entry + 1));
-      if ((end - entry) & 1) even = plus(even, term(end - 1));
-      return plus(even, odd);
-    }
-  };
-
-  Entries entries(const T* x) const {
-    return {static_cast<const Index*>(matrix_->indices()), static_cast<const T*>(matrix_->wide_values()), x,
-            x_step_};
-  }
-
-  __attribute__((noinline)) T long_sum(const T* x, int64_t first, int64_t end) const {
-    T total{};
-    for (; first < end; first += kLongRow)
-      total = plus(total, entries(x).sum(first, std::min(end, first + kLongRow)));
-    return total;
-  }
-
-  template <class Finish>
-  PK_INLINE void for_each_row_sum(const T* x, T* out, int64_t first, int64_t end,
-                                  const Finish& finish) const {
-    const Entries all = entries(x);
-    const Index* starts = row_starts();
-    const int64_t out_step = out_step_;
-    for (int64_t row = first, entry = starts[first]; row < end; ++row) {
-      const int64_t next = starts[row + 1];
-      finish(out[row * out_step], next - entry > kLongRow ? long_sum(x, entry, next) : all.sum(entry, next),
-             next == entry);
-      entry = next;
-    }
-  }
-
-  void multiply_rows(const T* x, T* out, int64_t first, int64_t end) const {
-    if (alpha_ == T{1} && beta_ == T{})
-      return for_each_row_sum(x, out, first, end, [](T& to, T sum, bool) { to = sum; });
-    for_each_row_sum(x, out, first, end, [this](T& to, T sum, bool empty) { finish(to, sum, empty); });
-  }
-
-  bool is_empty(int64_t row) const { return row_starts()[row] == row_starts()[row + 1]; }
-
-  PK_INLINE void finish(T& to, T sum, bool is_empty) const {
-    const T result = is_empty ? T{} : scaled(alpha_, sum);  // An empty row ignores even an infinite alpha.
-    to = beta_ == T{} ? result : plus(result, scaled(beta_, to));
-  }
-
-  std::shared_ptr<const HostCsr> matrix_;
-  T alpha_, beta_;
-  int64_t x_step_, out_step_, vectors_, x_vector_step_, out_vector_step_, work_;
-  int threads_;
-  int64_t tasks_;
+  LaunchPtr map_;
 };
-
-template <class T, class Index>
-LaunchPtr prepare_for(const Spmv& spmv, const Tensor& x, const Tensor& out) {
-  if (x.step(0) == 1) return std::make_unique<SpmvLaunch<T, Index, true>>(spmv, x, out);
-  return std::make_unique<SpmvLaunch<T, Index, false>>(spmv, x, out);
-}
 
 }  // namespace
 
 LaunchPtr prepare(const Spmv& spmv, const Tensors& inputs, const Tensor& out) {
-  if (!dynamic_cast<const HostCsr*>(spmv.matrix.get()))
+  const Tensor& x = inputs[0];
+  const bool is_structured = dynamic_cast<const Structured*>(spmv.matrix.get());
+  if (!is_structured && !dynamic_cast<const HostCsr*>(spmv.matrix.get()))
     throw TypeError("spmv: A is on a GPU but x is on the CPU; move one so that they match");
-  return with_wide_type(out.dtype, [&](auto zero) -> LaunchPtr {
-    using T = decltype(zero);
-    if constexpr (std::is_same_v<T, Bool>) {
-      throw TypeError("spmv: bool is not a type that it takes");
-    } else if (spmv.matrix->index_dtype() == DType::Int32) {
-      return prepare_for<T, int32_t>(spmv, inputs[0], out);
-    } else {
-      return prepare_for<T, int64_t>(spmv, inputs[0], out);
-    }
-  });
+  if (out.dtype == DType::Bool) throw TypeError("spmv: bool is not a type that it takes");
+  if (spmv.epilogue.alpha.is_zero()) return std::make_unique<ScaleOut>(spmv.epilogue.beta, out);
+  if (LaunchPtr generated = prepare_generated(backend(), spmv, x, out)) return generated;
+
+  const auto prepare_kernel = is_structured ? prepare_structured : prepare_csr;
+  const Vectors vectors(x, out);
+  if (vectors.x_step == 1 || vectors.go_together()) return prepare_kernel(spmv, x, out);
+  Tensor dense = Tensor::dense_vector(x.dtype, x.shape[0]);
+  if (x.rank() == 2)
+    dense.shape.push_back(x.shape[1]), dense.strides.push_back(x.shape[0] * size_of(x.dtype));
+  return stage(backend(), spmv, inputs, out, {{0, dense}},
+               [&](const Tensors& in, const Tensor& to) { return prepare_kernel(spmv, in[0], to); });
 }
 
 }  // namespace pk::cpu::PK_ISA

@@ -78,9 +78,39 @@ class TakeRowsLaunch final : public Launch {
   int threads_;
 };
 
+// One contiguous row, as a loop looks up each round.
+class TakeOneRowLaunch final : public Launch {
+ public:
+  TakeOneRowLaunch(const Tensor& table, const Tensor& index, const Tensor& out)
+      : rows_(table.shape[0]),
+        stride_(table.strides[0]),
+        bytes_(out.elements() * size_of(out.dtype)),
+        is_wide_(index.dtype == DType::Int64) {}
+
+  void run(char* const* pointers, char*, Stream) const override {
+    const int64_t index = is_wide_ ? *reinterpret_cast<const int64_t*>(pointers[1])
+                                   : *reinterpret_cast<const int32_t*>(pointers[1]);
+    if (index < 0 || index >= rows_) refuse(index);
+    copy_bytes(pointers[2], pointers[0] + index * stride_, bytes_);
+  }
+
+  std::string kernel() const override { return "gather"; }
+
+ private:
+  [[noreturn]] __attribute__((noinline)) void refuse(int64_t index) const {
+    throw ValueError(out_of_range("index", index, 0, rows_).c_str());
+  }
+
+  int64_t rows_, stride_, bytes_;
+  bool is_wide_;
+};
+
 }  // namespace
 
 LaunchPtr prepare(const TakeRows& take, const Tensors& inputs, const Tensor& out) {
+  if (!take.backward && !take.padding_index && inputs[1].elements() == 1 && out.is_contiguous() &&
+      Walk(inputs[0], axes_from(1, inputs[0].rank())).is_contiguous(size_of(out.dtype)))
+    return std::make_unique<TakeOneRowLaunch>(inputs[0], inputs[1], out);
   return with_type(out.dtype, [&](auto zero) -> LaunchPtr {
     return std::make_unique<TakeRowsLaunch<decltype(zero)>>(take, take.backward ? out : inputs[0], inputs[1],
                                                             take.backward ? inputs[0] : out);

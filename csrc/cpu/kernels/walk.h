@@ -7,6 +7,17 @@
 
 namespace pk::cpu::PK_ISA {
 
+// The two are apart. A call to memcpy would take longer than a short copy does.
+PK_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
+  if (bytes == 8) {
+    std::memcpy(to, from, 8);
+  } else if (bytes == 4) {
+    std::memcpy(to, from, 4);
+  } else {
+    std::memcpy(to, from, bytes);
+  }
+}
+
 class Walk {
  public:
   Walk() = default;
@@ -29,6 +40,10 @@ class Walk {
   }
 
   int64_t size() const { return size_; }
+
+  bool is_contiguous(int64_t element_bytes) const {
+    return sizes_.size() == 1 && strides_[0] == element_bytes;
+  }
 
   // In bytes.
   int64_t offset(int64_t index) const {

@@ -33,6 +33,12 @@ struct MapArguments {
 constexpr int kCopyThreads = 256;
 constexpr int kWordsPerThread = 4;
 
+// Both ends of a copy move by these bytes for each round that a loop has ended.
+struct LoopShift {
+  const int64_t* count;
+  int64_t from, to;
+};
+
 // With `indices`, a gather: each word's source moves by its index times `row_stride`.
 struct CopyArguments {
   const Halt* halt;
@@ -41,6 +47,8 @@ struct CopyArguments {
   Strided from, to, indices;
   int64_t row_stride, padding_index;
   bool has_padding, indices_are_wide;
+  int shift_count;
+  LoopShift shifts[kMaxRoundAxes];
 };
 
 constexpr int kTransposeSide = 32;

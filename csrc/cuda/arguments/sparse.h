@@ -1,6 +1,7 @@
 // The arguments of the sparse kernels.
 #pragma once
 
+#include "core/piece.h"
 #include "cuda/arguments/common.h"
 
 namespace pk::cuda {
@@ -12,19 +13,29 @@ constexpr int kMergeTileItems = kSparseThreads * kMergeItemsPerThread;
 
 struct IntegerArray {
   char* data;
-  bool is_wide;
+  uint8_t item_bytes;  // Those of two bytes are unsigned.
 };
 
 struct SpmvArguments {
   const Halt* halt;
   IntegerArray row_starts, indices;
-  const char *values, *x;
-  char *out, *pieces;        // Two values for each merge tile: its first row's sum, and its last's.
-  const int64_t* tile_rows;  // The row in which each merge tile starts.
+  char *values, *out;
+  const char* x;
+  char* tile_sums;      // Two for each merge tile: its first row's, and its last's.
+  int64_t* tile_rows;   // The row in which each merge tile starts.
+  const Piece* pieces;  // Of a structured matrix, whose `indices` and `values` are as they describe.
+  const uint16_t* row_numbers;
   int64_t rows, entries, tiles, x_step, out_step;
   Number alpha, beta;
   uint8_t log_row_lanes;
-  bool out_is_wide;  // Whether out is of the sums' type, rather than the matrix's.
+  bool shares_value;  // Whether there is one value for all entries.
+  bool out_is_wide;   // Whether out is of the sums' type, rather than the matrix's.
+};
+
+struct GeneratedArguments {
+  const Halt* halt;
+  const char* x;
+  char* sums;
 };
 
 struct CsrSummary {

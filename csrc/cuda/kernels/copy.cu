@@ -1,6 +1,6 @@
 // Copies that do no arithmetic, in words of the largest size that the layouts allow. They take misaligned
-// arrays, and gather rows. A copy that changes the innermost axis goes through a tile in shared memory, so
-// that both its reads and its writes are coalesced.
+// arrays, gather rows, and follow `loop.index`. A copy that changes the innermost axis goes through a tile in
+// shared memory, so that both its reads and its writes are coalesced.
 #include "cuda/arguments/elementwise.h"
 #include "cuda/primitives/indexing.cuh"
 #include "cuda/primitives/memory.cuh"
@@ -8,8 +8,8 @@
 namespace pk::cuda {
 
 template <class W>
-PK_DEVICE W read_word(const CopyArguments& copy, int64_t word) {
-  const char* const source = address_of(word, copy.shape, copy.from);
+PK_DEVICE W read_word(const CopyArguments& copy, int64_t word, int64_t shift) {
+  const char* const source = address_of(word, copy.shape, copy.from) + shift;
   if (!copy.indices.data) return load<W>(source);
   const int64_t index = load_integer(address_of(word, copy.shape, copy.indices), copy.indices_are_wide);
   return copy.has_padding && index == copy.padding_index ? W{} : load<W>(source + index * copy.row_stride);
@@ -19,14 +19,20 @@ template <class W>
 PK_DEVICE void copy_words(const CopyArguments& copy) {
   if (is_halted(copy.halt)) return;
   const int64_t first = int64_t{blockIdx.x} * kCopyThreads * kWordsPerThread + threadIdx.x;
+  int64_t from_shift = 0, to_shift = 0;
+  for (int i = 0; i < copy.shift_count; ++i) {
+    const LoopShift& shift = copy.shifts[i];
+    from_shift += *shift.count * shift.from, to_shift += *shift.count * shift.to;
+  }
   W words[kWordsPerThread];
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i)
-    if (first + i * kCopyThreads < copy.words) words[i] = read_word<W>(copy, first + i * kCopyThreads);
+    if (first + i * kCopyThreads < copy.words)
+      words[i] = read_word<W>(copy, first + i * kCopyThreads, from_shift);
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i)
     if (first + i * kCopyThreads < copy.words)
-      store(address_of(first + i * kCopyThreads, copy.shape, copy.to), words[i]);
+      store(address_of(first + i * kCopyThreads, copy.shape, copy.to) + to_shift, words[i]);
 }
 
 template <class W>

@@ -1,10 +1,11 @@
-// Sparse matrix times vector, over compressed rows. Memory bounds it: the matrix streams past, and x is
+// Sparse matrix times vector. Memory bounds it: the matrix streams past, and x is
 // gathered.
 //
 //   spmv_rows    For even rows. Each has 1 to 32 lanes.
 //   spmv_merge   For skewed rows. Entries and row ends are one sequence, cut into equal tiles and again among
 //                the threads. Shared memory holds a tile's products and row ends.
 //   spmv_seams   Finishes the first row that each tile ends, which earlier tiles may have begun.
+//   spmv_pieces  For a structured matrix that is mostly bands. A block takes a piece, and a thread a row.
 #include "cuda/primitives/indexing.cuh"
 #include "cuda/primitives/integers.cuh"
 #include "cuda/primitives/memory.cuh"
@@ -14,21 +15,43 @@ namespace pk::cuda {
 
 template <class T>
 PK_DEVICE Wide<T> term(const SpmvArguments& job, int64_t entry) {
-  const T value = load<T>(job.values + entry * sizeof(T));
+  const T value = load<T>(job.values + (job.shares_value ? 0 : entry * sizeof(T)));
   return times(convert<Wide<T>>(value),
                convert<Wide<T>>(load<T>(job.x + item(job.indices, entry) * job.x_step)));
 }
 
 template <class T>
-PK_DEVICE void finish_row(const SpmvArguments& job, int64_t row, Wide<T> sum) {
+PK_DEVICE void store_row(const SpmvArguments& job, int64_t row, Wide<T> sum, bool is_empty) {
   using Sum = Wide<T>;
   char* const target = job.out + row * job.out_step;
   const Sum beta = value_of<Sum>(job.beta);
   // An empty row ignores even an infinite alpha.
-  if (!is_zero(sum) || item(job.row_starts, row) < item(job.row_starts, row + 1))
-    sum = scaled(value_of<Sum>(job.alpha), sum);
+  if (!is_empty) sum = scaled(value_of<Sum>(job.alpha), sum);
   if (!is_zero(beta)) sum = plus(sum, scaled(beta, load_either<T>(target, job.out_is_wide)));
   store_either<T>(target, sum, job.out_is_wide);
+}
+
+template <class T>
+PK_DEVICE void finish_row(const SpmvArguments& job, int64_t row, Wide<T> sum) {
+  store_row<T>(job, row, sum, is_zero(sum) && item(job.row_starts, row) == item(job.row_starts, row + 1));
+}
+
+template <class T>
+PK_DEVICE void multiply_piece(const SpmvArguments& job) {
+  using Sum = Wide<T>;
+  if (is_halted(job.halt)) return;
+  const Piece piece = job.pieces[blockIdx.x];
+  const int length = is_zero(value_of<Sum>(job.alpha)) ? 0 : piece.length;
+  for (int row = threadIdx.x; row < piece.rows; row += kSparseThreads) {
+    Sum sum{};
+#pragma unroll 4
+    for (int entry = 0; entry < length; ++entry) {
+      const T x = load<T>(job.x + piece.column(job.indices.data, row, entry) * job.x_step);
+      sum = plus(sum,
+                 times(load<Sum>(job.values + piece.value_place(row, entry) * sizeof(Sum)), convert<Sum>(x)));
+    }
+    store_row<T>(job, piece.row_number(job.row_numbers, row), sum, length == 0);
+  }
 }
 
 template <class T>
@@ -119,9 +142,9 @@ PK_DEVICE void multiply_tile(const SpmvArguments& job) {
   if (row > own_row) row_sums[own_row] = plus(carried, row_sums[own_row]);
   __syncthreads();
 
-  Sum* const pieces = reinterpret_cast<Sum*>(job.pieces) + 2 * int64_t{blockIdx.x};
-  if (threadIdx.x == 0 && rows > 0) pieces[0] = row_sums[0];
-  if (threadIdx.x == kSparseThreads - 1) pieces[1] = sum;
+  Sum* const tile_sums = reinterpret_cast<Sum*>(job.tile_sums) + 2 * int64_t{blockIdx.x};
+  if (threadIdx.x == 0 && rows > 0) tile_sums[0] = row_sums[0];
+  if (threadIdx.x == kSparseThreads - 1) tile_sums[1] = sum;
   for (int done = 1 + threadIdx.x; done < rows; done += kSparseThreads)
     finish_row<T>(job, first_row + done, row_sums[done]);
 }
@@ -133,18 +156,19 @@ PK_DEVICE void finish_seams(const SpmvArguments& job) {
   if (is_halted(job.halt) || tile >= job.tiles) return;
   const int64_t row = job.tile_rows[tile];
   if (job.tile_rows[tile + 1] == row) return;
-  const Sum* const pieces = reinterpret_cast<const Sum*>(job.pieces);
+  const Sum* const tile_sums = reinterpret_cast<const Sum*>(job.tile_sums);
   Sum sum{};
   for (int64_t earlier = (item(job.row_starts, row) + row) / kMergeTileItems + lane_id(); earlier < tile;
        earlier += kWarp)
-    sum = plus(sum, pieces[2 * earlier + 1]);
+    sum = plus(sum, tile_sums[2 * earlier + 1]);
   sum = sum_lanes(sum, kWarp);
-  if (lane_id() == 0) finish_row<T>(job, row, plus(sum, pieces[2 * tile]));
+  if (lane_id() == 0) finish_row<T>(job, row, plus(sum, tile_sums[2 * tile]));
 }
 
-#define PK_SPMV(name, T)                                                                       \
-  PK_KERNEL(spmv_rows_##name, kSparseThreads, SpmvArguments) { multiply_rows<T>(arguments); }  \
-  PK_KERNEL(spmv_merge_##name, kSparseThreads, SpmvArguments) { multiply_tile<T>(arguments); } \
+#define PK_SPMV(name, T)                                                                         \
+  PK_KERNEL(spmv_rows_##name, kSparseThreads, SpmvArguments) { multiply_rows<T>(arguments); }    \
+  PK_KERNEL(spmv_merge_##name, kSparseThreads, SpmvArguments) { multiply_tile<T>(arguments); }   \
+  PK_KERNEL(spmv_pieces_##name, kSparseThreads, SpmvArguments) { multiply_piece<T>(arguments); } \
   PK_KERNEL(spmv_seams_##name, kSparseThreads, SpmvArguments) { finish_seams<T>(arguments); }
 PK_EACH_NUMBER(PK_SPMV)
 

@@ -17,7 +17,7 @@ int64_t alignment_of(const Tensor& tensor) {
 
 class CopyLaunch final : public Launch {
  public:
-  // `arguments` has what a gather adds, and `nest` counts words.
+  // `arguments` has what a gather or a loop adds, and `nest` counts words.
   CopyLaunch(Context& context, const Nest& nest, int64_t word_bytes, const CopyArguments& arguments,
              bool is_gather)
       : arguments_(arguments),
@@ -35,7 +35,9 @@ class CopyLaunch final : public Launch {
     CopyArguments arguments = arguments_;
     arguments.from.data = pointers[0];
     arguments.indices.data = is_gather_ ? pointers[1] : nullptr;
-    arguments.to.data = pointers[is_gather_ ? 2 : 1];
+    for (int i = 0; i < arguments.shift_count; ++i)
+      arguments.shifts[i].count = reinterpret_cast<const int64_t*>(pointers[1 + i]);
+    arguments.to.data = pointers[1 + is_gather_ + arguments.shift_count];
     kernel_.launch(arguments, stream);
   }
 
@@ -106,6 +108,15 @@ LaunchPtr prepare_copy(Context& context, const Tensor& from, const Tensor& to) {
     }
   }
   return copy_in_words(context, nest, from, to, {}, false);
+}
+
+LaunchPtr prepare_moving_copy(Context& context, const Tensor& from, const Tensor& to,
+                              const RoundSteps& steps) {
+  CopyArguments arguments{};
+  for (const RoundStep& step : steps)
+    arguments.shifts[arguments.shift_count++] = {nullptr, step.from, step.to};
+  const Nest nest(to.shape, to.axes_by_stride(), {from.strides, to.strides});
+  return copy_in_words(context, nest, from, to, arguments, false);
 }
 
 LaunchPtr prepare_gather(Context& context, const TakeRows& take, const Tensor& table, const Tensor& indices,

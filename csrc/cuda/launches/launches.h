@@ -17,6 +17,8 @@ LaunchPtr prepare(Context& context, const TakeRows& take, const Tensors& inputs,
 
 // `from` has to's shape.
 LaunchPtr prepare_copy(Context& context, const Tensor& from, const Tensor& to);
+LaunchPtr prepare_moving_copy(Context& context, const Tensor& from, const Tensor& to,
+                              const RoundSteps& steps);
 LaunchPtr prepare_gather(Context& context, const TakeRows& take, const Tensor& table, const Tensor& indices,
                          const Tensor& out);
 

@@ -24,7 +24,7 @@ Divisor<Word> divisor_of(int64_t value) {
 // `scalar` in the type that arithmetic on `dtype` is done in.
 inline Number number_of(const Scalar& scalar, DType dtype) {
   Number number{};
-  with_wide_type(dtype == DType::Bool ? DType::Int32 : dtype, [&](auto zero) {
+  with_number_type(dtype, [&](auto zero) {
     const auto value = scalar.as<decltype(zero)>();
     std::memcpy(number.bytes, &value, sizeof value);
   });

@@ -1,5 +1,7 @@
 // The launch of the sparse kernels. The matrix chose between them when it was built.
-#include "cuda/device_csr.h"
+#include "core/generated.h"
+#include "cuda/backend.h"
+#include "cuda/device_sparse.h"
 #include "cuda/launches/launches.h"
 #include "cuda/launches/nest.h"
 
@@ -11,10 +13,10 @@ constexpr int64_t kEntriesPerLane = 4;
 
 class SpmvLaunch final : public Launch {
  public:
-  SpmvLaunch(Context& context, std::shared_ptr<const DeviceCsr> matrix, const Epilogue& epilogue,
+  SpmvLaunch(Context& context, std::shared_ptr<const DeviceSparse> matrix, const Epilogue& epilogue,
              const Tensor& x, const Tensor& out)
       : matrix_(std::move(matrix)),
-        arguments_(matrix_->as_arguments()),
+        arguments_(matrix_->arguments()),
         vectors_(x.rank() == 2 ? x.shape[1] : 1),
         x_vector_stride_(x.rank() == 2 ? x.strides[1] : 0),
         out_vector_stride_(x.rank() == 2 ? out.strides[1] : 0) {
@@ -23,7 +25,9 @@ class SpmvLaunch final : public Launch {
     arguments_.beta = number_of(epilogue.beta, x.dtype);
     arguments_.out_is_wide = !is_narrow(out.dtype);
     const std::string type = name_of(x.dtype);
-    if (arguments_.tiles == 0 || epilogue.alpha.is_zero()) {
+    if (const auto* structured = dynamic_cast<const DeviceStructured*>(matrix_.get())) {
+      kernel_.emplace(context, "spmv", "spmv_pieces_" + type, structured->pieces(), kSparseThreads);
+    } else if (arguments_.tiles == 0 || epilogue.alpha.is_zero()) {
       arguments_.log_row_lanes = log_ceiling(
           std::min<int64_t>(kWarp, ceil_div(matrix_->entries(), matrix_->rows() * kEntriesPerLane)));
       kernel_.emplace(context, "spmv", "spmv_rows_" + type,
@@ -38,7 +42,7 @@ class SpmvLaunch final : public Launch {
 
   void run(char* const* pointers, char* workspace, Stream stream) const override {
     SpmvArguments arguments = arguments_;
-    arguments.pieces = workspace;
+    arguments.tile_sums = workspace;
     for (int64_t vector = 0; vector < vectors_; ++vector) {
       arguments.x = pointers[0] + vector * x_vector_stride_;
       arguments.out = pointers[1] + vector * out_vector_stride_;
@@ -51,7 +55,7 @@ class SpmvLaunch final : public Launch {
   std::string kernel() const override { return kernel_->name(); }
 
  private:
-  std::shared_ptr<const DeviceCsr> matrix_;
+  std::shared_ptr<const DeviceSparse> matrix_;
   SpmvArguments arguments_;
   int64_t vectors_, x_vector_stride_, out_vector_stride_, workspace_bytes_ = 0;
   std::optional<Kernel> kernel_, seams_;
@@ -60,12 +64,13 @@ class SpmvLaunch final : public Launch {
 }  // namespace
 
 LaunchPtr prepare(Context& context, const Spmv& spmv, const Tensors& inputs, const Tensor& out) {
-  auto matrix = std::dynamic_pointer_cast<const DeviceCsr>(spmv.matrix);
+  auto matrix = std::dynamic_pointer_cast<const DeviceSparse>(spmv.matrix);
   if (!matrix || matrix->context().device() != context.device()) {
     throw TypeError("spmv: A is on ", matrix ? text("cuda:", matrix->context().device()) : "the CPU",
                     " but x is on cuda:", context.device(), "; build A with device='cuda:", context.device(),
                     "'");
   }
+  if (LaunchPtr generated = prepare_generated(CudaBackend(context), spmv, inputs[0], out)) return generated;
   return std::make_unique<SpmvLaunch>(context, std::move(matrix), spmv.epilogue, inputs[0], out);
 }
 

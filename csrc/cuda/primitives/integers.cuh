@@ -1,5 +1,5 @@
-// A sparse matrix's indices. Their width is known only at run time, which costs a predicate and halves the
-// number of kernels.
+// A sparse matrix's indices. Their width is known only at run time, which costs a predicate and saves two
+// thirds of the kernels.
 #pragma once
 
 #include "cuda/arguments/sparse.h"
@@ -8,12 +8,13 @@
 namespace pk::cuda {
 
 PK_DEVICE int64_t item(const IntegerArray& array, int64_t i) {
-  return array.is_wide ? __ldg(reinterpret_cast<const int64_t*>(array.data) + i)
-                       : __ldg(reinterpret_cast<const int32_t*>(array.data) + i);
+  return array.item_bytes == 8   ? __ldg(reinterpret_cast<const int64_t*>(array.data) + i)
+         : array.item_bytes == 4 ? __ldg(reinterpret_cast<const int32_t*>(array.data) + i)
+                                 : __ldg(reinterpret_cast<const uint16_t*>(array.data) + i);
 }
 
 PK_DEVICE void set_item(const IntegerArray& array, int64_t i, int64_t value) {
-  if (array.is_wide) {
+  if (array.item_bytes == 8) {
     reinterpret_cast<int64_t*>(array.data)[i] = value;
   } else {
     reinterpret_cast<int32_t*>(array.data)[i] = static_cast<int32_t>(value);

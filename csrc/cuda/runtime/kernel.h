@@ -14,10 +14,13 @@ inline Halt* halt_of(Stream stream) { return static_cast<Halt*>(stream.halt); }
 class Kernel {
  public:
   // Grids have one dimension, since only x may be long.
-  Kernel(Context& context, std::string_view image, std::string name, int64_t blocks, int threads,
+  Kernel(Context& context, std::string_view image, const std::string& name, int64_t blocks, int threads,
          int shared_bytes = 0, int registers = 0)
+      : Kernel(context.function(image, name, shared_bytes, registers), name, blocks, threads, shared_bytes) {}
+
+  Kernel(CUfunction function, std::string name, int64_t blocks, int threads, int shared_bytes = 0)
       : name_(std::move(name)),
-        function_(context.function(image, name_, shared_bytes, registers)),
+        function_(function),
         blocks_(static_cast<unsigned>(blocks)),
         threads_(threads),
         shared_bytes_(shared_bytes) {

@@ -1,0 +1,66 @@
+// Sparse matrices, their forms on the host, and the code that is generated for them there.
+#include "bindings/bindings.h"
+#include "core/errors.h"
+#include "core/sparse_cost.h"
+#include "cpu/generated_function.h"
+
+namespace pk::bindings {
+namespace {
+
+using Integers = py::array_t<int64_t, py::array::c_style>;
+
+std::shared_ptr<Sparse> make_csr(int64_t rows, int64_t columns, const Integers& row_starts,
+                                 const Integers& indices, const py::array& values) {
+  const DType dtype = take_dtype(values.dtype(), "SparseMatrix", "data");
+  check_csr_sizes(rows, row_starts.size(), indices.size(), values.size());
+  const py::array dense = py::array::ensure(values, py::array::c_style);
+  if (!dense) throw std::bad_alloc();
+  const py::gil_scoped_release release;
+  return std::make_shared<HostCsr>(rows, columns, dtype, indices.size(), row_starts.data(), indices.data(),
+                                   dense.data());
+}
+
+py::tuple csr_arrays(const Sparse& matrix) {
+  const auto on_host = [&] {
+    const py::gil_scoped_release release;
+    return matrix.to_csr();
+  }();
+  const HostCsr& csr = *on_host;
+  const auto copy = [](DType dtype, int64_t count, const void* data) {
+    return py::array(numpy_dtype(dtype), std::vector<py::ssize_t>{count}, data);
+  };
+  return py::make_tuple(copy(csr.dtype(), csr.entries(), csr.values()),
+                        copy(csr.index_dtype(), csr.entries(), csr.indices()),
+                        copy(csr.index_dtype(), csr.rows() + 1, csr.row_starts()));
+}
+
+std::shared_ptr<Sparse> sparse_to_host(const Sparse& matrix, bool finds_structure) {
+  const std::shared_ptr<const HostCsr> csr = matrix.to_csr();
+  return std::const_pointer_cast<Sparse>(finds_structure ? in_fastest_form(*csr) : csr);
+}
+
+std::shared_ptr<GeneratedCode> wrap_function(uintptr_t address, py::object owner) {
+  // The last launch to use it may end on a thread that has released the GIL.
+  const std::shared_ptr<void> kept(owner.release().ptr(), [](PyObject* object) {
+    const py::gil_scoped_acquire acquire;
+    Py_DECREF(object);
+  });
+  return std::make_shared<cpu::GeneratedFunction>(reinterpret_cast<cpu::GeneratedFunction::Function>(address),
+                                                  kept);
+}
+
+}  // namespace
+
+void bind_sparse(py::module_& module) {
+  py::class_<Sparse, std::shared_ptr<Sparse>>(module, "Sparse")
+      .def(py::init(&make_csr))
+      .def("arrays", &csr_arrays)
+      .def_property_readonly("nbytes", &Sparse::bytes)
+      .def_property_readonly("form", &Sparse::form)
+      .def_property_readonly("cycles", &product_cycles);
+  py::class_<GeneratedCode, std::shared_ptr<GeneratedCode>>(module, "GeneratedCode");
+  module.def("sparse_to_host", &sparse_to_host, py::call_guard<py::gil_scoped_release>());
+  module.def("wrap_function", &wrap_function);
+}
+
+}  // namespace pk::bindings

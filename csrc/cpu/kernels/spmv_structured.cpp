@@ -1,0 +1,159 @@
+// The product of a structured matrix. Threads take runs of pieces of equal cost. The parts of a very long row
+// go to the workspace and are added in order afterwards, so no sum depends on the number of threads.
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/sparse_rows.h"
+#include "cpu/kernels/spmv_pieces.h"
+#include "cpu/thread_pool.h"
+
+namespace pk::cpu::PK_ISA {
+namespace {
+
+template <class T>
+class StructuredLaunch final : public Launch {
+ public:
+  StructuredLaunch(const Spmv& spmv, const Tensor& x, const Tensor& out)
+      : matrix_(std::static_pointer_cast<const Structured>(spmv.matrix)),
+        epilogue_(spmv.epilogue),
+        vectors_(x, out),
+        width_(vectors_.go_together() ? vectors_.count : 1),
+        writes_sums_(epilogue_.is_plain() && vectors_.out_step == 1) {
+    const double cycles = matrix_->cycles.back() * (width_ + 1) / 2;
+    threads_ = threads_worth(2 * cycles);
+    // More tasks than threads even out pieces that miss the cache more than others do.
+    tasks_ = threads_ == 1 ? 1 : threads_ * std::clamp<int64_t>(cycles / threads_ / 400'000, 1, 16);
+  }
+
+  void run(char* const* pointers, char* workspace, Stream) const override {
+    const T* x = reinterpret_cast<const T*>(pointers[0]);
+    T *out = reinterpret_cast<T*>(pointers[1]), *const parts = reinterpret_cast<T*>(workspace);
+    for (int64_t done = 0; done < vectors_.count;
+         done += width_, x += vectors_.x_next, out += vectors_.out_next) {
+      parallel_for(tasks_, threads_, [&](int64_t task) {
+        for (const Piece *piece = first_of(task), *end = first_of(task + 1); piece != end; ++piece)
+          width_ == 1 ? multiply(*piece, x, out, parts) : multiply_block(*piece, x, out, parts);
+      });
+      finish_long_rows(out, parts);
+    }
+  }
+
+  int64_t workspace_bytes() const override { return matrix_->parts() * width_ * sizeof(T); }
+  std::string kernel() const override { return "pieces"; }
+
+ private:
+  const Piece* first_of(int64_t task) const {
+    const std::vector<double>& cycles = matrix_->cycles;
+    if (task == 0 || task == tasks_) return matrix_->pieces.data() + (task ? matrix_->pieces.size() : 0);
+    return matrix_->pieces.data() +
+           (std::lower_bound(cycles.begin(), cycles.end(), cycles.back() * task / tasks_) - cycles.begin());
+  }
+
+  const T* values() const { return reinterpret_cast<const T*>(matrix_->values.data()); }
+
+  template <class Index>
+  const Index* indices_of(const Piece& piece) const {
+    return reinterpret_cast<const Index*>(matrix_->indices.data() + piece.indices_at);
+  }
+
+  PK_INLINE void multiply(const Piece& piece, const T* x, T* out, T* parts) const {
+    const bool is_direct = writes_sums_ && piece.part == Piece::kWholeRows;
+    T* const to = out + piece.first_row * vectors_.out_step;
+    if (is_direct) return sum(piece, x, to, matrix_->row_numbers.data() + piece.numbers_at);
+    multiply_and_finish(piece, x, to, parts);
+  }
+
+  void multiply_and_finish(const Piece& piece, const T* x, T* to, T* parts) const {
+    alignas(64) char storage[kMaxPieceRows * sizeof(T)];
+    T* const sums = reinterpret_cast<T*>(storage);
+    sum(piece, x, sums, kInOrder.data());
+    const RowEpilogue<T> epilogue = epilogue_;
+    const int64_t step = vectors_.out_step;
+    const bool is_empty = piece.length == 0;
+    if (piece.part != Piece::kWholeRows) {
+      parts[piece.part] = sums[0];
+    } else if (piece.kind == PieceKind::Band && step == 1 && !is_empty) {
+      for (int row = 0, rows = piece.rows; row < rows; ++row) epilogue.finish(to[row], sums[row], false);
+    } else {
+      const uint16_t* const numbers =
+          piece.kind == PieceKind::Band ? kInOrder.data() : matrix_->row_numbers.data() + piece.numbers_at;
+      for (int row = 0, rows = piece.rows; row < rows; ++row)
+        epilogue.finish(to[numbers[row] * step], sums[row], is_empty);
+    }
+  }
+
+  // A band's sums go to `to` in order, and those of other pieces to the places that `numbers` gives.
+  PK_INLINE void sum(const Piece& piece, const T* x, T* to, const uint16_t* numbers) const {
+    x += piece.first_column;
+    if (piece.kind == PieceKind::Band) {
+      const auto kernel = piece.shares_values ? sum_band<T, true> : sum_band<T, false>;
+      return kernel(piece, indices_of<uint32_t>(piece), values() + piece.values_at, x, to);
+    }
+    if (piece.has_short_indices) {
+      piece.shares_values ? sum_sorted<uint16_t, true>(piece, x, to, numbers)
+                          : sum_sorted<uint16_t, false>(piece, x, to, numbers);
+    } else {
+      piece.shares_values ? sum_sorted<uint32_t, true>(piece, x, to, numbers)
+                          : sum_sorted<uint32_t, false>(piece, x, to, numbers);
+    }
+  }
+
+  template <class Index, bool Shared>
+  __attribute__((noinline)) void sum_sorted(const Piece& piece, const T* x, T* to,
+                                            const uint16_t* numbers) const {
+    sum_sorted_rows<T, Index, Shared>(piece, indices_of<Index>(piece), values() + piece.values_at, x,
+                                      [=](int row, T sum) { to[numbers[row]] = sum; });
+  }
+
+  void multiply_block(const Piece piece, const T* x, T* out, T* parts) const {
+    const bool is_band = piece.kind == PieceKind::Band;
+    RowEntries<T> entries{nullptr,
+                          nullptr,
+                          piece.length,
+                          is_band ? 1 : piece.place(0, 1),
+                          piece.value_place(0, 1) - piece.value_place(0, 0),
+                          piece.has_short_indices ? 2 : 4};
+    for (int row = 0; row < piece.rows; ++row) {
+      entries.indices = indices_of<char>(piece) + (is_band ? 0 : piece.place(row, 0) * entries.index_bytes);
+      entries.values = values() + piece.value_place(row, 0);
+      const T* const from = x + (piece.first_column + (is_band ? row : 0)) * vectors_.x_step;
+      T* const to = out + piece.row_number(matrix_->row_numbers.data(), row) * vectors_.out_step;
+      piece.part == Piece::kWholeRows
+          ? multiply_block_row(entries, from, vectors_, epilogue_, to, vectors_.out_next)
+          : multiply_block_row(entries, from, vectors_, RowEpilogue<T>(), parts + piece.part * width_, 1);
+    }
+  }
+
+  void finish_long_rows(T* out, const T* parts) const {
+    for (const auto& [row, first_part, count] : matrix_->long_rows) {
+      for (int64_t vector = 0; vector < width_; ++vector) {
+        T sum{};
+        for (int64_t part = first_part; part < first_part + count; ++part)
+          sum = plus(sum, parts[part * width_ + vector]);
+        epilogue_.finish(out[row * vectors_.out_step + vector * vectors_.out_next], sum, false);
+      }
+    }
+  }
+
+  static constexpr std::array<uint16_t, kMaxPieceRows> kInOrder = [] {
+    std::array<uint16_t, kMaxPieceRows> numbers{};
+    for (uint16_t row = 0; row < kMaxPieceRows; ++row) numbers[row] = row;
+    return numbers;
+  }();
+
+  std::shared_ptr<const Structured> matrix_;
+  RowEpilogue<T> epilogue_;
+  Vectors vectors_;
+  int64_t width_;  // The vectors that one pass over the matrix takes.
+  bool writes_sums_;
+  int threads_;
+  int64_t tasks_;
+};
+
+}  // namespace
+
+LaunchPtr prepare_structured(const Spmv& spmv, const Tensor& x, const Tensor& out) {
+  return with_number_type(out.dtype, [&](auto zero) -> LaunchPtr {
+    return std::make_unique<StructuredLaunch<decltype(zero)>>(spmv, x, out);
+  });
+}
+
+}  // namespace pk::cpu::PK_ISA

@@ -1,0 +1,63 @@
+"""Which elements of a buffer hold a value."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler.boxes import Box, meet, without
+from scheduler.buffers import Buffer
+from scheduler.regions import box_of, covers, fills_its_box, is_whole
+from scheduler.views import View
+
+_MOST_GAPS = 64
+
+
+class Written:
+    """The elements of one buffer that hold a value. A mask is made only when boxes do not settle it."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._gaps: list[Box] = [] if buffer.is_filled_before_run else [box_of(View(buffer))]
+        self._gaps_are_exact = True  # If not, they hold every unwritten element, and others too.
+        self._unmarked: list[View] = []
+        self._mask: NDArray[np.bool_] | None = None
+
+    def add(self, view: View) -> None:
+        if not self._gaps or is_whole(view):
+            self._gaps = []
+        elif view.size:
+            self._unmarked.append(view)
+            if fills_its_box(view) and len(self._gaps) <= _MOST_GAPS:
+                self._gaps = [piece for gap in self._gaps for piece in without(gap, box_of(view))]
+            else:
+                self._gaps_are_exact = False
+
+    def has(self, view: View) -> bool:
+        if not self._gaps or not view.size or not any(meet(gap, box_of(view)) for gap in self._gaps):
+            return True
+        if self._gaps_are_exact and fills_its_box(view):
+            return False
+        if any(covers(done, view) for done in self._unmarked[-4:]):
+            return True
+        if (self._mask is None and not self._unmarked) or self.missing(view).any():
+            return False
+        self.add(view)
+        return True
+
+    def missing(self, view: View) -> NDArray[np.bool_]:
+        """Of a buffer that is not wholly written."""
+        if self._mask is None:
+            self._mask = np.zeros(view.buffer.shape, bool)
+        while self._unmarked:
+            array, index = select(self._mask, self._unmarked.pop())
+            array[index] = True
+        array, index = select(self._mask, view)
+        return np.asarray(~array[index])
+
+
+def select(whole: NDArray[Any], view: View) -> tuple[NDArray[Any], Any]:
+    """An array over the memory of `whole`, and the index into it that gives the view's elements."""
+    array: Any = whole if view.placement else np.arange(whole.size).reshape(whole.shape)
+    for step in view.steps:
+        array = step.of(array)
+    return (array, ...) if view.placement else (whole.reshape(-1), array)
