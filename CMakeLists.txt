@@ -13,20 +13,27 @@ find_package(Threads REQUIRED)
 
 include_directories(csrc)
 # Kernels fuse a multiply and an add only where they say so, so that a tile's edge rounds as its middle does.
-add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math)
 
 file(GLOB PORTABLE_SOURCES CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp)
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/cpu/kernels/*.cpp)
 file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 
-pybind11_add_module(_native NO_EXTRAS ${BINDING_SOURCES} ${PORTABLE_SOURCES})
-target_link_libraries(_native PRIVATE Threads::Threads)
+# Precompiled, since every file reads them.
+set(STANDARD_HEADERS <algorithm> <complex> <functional> <memory> <optional> <sstream> <variant> <vector>)
+
+add_library(portable OBJECT ${PORTABLE_SOURCES})
+target_precompile_headers(portable PRIVATE ${STANDARD_HEADERS})
+pybind11_add_module(_native NO_EXTRAS ${BINDING_SOURCES})
+target_precompile_headers(_native PRIVATE <pybind11/numpy.h> <pybind11/stl.h> ${STANDARD_HEADERS})
+target_link_libraries(_native PRIVATE portable Threads::Threads)
 
 function(add_instruction_set name)
   string(TOUPPER ${name} macro)
   add_library(kernels_${name} OBJECT ${KERNEL_SOURCES})
   target_compile_definitions(kernels_${name} PRIVATE PK_ISA=${name} PK_${macro})
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_precompile_headers(kernels_${name} PRIVATE ${STANDARD_HEADERS} csrc/cpu/kernels/vector.h)
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 

@@ -22,7 +22,7 @@ demo: $(VENV)/examples.installed build
 # PyCUDA compiles for minutes on one core, so it is built beside the extension.
 test: $(VENV)/test.installed $(VENV)/cute.installed toolchain
 	$(RUN) tests/emulator/install_pycuda.py & $(MAKE) -o toolchain build browser; built=$$?; wait $$! && exit $$built
-	$(EMULATOR) env $(RUN) -m pytest -q $(MATRIX_OPTION)
+	$(EMULATOR) env $(RUN) -m pytest -q -n 2 --dist worksteal $(MATRIX_OPTION)
 
 # It uses the Python that it finds, and installs nothing.
 gpu-check:
@@ -43,11 +43,11 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run -Werror $(CPP_FILES)
+	@$(BIN)/clang-format --dry-run -Werror $(CPP_FILES)
 
 format: $(VENV)/lint.installed
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CPP_FILES)
+	@$(BIN)/clang-format -i $(CPP_FILES)
 
 build: toolchain
 	$(BIN)/python setup.py -q build_ext --inplace

@@ -73,11 +73,10 @@ def main() -> None:
         plan, b = scheduler.compile(solver_program(A), options.device), np.ones(A.shape[0])
         start = time.perf_counter()
         x, rounds = solve(plan, b)
+        seconds = time.perf_counter() - start
     except (OSError, RuntimeError, ValueError) as error:
         parser.error(str(error))
-    print(
-        f"{A.shape[0]:,} unknowns took {rounds} rounds and {time.perf_counter() - start:.3f} s on {plan.device}."
-    )
+    print(f"{A.shape[0]:,} unknowns took {rounds} rounds and {seconds:.3f} s on {plan.device}.")
     print(f"relative residual: {np.linalg.norm(b - A @ x) / np.linalg.norm(b):.1e}")
 
 

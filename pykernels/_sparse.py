@@ -28,9 +28,9 @@ class SparseMatrix:
     entries. As in SciPy, duplicate entries add and a stored zero still takes part in the product. With no
     `device`, it lives where `m` does.
 
-    `specialize="auto"` looks for structure, such as diagonals, that a kernel can use, and `False` keeps plain
-    compressed rows. `True` compiles code for this matrix: rows of fewer than `threshold` entries, or else all,
-    are written out with their indices and values as constants.
+    `specialize="auto"` looks for structure that a kernel can use, such as diagonals, and `False` keeps plain
+    compressed rows. `True` compiles code for this matrix: rows of fewer than `threshold` entries, or else
+    all, are written out with their indices and values as constants.
     """
 
     __array_ufunc__ = None  # NumPy must not treat this as an array of one object.
@@ -66,7 +66,7 @@ class SparseMatrix:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **options: Any) -> SparseMatrix:
-        """From a Matrix Market file (.mtx, which may be compressed or in an archive), or one written by `scipy.sparse.save_npz`."""
+        """From a Matrix Market file, which may be compressed, or one written by `scipy.sparse.save_npz`."""
         from pykernels._sparse_files import read_matrix
 
         return cls(read_matrix(os.fspath(path)), **options)
@@ -137,7 +137,7 @@ class SparseMatrix:
         return SparseMatrix(rows, **self._choice._asdict())
 
     def _on(self, context: _native.Context | None) -> SparseMatrix:
-        return self._like(self._rows._replace(context=context, is_built_there=False))
+        return self._like(self._rows._replace(context=context))
 
     @cached_property
     def _written_out(self) -> SparseMatrix:

@@ -19,9 +19,6 @@ from pykernels._transfer import on_host
 
 OP = "SparseMatrix"
 
-# Finding the structure of a matrix that is on a GPU takes it through the host's memory.
-_MOST_ENTRIES_TO_FETCH = 2**27
-
 
 class Rows(NamedTuple):
     native: _native.Sparse
@@ -32,9 +29,9 @@ class Rows(NamedTuple):
     is_built_there: bool = False  # As plain compressed rows, on a GPU.
 
     def settled(self, context: _native.Context | None, finds_structure: bool) -> Rows:
-        is_ready = self.is_built_there and context is self.context
-        if is_ready and (not finds_structure or self.nnz > _MOST_ENTRIES_TO_FETCH):
-            return self
+        """A matrix that was given on a GPU never goes through the host, which is where structure is found."""
+        if self.is_built_there and context is self.context:
+            return self._replace(is_built_there=False)
         if context is None:
             native = _native.sparse_to_host(self.native, finds_structure)
         else:

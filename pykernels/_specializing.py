@@ -37,8 +37,8 @@ class Choice(NamedTuple):
     def check_size(self, rows: Rows) -> None:
         if self.specialize is True and (size := rows.nnz + max(rows.shape)) > LARGEST:
             raise ValueError(
-                f"{OP}: specialize=True takes at most {LARGEST:,} entries plus rows (or columns, if those are "
-                f"more), but this matrix has {size:,}; use specialize='auto', which finds a large one's structure"
+                f"{OP}: specialize=True takes at most {LARGEST:,} entries plus rows (or columns, if more), "
+                f"but this matrix has {size:,}; use specialize='auto', which finds a large one's structure"
             )
 
     def code_for(self, rows: Rows) -> _native.GeneratedCode | None:

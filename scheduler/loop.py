@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Loop:
-    """`count` is a 0-d int64: the number of rounds that have ended. `view[loop.index]` is this round's part."""
+    """`count` is a 0-d int64: the rounds that have ended. `view[loop.index]` is this round's part."""
 
     def __init__(self, program: Program, scope: Scope, count: View, rounds: int) -> None:
         self.count, self.index = count, LoopIndex(count, rounds, scope)

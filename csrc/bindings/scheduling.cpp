@@ -22,7 +22,7 @@ std::vector<int> order(const std::vector<std::vector<int>>& earlier, const Buffe
   return order_commands(earlier, take_buffers(arena), take_buffers(others));
 }
 
-double time_on_host(const std::function<void()>& work, Stream) {
+double time_on_host(const std::function<void()>& work, const Stream&) {
   const auto start = std::chrono::steady_clock::now();
   work();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

@@ -25,7 +25,7 @@ class FinishedLaunch final : public Launch {
     finish_ = backend.prepare(map, inputs, out);
   }
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     char* const chain[] = {pointers[0], workspace, pointers[1], pointers[1]};
     code_->run(chain, nullptr, stream);
     finish_->run(chain + 1, nullptr, stream);

@@ -37,9 +37,9 @@ class Launch {
 
   // `pointers` holds the address of each input's first element, then out's. `workspace` is aligned to
   // kWorkspaceAlignment.
-  virtual void run(char* const* pointers, char* workspace, Stream stream) const = 0;
+  virtual void run(char* const* pointers, char* workspace, const Stream& stream) const = 0;
   // As run, but beta scales `residual`, which has out's strides. Only for a launch that takes one.
-  virtual void run_with_residual(char* const*, const char* /* residual */, char*, Stream) const {
+  virtual void run_with_residual(char* const*, const char* /* residual */, char*, const Stream&) const {
     throw std::logic_error("this launch takes no residual");
   }
   virtual bool takes_residual() const { return false; }
@@ -56,7 +56,7 @@ using LaunchPtr = std::unique_ptr<Launch>;
 
 class NothingToDo final : public Launch {
  public:
-  void run(char* const*, char*, Stream) const override {}
+  void run(char* const*, char*, const Stream&) const override {}
   std::string kernel() const override { return "nothing"; }
 };
 

@@ -8,7 +8,7 @@ class ResidualLaunch final : public Launch {
   ResidualLaunch(LaunchPtr product, LaunchPtr copy, size_t residual_at)
       : product_(std::move(product)), copy_(std::move(copy)), residual_at_(residual_at) {}
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     PointerList own(residual_at_ + 1);
     std::copy_n(pointers, residual_at_, own.data());
     own[residual_at_] = pointers[residual_at_ + 1];

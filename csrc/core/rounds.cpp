@@ -8,7 +8,7 @@ class RoundWrite final : public Launch {
   RoundWrite(LaunchPtr carry, LaunchPtr write, size_t out_at)
       : carry_(std::move(carry)), write_(std::move(write)), out_at_(out_at) {}
 
-  void run(char* const* pointers, char*, Stream stream) const override {
+  void run(char* const* pointers, char*, const Stream& stream) const override {
     if (carry_) {
       char* const tables[] = {pointers[0], pointers[out_at_]};
       carry_->run(tables, nullptr, stream);

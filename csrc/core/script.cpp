@@ -2,7 +2,7 @@
 
 namespace pk {
 
-void Script::Call::run(char* const* blocks, Stream stream) const {
+void Script::Call::run(char* const* blocks, const Stream& stream) const {
   PointerList pointers(operands.size());
   for (size_t i = 0; i < operands.size(); ++i) pointers[i] = operands[i].in(blocks);
   launch->run(pointers.data(), workspace.in(blocks), stream);

@@ -32,7 +32,7 @@ class Script {
     Address workspace;
     std::string label;
 
-    void run(char* const* blocks, Stream stream) const;
+    void run(char* const* blocks, const Stream& stream) const;
   };
   // Its body is the steps after it, up to `end`. The int64 at `count` holds how many rounds have ended.
   struct Loop {

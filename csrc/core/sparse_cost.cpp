@@ -15,10 +15,10 @@ constexpr double kBandRow = 0.25, kStencilEntry = 0.15, kDiagonalEntry = 0.3;
 constexpr double kSliceRow = 1.5, kSliceEntry = 0.9;
 constexpr double kSortedRow = 5, kSortedEntry = 1.1;
 
+constexpr double kComplexFactor = 2;
+
 // The model can be this far out, and "auto" must not lose.
 constexpr double kClearGain = 0.9;
-
-double entry_factor(DType dtype) { return is_complex(dtype) ? 2.5 : 1; }
 
 }  // namespace
 
@@ -28,7 +28,7 @@ double csr_cycles(const HostCsr& csr) {
     for (int64_t row = 1; row < csr.rows(); ++row)
       changes += starts[row + 1] - starts[row] != starts[row] - starts[row - 1];
   });
-  return kCsrEntry * entry_factor(csr.dtype()) * csr.entries() + kCsrRow * csr.rows() +
+  return kCsrEntry * (is_complex(csr.dtype()) ? kComplexFactor : 1) * csr.entries() + kCsrRow * csr.rows() +
          kWrongGuess * std::max<int64_t>(0, changes - kRowsLearned);
 }
 
@@ -40,7 +40,8 @@ double piece_cycles(const Piece& piece, DType dtype) {
     const double words = size_of(wide_type(dtype)) / 4.0;
     row = kBandRow * words, entry = (piece.shares_values ? kStencilEntry : kDiagonalEntry) * words;
   }
-  if (!is_float(dtype)) entry = std::max(entry, kSortedEntry) * (is_complex(dtype) ? 3 : 1.2);
+  if (is_integer(dtype)) entry = piece.kind == PieceKind::Band ? kSliceEntry : kCsrEntry;
+  if (is_complex(dtype)) entry = kComplexFactor * kCsrEntry * (piece.kind == PieceKind::Band ? 0.7 : 2);
   return kPieceSetUp + piece.rows * (row + entry * piece.length);
 }
 

@@ -25,12 +25,12 @@ class StagedLaunch final : public Launch {
     kernel_ = prepare_kernel(inputs, out);
   }
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     run_with_residual(pointers, nullptr, workspace, stream);
   }
 
   void run_with_residual(char* const* pointers, const char* residual, char* workspace,
-                         Stream stream) const override {
+                         const Stream& stream) const override {
     PointerList staged(operand_count_);
     std::copy_n(pointers, operand_count_, staged.data());
     for (const Stage& stage : stages_) {

@@ -9,7 +9,7 @@ class TimedScript::TimedLaunch final : public Launch {
   TimedLaunch(std::shared_ptr<const Launch> launch, Stopwatch stopwatch)
       : launch_(std::move(launch)), stopwatch_(std::move(stopwatch)) {}
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     seconds += stopwatch_([&] { launch_->run(pointers, workspace, stream); }, stream);
   }
 

@@ -6,7 +6,7 @@
 namespace pk {
 
 // Does the work, which goes on that stream, and returns its seconds.
-using Stopwatch = std::function<double(const std::function<void()>& work, Stream)>;
+using Stopwatch = std::function<double(const std::function<void()>& work, const Stream&)>;
 
 class TimedScript {
  public:

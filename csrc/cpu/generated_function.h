@@ -18,7 +18,9 @@ class GeneratedFunction final : public GeneratedCode {
  private:
   struct Call final : Launch {
     Call(Function function, std::shared_ptr<void> owner) : function(function), owner(std::move(owner)) {}
-    void run(char* const* pointers, char*, Stream) const override { function(pointers[0], pointers[1]); }
+    void run(char* const* pointers, char*, const Stream&) const override {
+      function(pointers[0], pointers[1]);
+    }
     std::string kernel() const override { return "generated"; }
 
     Function function;

@@ -9,6 +9,8 @@
 namespace pk::cpu {
 namespace {
 
+constexpr Stream kNoStream;
+
 double value_at(const char* pointer, DType dtype) {
   return with_type(dtype, [&](auto zero) -> double {
     using T = decltype(zero);
@@ -69,7 +71,7 @@ class BoundBody {
   void run() const {
     const Bound* bound = calls_;
     try {
-      for (; bound != end_; ++bound) bound->launch->run(bound->pointers, bound->workspace, {});
+      for (; bound != end_; ++bound) bound->launch->run(bound->pointers, bound->workspace, kNoStream);
     } catch (const ValueError& error) {
       blame(*bound->call, error);
     }
@@ -105,7 +107,7 @@ struct Run {
 
   void run_call(const Script::Call& call) const {
     try {
-      call.run(blocks, {});
+      call.run(blocks, kNoStream);
     } catch (const ValueError& error) {
       blame(call, error);
     }

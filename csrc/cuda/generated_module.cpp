@@ -12,7 +12,7 @@ class GeneratedLaunch final : public Launch {
   GeneratedLaunch(std::shared_ptr<const GeneratedCode> code, Kernel kernel)
       : code_(std::move(code)), kernel_(std::move(kernel)) {}
 
-  void run(char* const* pointers, char*, Stream stream) const override {
+  void run(char* const* pointers, char*, const Stream& stream) const override {
     GeneratedArguments arguments{nullptr, pointers[0], pointers[1]};
     kernel_.launch(arguments, stream);
   }

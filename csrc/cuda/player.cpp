@@ -24,7 +24,7 @@ class LoopLaunch final : public Launch {
         kernel_(context, "loop", "loop_step", 1, 1),
         has_rule_(rule.has_value()) {}
 
-  void run(char* const* pointers, char*, Stream stream) const override {
+  void run(char* const* pointers, char*, const Stream& stream) const override {
     LoopArguments arguments = arguments_;
     arguments.count = reinterpret_cast<int64_t*>(pointers[0]);
     arguments.value = has_rule_ ? pointers[1] : nullptr;

@@ -9,7 +9,7 @@ from math import prod
 from pykernels import SparseMatrix
 from scheduler.commands import Command, Listing, Record
 
-_FEWEST_ROUNDS = 100  # Compiling takes as long as some hundred thousand products, so it must be run often.
+_FEWEST_ROUNDS = 1000  # Compiling takes as long as some hundred thousand products, so it must be run often.
 
 
 def specialize(listing: Listing, specialized: Callable[[SparseMatrix], SparseMatrix | str]) -> Listing:

@@ -7,10 +7,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+import pykernels as pk
 from build_support import cuda_toolchain
 from pykernels import _native
+from pykernels._generated.description import describe
+from pykernels._generated.ptx import as_ptx
 from scheduler.selftest.cases import shipped_kernels
 
 pytestmark = pytest.mark.skipif(_native.CUDA_VERSION is None, reason="built without CUDA")
@@ -100,3 +104,22 @@ def test_ptxas_neither_serialises_wgmma_nor_ignores_setmaxnreg(tmp_path):
     traders = re.findall(r"entry function '\w+x256_.*?Used (\d+) registers", report, re.DOTALL)
     assert set(traders) == {"168"}  # What setmaxnreg relies on.
     assert re.findall(r"C75\d\d.*", report) == []
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "complex64", "complex128"])
+def test_ptxas_takes_the_code_generated_for_a_matrix(dtype, tmp_path):
+    dense = np.tril(np.random.default_rng(0).integers(-2, 3, (40, 40)))
+    (source := tmp_path / "spmv.ptx").write_text(
+        as_ptx(describe(pk.SparseMatrix(dense, dtype=dtype)._rows, 20))[0]
+    )
+    command = [
+        cuda_toolchain.find().nvcc,
+        "-cubin",
+        "-arch=sm_80",
+        "-Xptxas=-v",
+        "-o",
+        tmp_path / "spmv.cubin",
+        source,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, " 0 bytes spill stores" in done.stderr) == (0, True), done.stderr

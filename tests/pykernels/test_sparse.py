@@ -69,6 +69,15 @@ def test_generated_code_agrees_with_scipy(device, dtype):
             check_product(device, rng, A, *arrays)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "complex128"])
+@pytest.mark.parametrize("specialize", ["auto", False])
+def test_rows_of_every_short_length(backend, dtype, specialize):
+    rng, indptr = np.random.default_rng(0), np.cumsum([0, *np.repeat(range(80), 9), *[2] * 9000])
+    data, x = (rng.integers(-9, 10, size).astype(dtype) for size in (indptr[-1], 50))
+    matrix = scipy.sparse.csr_array((data, rng.integers(50, size=len(data)), indptr), (len(indptr) - 1, 50))
+    np.testing.assert_array_equal(backend.spmv(backend.sparse(matrix, specialize=specialize), x), matrix @ x)
+
+
 def test_out_may_be_x(backend, options):
     dense = np.random.default_rng(0).standard_normal((30, 30) if True in options.values() else (300, 300))
     x = dense[0].copy()

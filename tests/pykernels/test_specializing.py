@@ -85,6 +85,16 @@ def test_structure_takes_less_memory_than_compressed_rows(device):
         assert auto < share * plain
 
 
+@pytest.mark.gpu
+def test_a_matrix_given_on_a_gpu_is_searched_only_on_request():
+    matrix = scipy.sparse.csr_array(laplacian(40))
+    A = pk.SparseMatrix.from_csr(
+        *map(pk.to_device, (matrix.data, matrix.indices, matrix.indptr)), matrix.shape
+    )
+    assert "stencils" not in A.source()
+    assert "stencils" in pk.SparseMatrix(A).source()
+
+
 def test_the_choice_reaches_transposes_promotions_and_pickles():
     A, dense = pk.SparseMatrix(FIVE_STATES, threshold=3), np.array(FIVE_STATES)
     assert statements(A.T)[0] == "y[0] = x[0]"
@@ -97,7 +107,7 @@ def test_the_choice_reaches_transposes_promotions_and_pickles():
 def test_a_large_matrix_is_refused_before_any_code_is_made(monkeypatch):
     monkeypatch.setattr("pykernels._specializing.describe", None)
     for shape in ((LARGEST + 1, 1), (1, LARGEST + 1)):
-        with pytest.raises(ValueError, match="at most 100,000 .* has 100,001; use specialize='auto'"):
+        with pytest.raises(ValueError, match=r"at most 100,000 .* has 100,001; use specialize='auto'"):
             pk.SparseMatrix(scipy.sparse.csr_array(shape), specialize=True)
 
 

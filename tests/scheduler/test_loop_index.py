@@ -243,7 +243,7 @@ def test_the_index_ends_with_its_loop():
     with p.loop(3) as loop:
         row = a[loop.index]
     for view in (row, loop.index):
-        with pytest.raises(ValueError, match="outside its loop.*out="):
+        with pytest.raises(ValueError, match=r"outside its loop.*out="):
             p.copy(view)
         with p.loop(3), pytest.raises(ValueError, match="outside its loop"):
             p.copy(view)
@@ -261,10 +261,10 @@ def powers(A, rounds):
 @pytest.mark.parametrize(
     ("options", "rounds", "disable", "on_cpu", "on_gpu"),
     [
-        ({}, 100, (), True, False),
-        ({}, 99, (), False, False),
-        ({}, 100, "specialize", False, False),
-        ({"specialize": False}, 100, (), False, False),
+        ({}, 1000, (), True, False),
+        ({}, 999, (), False, False),
+        ({}, 1000, "specialize", False, False),
+        ({"specialize": False}, 1000, (), False, False),
         ({"threshold": 3}, 2, (), True, True),
     ],
 )

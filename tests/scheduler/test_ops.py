@@ -179,6 +179,19 @@ def test_functions_are_accurate_over_their_whole_range(backend, name, dtype):
     np.testing.assert_allclose(actual, expected, rtol=4 * limits.eps, atol=limits.tiny, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "float64", "complex64"])
+def test_sums_and_dots_of_every_short_length(backend, dtype):
+    x, p = np.random.default_rng(0).integers(-9, 10, 140).astype(dtype), scheduler.Program()
+    view, lengths = p.input("x", x.shape, dtype), range(1, 140)
+    sums = p.buffer((2, len(lengths)), dtype)
+    for at, length in enumerate(lengths):
+        part = view[:length]
+        sums[0, at], sums[1, at] = p.sum(part), p.dot(part, part) if "float" in dtype else p.sum(part * part)
+    p.output("y", sums)
+    found = scheduler.run(backend.compile(p), {"x": x})["y"]
+    np.testing.assert_array_equal(found, np.cumsum([x, x * x], axis=1)[:, :-1])
+
+
 def test_reductions_over_any_axes_and_strides(backend):
     for rng in backend.generators(150):
         dtype = pick(rng, *FLOATS, "int32", "int64", "complex64", "complex128")

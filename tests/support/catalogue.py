@@ -66,6 +66,7 @@ def spmv(dtype, lengths):
 
 def banded(dtype):
     data, x = values((3, 300), dtype), values((310,), dtype)
+    data[data == 0] = 1  # A zero would be an absent entry, and break the band.
     matrix = scipy.sparse.diags_array(list(wide(data)), offsets=[0, 1, 10], shape=(300, 310))
     A = pk.SparseMatrix(matrix, dtype=dtype, device="cuda")
     assert_close(pk.spmv(A, pk.to_device(x)).numpy(), matrix @ wide(x), 3)

@@ -170,7 +170,7 @@ void run_player(Player& player, const DeviceViews& views, uintptr_t stream) {
 }
 
 TimedScript timed_on_device(Context& context, const Script& script) {
-  return TimedScript(script, [&context](const std::function<void()>& work, Stream stream) {
+  return TimedScript(script, [&context](const std::function<void()>& work, const Stream& stream) {
     Event start(context, true), end(context, true);
     start.record(static_cast<CUstream>(stream.handle));
     work();

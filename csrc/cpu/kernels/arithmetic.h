@@ -6,10 +6,9 @@
 #include "core/dtype.h"
 #include "cpu/kernels/vector.h"
 
-// The types that with_number_type gives.
-#define PK_EACH_WIDE_TYPE(MACRO) \
-  MACRO(int32_t)                 \
-  MACRO(int64_t) MACRO(float) MACRO(double) MACRO(std::complex<float>) MACRO(std::complex<double>)
+// For explicit instantiations, which add the integer types that they need.
+#define PK_EACH_INEXACT_TYPE(MACRO) \
+  MACRO(float) MACRO(double) MACRO(std::complex<float>) MACRO(std::complex<double>)
 
 namespace pk::cpu::PK_ISA {
 
@@ -21,6 +20,14 @@ template <class T>
 struct Wrapping<T, true> {
   using Type = std::make_unsigned_t<T>;
 };
+
+// Running sums of integers must be of the unsigned type. GCC 12 gives wrong results when it vectorises
+// several that are converted at each step.
+template <class Function>
+decltype(auto) with_sum_type(DType dtype, const Function& function) {
+  return with_number_type(dtype,
+                          [&](auto zero) { return function(typename Wrapping<decltype(zero)>::Type{}); });
+}
 
 template <class T>
 PK_INLINE T plus(T a, T b) {

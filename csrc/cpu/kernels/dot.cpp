@@ -35,7 +35,7 @@ class DotLaunch final : public Launch {
         size_(size),
         threads_(std::min<int64_t>(threads_worth(size * sizeof(T) / 8.0), ceil_div(size, kBlock))) {}
 
-  void run(char* const* pointers, char* workspace, Stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream&) const override {
     const T *a = reinterpret_cast<const T*>(pointers[0]), *b = reinterpret_cast<const T*>(pointers[1]);
     double total = 0;
     if (threads_ == 1) {

@@ -35,12 +35,12 @@ class GemmLaunch final : public Launch {
     }
   }
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     run_with_residual(pointers, pointers[out_index_], workspace, stream);
   }
 
   void run_with_residual(char* const* pointers, const char* residual, char* workspace,
-                         Stream) const override {
+                         const Stream&) const override {
     T* const out = reinterpret_cast<T*>(pointers[out_index_]);
     const int64_t shift = reinterpret_cast<const T*>(residual) - out;
     T* const sums = reinterpret_cast<T*>(workspace);

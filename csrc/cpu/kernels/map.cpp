@@ -21,7 +21,7 @@ class MapLaunch final : public Launch {
     threads_ = map_threads(map, out.elements() * sizeof(T));
   }
 
-  void run(char* const* pointers, char*, Stream) const override {
+  void run(char* const* pointers, char*, const Stream&) const override {
     const int64_t size = operands_.back().walk.size();
     parallel_ranges(ceil_div(size, kTile), threads_, [&](int64_t first, int64_t end) {
       for (int64_t at = first * kTile; at < end * kTile; at += kTile)

@@ -74,7 +74,7 @@ class OneStepLaunch final : public Launch {
     for (Place& unused : step_.from) unused.operand = std::max(unused.operand, 0);
   }
 
-  void run(char* const* pointers, char*, Stream) const override {
+  void run(char* const* pointers, char*, const Stream&) const override {
     const auto at = [&](const Place& place) { return reinterpret_cast<T*>(pointers[place.operand]); };
     step_.function(size_, at(step_.to), at(step_.from[0]), at(step_.from[1]), at(step_.from[2]),
                    step_.number);
@@ -93,7 +93,7 @@ class FlatLaunch final : public Launch {
   FlatLaunch(std::vector<Step<T>> steps, int64_t size, int threads)
       : steps_(std::move(steps)), size_(size), threads_(threads) {}
 
-  void run(char* const* pointers, char*, Stream) const override {
+  void run(char* const* pointers, char*, const Stream&) const override {
     if (size_ <= kTile) return run_tile(pointers, 0, size_);
     parallel_ranges(ceil_div(size_, kTile), threads_, [&](int64_t first, int64_t end) {
       for (int64_t at = first * kTile; at < end * kTile; at += kTile)

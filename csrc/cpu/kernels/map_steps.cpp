@@ -116,6 +116,8 @@ StepFunction<T> step_function(Opcode opcode, Single single) {
 }
 
 #define PK_INSTANTIATE(T) template StepFunction<T> step_function(Opcode, Single);
-PK_EACH_WIDE_TYPE(PK_INSTANTIATE)
+PK_EACH_INEXACT_TYPE(PK_INSTANTIATE)
+PK_INSTANTIATE(int32_t)
+PK_INSTANTIATE(int64_t)
 
 }  // namespace pk::cpu::PK_ISA

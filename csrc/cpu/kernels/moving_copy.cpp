@@ -15,7 +15,7 @@ class MovingCopy final : public Launch {
       strided_ = prepare(Map::copy_of(to.dtype), {from}, to);
   }
 
-  void run(char* const* pointers, char*, Stream stream) const override {
+  void run(char* const* pointers, char*, const Stream& stream) const override {
     char *from = pointers[0], *to = pointers[steps_.size() + 1];
 #pragma GCC unroll 1
     for (int i = 0; i < steps_.size(); ++i) {

@@ -15,8 +15,9 @@ constexpr int kChains = 32;  // Independent totals along a row, to cover the add
 
 template <class T>
 struct Sum {
-  using Total = std::conditional_t<kIsComplex<T>, std::complex<double>,
-                                   std::conditional_t<std::is_integral_v<T>, T, double>>;
+  using Total = std::conditional_t<
+      kIsComplex<T>, std::complex<double>,
+      std::conditional_t<std::is_integral_v<T>, typename Wrapping<T>::Type, double>>;  // See with_sum_type.
   static constexpr Total kNothing{};
   static Total fold(Total a, Total b) { return plus(a, b); }
 };
@@ -48,7 +49,7 @@ class ReduceLaunch final : public Launch {
     pieces_ = units >= 4 * threads_ ? 1 : std::clamp<int64_t>(reduced_.size() / 16, 1, threads_);
   }
 
-  void run(char* const* pointers, char* workspace, Stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream&) const override {
     if (!is_one_run_) return run_walking(pointers, workspace);
     Total total = fold_run(reinterpret_cast<const T*>(pointers[0]), reduced_.size());
     scale(&total, 1);

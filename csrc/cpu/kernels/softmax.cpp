@@ -90,7 +90,7 @@ class SoftmaxLaunch final : public Launch {
     threads_ = threads_worth(first_.starts.size() * (100.0 + first_.row.size() * sizeof(T) / 2));
   }
 
-  void run(char* const* pointers, char* workspace, Stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream&) const override {
     const int64_t rows = first_.starts.size();
     if (labels_) labels_->check(pointers[1], "label", first_.row.size());
     T* const losses = reinterpret_cast<T*>(workspace);

@@ -18,7 +18,7 @@ class ScaleOut final : public Launch {
     map_ = prepare(map, {out}, out);
   }
 
-  void run(char* const* pointers, char*, Stream stream) const override {
+  void run(char* const* pointers, char*, const Stream& stream) const override {
     char* const both[] = {pointers[1], pointers[1]};
     map_->run(both, nullptr, stream);
   }

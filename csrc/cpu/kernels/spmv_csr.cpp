@@ -28,7 +28,7 @@ class SpmvLaunch final : public Launch {
         // More tasks than threads even out rows that miss the cache more than others do.
         tasks_(threads_ == 1 ? 1 : threads_ * std::clamp<int64_t>(work_ / threads_ >> 18, 1, 8)) {}
 
-  void run(char* const* pointers, char* workspace, Stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream&) const override {
     const T* x = reinterpret_cast<const T*>(pointers[0]);
     T* out = reinterpret_cast<T*>(pointers[1]);
     if (vectors_.go_together()) return multiply_block(x, out);
@@ -160,7 +160,7 @@ class SpmvLaunch final : public Launch {
 }  // namespace
 
 LaunchPtr prepare_csr(const Spmv& spmv, const Tensor& x, const Tensor& out) {
-  return with_number_type(out.dtype, [&](auto zero) -> LaunchPtr {
+  return with_sum_type(out.dtype, [&](auto zero) -> LaunchPtr {
     using T = decltype(zero);
     if (csr_index_dtype(*spmv.matrix) == DType::Int32)
       return std::make_unique<SpmvLaunch<T, int32_t>>(spmv, x, out);

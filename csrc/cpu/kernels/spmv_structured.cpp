@@ -23,7 +23,7 @@ class StructuredLaunch final : public Launch {
     tasks_ = threads_ == 1 ? 1 : threads_ * std::clamp<int64_t>(cycles / threads_ / 400'000, 1, 16);
   }
 
-  void run(char* const* pointers, char* workspace, Stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream&) const override {
     const T* x = reinterpret_cast<const T*>(pointers[0]);
     T *out = reinterpret_cast<T*>(pointers[1]), *const parts = reinterpret_cast<T*>(workspace);
     for (int64_t done = 0; done < vectors_.count;
@@ -151,7 +151,7 @@ class StructuredLaunch final : public Launch {
 }  // namespace
 
 LaunchPtr prepare_structured(const Spmv& spmv, const Tensor& x, const Tensor& out) {
-  return with_number_type(out.dtype, [&](auto zero) -> LaunchPtr {
+  return with_sum_type(out.dtype, [&](auto zero) -> LaunchPtr {
     return std::make_unique<StructuredLaunch<decltype(zero)>>(spmv, x, out);
   });
 }

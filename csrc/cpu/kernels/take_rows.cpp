@@ -23,7 +23,7 @@ class TakeRowsLaunch final : public Launch {
         taken_row_(taken, axes_from(indices.rank(), taken.rank())),
         threads_(threads_worth((taken.elements() + (take.backward ? table.elements() : 0)) / 4.0)) {}
 
-  void run(char* const* pointers, char*, Stream) const override {
+  void run(char* const* pointers, char*, const Stream&) const override {
     indices_.check(pointers[1], "index", table_rows_, take_.padding_index);
     parallel_ranges(take_.backward ? table_row_.size() : indices_.size(), threads_,
                     [&](int64_t first, int64_t end) {
@@ -87,7 +87,7 @@ class TakeOneRowLaunch final : public Launch {
         bytes_(out.elements() * size_of(out.dtype)),
         is_wide_(index.dtype == DType::Int64) {}
 
-  void run(char* const* pointers, char*, Stream) const override {
+  void run(char* const* pointers, char*, const Stream&) const override {
     const int64_t index = is_wide_ ? *reinterpret_cast<const int64_t*>(pointers[1])
                                    : *reinterpret_cast<const int32_t*>(pointers[1]);
     if (index < 0 || index >= rows_) refuse(index);

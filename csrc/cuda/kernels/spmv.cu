@@ -13,6 +13,8 @@
 
 namespace pk::cuda {
 
+constexpr int kPieceBlocks = 6;  // On a multiprocessor. Left to itself, ptxas spills to fit more.
+
 template <class T>
 PK_DEVICE Wide<T> term(const SpmvArguments& job, int64_t entry) {
   const T value = load<T>(job.values + (job.shares_value ? 0 : entry * sizeof(T)));
@@ -165,10 +167,12 @@ PK_DEVICE void finish_seams(const SpmvArguments& job) {
   if (lane_id() == 0) finish_row<T>(job, row, plus(sum, tile_sums[2 * tile]));
 }
 
-#define PK_SPMV(name, T)                                                                         \
-  PK_KERNEL(spmv_rows_##name, kSparseThreads, SpmvArguments) { multiply_rows<T>(arguments); }    \
-  PK_KERNEL(spmv_merge_##name, kSparseThreads, SpmvArguments) { multiply_tile<T>(arguments); }   \
-  PK_KERNEL(spmv_pieces_##name, kSparseThreads, SpmvArguments) { multiply_piece<T>(arguments); } \
+#define PK_SPMV(name, T)                                                                       \
+  PK_KERNEL(spmv_rows_##name, kSparseThreads, SpmvArguments) { multiply_rows<T>(arguments); }  \
+  PK_KERNEL(spmv_merge_##name, kSparseThreads, SpmvArguments) { multiply_tile<T>(arguments); } \
+  PK_BOUNDED_KERNEL(spmv_pieces_##name, (kSparseThreads, kPieceBlocks), SpmvArguments) {       \
+    multiply_piece<T>(arguments);                                                              \
+  }                                                                                            \
   PK_KERNEL(spmv_seams_##name, kSparseThreads, SpmvArguments) { finish_seams<T>(arguments); }
 PK_EACH_NUMBER(PK_SPMV)
 

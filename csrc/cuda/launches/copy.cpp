@@ -31,7 +31,7 @@ class CopyLaunch final : public Launch {
     arguments_.indices.strides = nest.strides(kIndices);
   }
 
-  void run(char* const* pointers, char*, Stream stream) const override {
+  void run(char* const* pointers, char*, const Stream& stream) const override {
     CopyArguments arguments = arguments_;
     arguments.from.data = pointers[0];
     arguments.indices.data = is_gather_ ? pointers[1] : nullptr;
@@ -79,7 +79,7 @@ class TransposeLaunch final : public Launch {
         kernel_(context, "copy", "transpose_" + std::to_string(rows.strides[kTo]),
                 batch.size() * arguments_.row_tiles * arguments_.column_tiles, kCopyThreads) {}
 
-  void run(char* const* pointers, char*, Stream stream) const override {
+  void run(char* const* pointers, char*, const Stream& stream) const override {
     TransposeArguments arguments = arguments_;
     arguments.from.data = pointers[0], arguments.to.data = pointers[1];
     kernel_.launch(arguments, stream);

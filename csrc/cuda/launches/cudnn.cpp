@@ -115,7 +115,7 @@ class CudnnLaunch final : public Launch {
 
   bool is_possible() const { return choice_.has_value(); }
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     const Object handle = handle_for(context_);
     const float narrow_alpha = static_cast<float>(alpha_), narrow_beta = static_cast<float>(beta_);
     const void* const alpha = is_double_ ? static_cast<const void*>(&alpha_) : &narrow_alpha;
@@ -213,7 +213,7 @@ class FinishedLaunch final : public Launch {
   FinishedLaunch(LaunchPtr sums, LaunchPtr epilogue, size_t out_index)
       : sums_(std::move(sums)), epilogue_(std::move(epilogue)), out_index_(out_index) {}
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     char* const without_bias[] = {pointers[0], pointers[1], pointers[out_index_]};
     sums_->run(without_bias, workspace, stream);
     epilogue_->run(pointers, nullptr, stream);

@@ -22,7 +22,7 @@ class CheckedLaunch final : public Launch {
                 kRowThreads),
         then_(std::move(then)) {}
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     CheckIndicesArguments arguments = arguments_;
     arguments.indices.items.data = pointers[1];
     arguments.step = stream.step;
@@ -69,7 +69,7 @@ class ScatterLaunch final : public Launch {
                     ceil_div(strips * arguments_.owners * kWarp, kRowThreads), kRowThreads);
   }
 
-  void run(char* const* pointers, char*, Stream stream) const override {
+  void run(char* const* pointers, char*, const Stream& stream) const override {
     zeroing_->run(pointers + 2, nullptr, stream);
     ScatterArguments arguments = arguments_;
     arguments.terms.data = pointers[0], arguments.indices.items.data = pointers[1],

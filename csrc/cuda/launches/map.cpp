@@ -46,7 +46,7 @@ class MapLaunch final : public Launch {
                     (deepest - 1) * kMapThreads * per_thread * size_of(wide_type(dtype)));
   }
 
-  void run(char* const* pointers, char*, Stream stream) const override {
+  void run(char* const* pointers, char*, const Stream& stream) const override {
     MapArguments arguments = arguments_;
     for (int i = 0; i < input_count_; ++i) arguments.inputs[i].rows.data = pointers[i];
     arguments.out.rows.data = pointers[input_count_];
@@ -82,7 +82,7 @@ class LongMapLaunch final : public Launch {
     }
   }
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     for (const Step& step : steps_) {
       char* own[kMaxMapInputs + 1];
       for (size_t i = 0; i < step.operands.size(); ++i)

@@ -46,7 +46,8 @@ class Phase {
     if (choice.parts > 1) prepare_parts(context, problem);
   }
 
-  void run(char* const* pointers, char* out, const char* residual, char* workspace, Stream stream) const {
+  void run(char* const* pointers, char* out, const char* residual, char* workspace,
+           const Stream& stream) const {
     ProductArguments arguments = arguments_;
     arguments.a.data = pointers[a_.input] + a_.offset;
     arguments.b.data = pointers[b_.input] + b_.offset;
@@ -88,7 +89,7 @@ class Phase {
                    ceil_div(results, kProductThreads >> log_part_lanes_), kProductThreads);
   }
 
-  void multiply(ProductArguments& arguments, Stream stream) const {
+  void multiply(ProductArguments& arguments, const Stream& stream) const {
     if (!maps_) return kernel_.launch(arguments, stream);
     arguments.halt = halt_of(stream);
     HopperArguments with_maps = maps_->beside(arguments);
@@ -120,12 +121,12 @@ class ProductLaunch final : public Launch {
     }
   }
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     run_with_residual(pointers, pointers[out_index_], workspace, stream);
   }
 
   void run_with_residual(char* const* pointers, const char* residual, char* workspace,
-                         Stream stream) const override {
+                         const Stream& stream) const override {
     for (const Phase& phase : phases_) phase.run(pointers, pointers[out_index_], residual, workspace, stream);
   }
 

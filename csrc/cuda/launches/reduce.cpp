@@ -18,7 +18,7 @@ struct Pass {
   ReduceArguments arguments;
   Kernel kernel;
 
-  void run(const char* in, char* out, Stream stream) const {
+  void run(const char* in, char* out, const Stream& stream) const {
     ReduceArguments filled = arguments;
     filled.in = in, filled.out = out;
     kernel.launch(filled, stream);
@@ -89,7 +89,7 @@ class ReduceLaunch final : public Launch {
     last_ = make_pass(context, last, last_type);
   }
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     if (first_) first_->run(pointers[0], workspace, stream);
     last_->run(first_ ? workspace : pointers[0], pointers[1], stream);
   }

@@ -37,7 +37,7 @@ class SoftmaxLaunch final : public Launch {
     loss_bytes_ = round_up(losses.span(), kWorkspaceAlignment);
   }
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     SoftmaxArguments arguments = arguments_;
     arguments.first.rows.data = pointers[0];
     arguments.second.rows.data = pointers[1];

@@ -40,7 +40,7 @@ class SpmvLaunch final : public Launch {
     }
   }
 
-  void run(char* const* pointers, char* workspace, Stream stream) const override {
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     SpmvArguments arguments = arguments_;
     arguments.tile_sums = workspace;
     for (int64_t vector = 0; vector < vectors_; ++vector) {

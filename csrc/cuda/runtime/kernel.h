@@ -8,8 +8,8 @@
 
 namespace pk::cuda {
 
-inline CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream.handle); }
-inline Halt* halt_of(Stream stream) { return static_cast<Halt*>(stream.halt); }
+inline CUstream handle_of(const Stream& stream) { return static_cast<CUstream>(stream.handle); }
+inline Halt* halt_of(const Stream& stream) { return static_cast<Halt*>(stream.halt); }
 
 class Kernel {
  public:
@@ -29,12 +29,12 @@ class Kernel {
   }
 
   template <class Arguments>
-  void launch(Arguments& arguments, Stream stream) const {
+  void launch(Arguments& arguments, const Stream& stream) const {
     arguments.halt = halt_of(stream);
     launch_as_given(&arguments, stream);
   }
 
-  void launch_as_given(void* arguments, Stream stream) const {
+  void launch_as_given(void* arguments, const Stream& stream) const {
     if (blocks_ == 0) return;
     if (!stream.graph) {
       PK_CUDA(cuLaunchKernel, function_, blocks_, 1, 1, threads_, 1, 1, shared_bytes_, handle_of(stream),
