@@ -39,7 +39,9 @@ class Outcome:
         return self.seconds[self.fastest_peer] / self.seconds[OURS]
 
 
-def check(case: Case, to_host: Callable[[object], np.ndarray] = np.array) -> None:
+def check(
+    case: Case, to_host: Callable[[object], np.ndarray] = lambda result: np.asarray(result).copy()
+) -> None:
     case.reset()
     ours = to_host(case.ours())
     for name, peer in case.peers.items():
