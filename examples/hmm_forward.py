@@ -41,7 +41,10 @@ def forward_program(model: Model, steps: int) -> scheduler.Program:
         p.div(weighted, likelihood, out=belief)
         p.spmv(step, belief, out=predicted)
         likelihoods[loop.index] = likelihood
-    p.output("log_likelihood", p.sum(p.log(likelihoods)))
+    total = p.sum(p.log(likelihoods))
+    p.output(
+        "log_likelihood", p.where(p.isfinite(total), total, -np.inf)
+    )  # An impossible symbol gives 0 / 0.
     p.output("belief", belief)
     return p
 

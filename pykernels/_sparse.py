@@ -48,8 +48,9 @@ class SparseMatrix:
         self._choice = checked_choice(specialize, threshold)
         if isinstance(m, SparseMatrix):
             m = m._rows
+        self._choice.check_size(tuple(getattr(m, "shape", ())), 0)  # Compressing allocates for each row.
         rows = m.converted(dtype) if isinstance(m, Rows) else _sparse_sources.from_any(m, dtype)
-        self._choice.check_size(rows)
+        self._choice.check_size(rows.shape, rows.nnz)
         self._rows: Rows = rows.settled(
             rows.context if device is None else context, finds_structure=self._choice.specialize == "auto"
         )
@@ -69,7 +70,13 @@ class SparseMatrix:
         """From a Matrix Market file, which may be compressed, or one written by `scipy.sparse.save_npz`."""
         from pykernels._sparse_files import read_matrix
 
-        return cls(read_matrix(os.fspath(path)), **options)
+        matrix = read_matrix(os.fspath(path))
+        try:
+            return cls(matrix, **options)
+        except MemoryError:
+            raise MemoryError(
+                f"SparseMatrix.load: {path} is {matrix.shape}, which does not fit in memory"
+            ) from None
 
     @property
     def shape(self) -> tuple[int, int]:

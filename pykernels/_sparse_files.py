@@ -116,7 +116,11 @@ def _read_matrix_market(content: bytes) -> Any:
     def read_as(kind: str) -> Any:
         comments = "%\n" * (_line_number(text, size_line.start()) - 2)
         header = f"%%MatrixMarket matrix {layout} {field} {kind}\n{comments}{' '.join(map(str, sizes))}"
-        return scipy.io.mmread(io.BytesIO(header.encode() + body))
+        try:
+            return scipy.io.mmread(io.BytesIO(header.encode() + body))
+        except ValueError as error:
+            bounds = f"; indices start at 1, and the matrix is {sizes[0]} x {sizes[1]}"
+            raise ValueError(f"{error}{bounds * ('out of bounds' in str(error))}") from None
 
     matrix = read_as(symmetry)
     if layout == "coordinate" and symmetry != "general" and matrix.tocsr().nnz < matrix.nnz:

@@ -18,7 +18,8 @@ _TERM_CYCLES, _MOST_TERMS_IN_CACHE = 0.7, 4096
 _KERNEL_ENTRY_CYCLES = 20
 
 _GENERAL_SOURCE = """\
-# No code is generated. This general loop runs over {form}.
+# No code is generated. The matrix is kept as {form}.
+# A hand-written kernel for that form computes this:
 def spmv(x):
     y = [0] * {rows}
     for i in range({rows}):
@@ -34,8 +35,8 @@ class Choice(NamedTuple):
     specialize: bool | Literal["auto"]
     threshold: int | None
 
-    def check_size(self, rows: Rows) -> None:
-        if self.specialize is True and (size := rows.nnz + max(rows.shape)) > LARGEST:
+    def check_size(self, shape: tuple[int, ...], entries: int) -> None:
+        if self.specialize is True and (size := entries + max(shape, default=0)) > LARGEST:
             raise ValueError(
                 f"{OP}: specialize=True takes at most {LARGEST:,} entries plus rows (or columns, if more), "
                 f"but this matrix has {size:,}; use specialize='auto', which finds a large one's structure"

@@ -34,4 +34,6 @@ class Loop:
             raise ValueError(f"until: {view} is {view.shape}, but must have one element")
         if isinstance(limit, complex) or limit != limit:
             raise ValueError(f"until: below is {below}, but must be a real number")
-        self._watched, self._below = (view,), float(limit)
+        # The test comes after the count has moved on, and the index with it.
+        watched = self._program.copy(view) if view is self.index else view
+        self._watched, self._below = (watched,), float(limit)

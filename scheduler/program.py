@@ -19,7 +19,7 @@ from pykernels._arrays import Array
 from pykernels._dtypes import as_dtype
 from pykernels._native import MAX_ROUND_AXES
 from pykernels._transfer import host_copy
-from scheduler.autodiff.sweep import differentiate
+from scheduler.autodiff.by_round import gradients_by_round
 from scheduler.buffers import Buffer, Scope, encloses
 from scheduler.builder import Builder, Operand
 from scheduler.commands import Command, Listing, Phase
@@ -113,11 +113,7 @@ class Program(Builder):
         before, phase = list(self._commands), self._phase
         self._phase = "backward"
         try:
-            tables = [view.table if isinstance(view, RoundView) else view for view in wrt]
-            results = differentiate(self, self._fetched(y), tables, self._fetched(seed))
-            for place, view in enumerate(wrt):
-                if isinstance(view, RoundView):
-                    results[place] = self._fetched(RoundView(results[place], view.indices))
+            results = gradients_by_round(self, self._fetched(y), wrt, self._fetched(seed))
         except BaseException:
             self._commands, self._phase = before, phase
             raise

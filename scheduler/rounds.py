@@ -31,9 +31,17 @@ class LoopIndex(View):
             "make an array one with p.constant, and for an offset use view[1:][loop.index]"
         )
 
+    def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
+        self.__index__()
+
+    def __repr__(self) -> str:
+        return "loop.index"
+
     def _index_into(self, view: View, items: list[Any]) -> View:
         """`view[items]`, where this is one of the items."""
         wanted = [item for item in items if isinstance(item, LoopIndex)]
+        if sum(item is not None and item is not ... for item in items) > view.ndim:
+            raise IndexError(f"the view is {view.shape}, but the index {tuple(items)!r} is for more axes")
         view = view[tuple(slice(item.rounds) if isinstance(item, LoopIndex) else item for item in items)]
         table, indices = (view.table, view.indices) if isinstance(view, RoundView) else (view, ())
         axes = [*range(len(indices)), *(len(indices) + axis for axis in _axes_of_indices(items, view.ndim))]

@@ -108,7 +108,7 @@ class View:
 
     def _index_into(self, view: View, items: list[Any]) -> View:
         raise TypeError(
-            f"{self} cannot index a view, since only loop.index itself can; to gather, use take_rows, "
+            "of a program's values only loop.index itself can index a view; to gather, use take_rows, "
             "and for an offset, view[1:][loop.index]"
         )
 

@@ -76,6 +76,12 @@ def test_the_forward_algorithm_agrees_with_hmmlearn(device, states):
     np.testing.assert_allclose(results["belief"], posteriors[-1], atol=1e-12)
 
 
+def test_an_impossible_sequence_has_no_likelihood():
+    model = hmm_forward.Model(np.array([1.0, 0]), scipy.sparse.eye_array(2), np.eye(2))
+    plan = scheduler.compile(hmm_forward.forward_program(model, 3))
+    assert scheduler.run(plan, {"symbols": [0, 1, 0]})["log_likelihood"] == -np.inf
+
+
 def test_conjugate_gradients_agree_with_scipy(device):
     matrix, b = conjugate_gradients.laplacian(20), np.random.default_rng(0).standard_normal(400)
     plan, steps = device.compile(conjugate_gradients.solver_program(pk.SparseMatrix(matrix))), []

@@ -14,8 +14,6 @@ from scheduler.passes.written import Written, select
 from scheduler.regions import is_whole
 from scheduler.views import View
 
-_NEVER = np.iinfo(np.int64).max
-
 
 def check(listing: Listing) -> Listing:
     """If a loop's first round reads only what was written, so do the others, but for `loop.index`.
@@ -131,7 +129,7 @@ class _Checker:
             return np.arange(prod(lead)).reshape(lead + (1,) * (view.ndim - shared))
 
         written = write.table[(*[slice(None)] * shared, *write.certain[shared:])]
-        when = np.full(written.buffer.shape, _NEVER)
+        when = np.full(written.buffer.shape, prod(lead), np.min_scalar_type(prod(lead)))  # Never, at first.
         array, index = select(when, written)
         array[index] = round_numbers(written)
         array, index = select(when, read.table)
@@ -143,8 +141,9 @@ class _Checker:
         return supplied
 
     def _unwritten(self, command: Command, view: View) -> ValueError:
+        reader = f"the index at {command.source}" if command.counts else command.label
         return ValueError(
-            f"compile: {command.label} reads {view}, but part or all of it was never written"
+            f"compile: {reader} reads {view}, but part or all of it was never written"
             + (self.hint(view.buffer) or "; write it first with out= or fill")
         )
 

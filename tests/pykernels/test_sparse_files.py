@@ -92,7 +92,7 @@ def test_every_field_and_symmetry(tmp_path, rest, expected):
         (CLEAN.replace("2 3 3", "2 3 4000000000000"), "promises 4000000000000 entries, but there are 3"),
         (CLEAN.replace("2 3 3", "2 3 2"), "promises 2 entries"),
         (CLEAN.replace("2 1 3", "3 1 3"), "(?i)line 5.*out of bounds"),
-        (CLEAN.replace("2 1 3", "0 1 3"), "(?i)line 5.*out of bounds"),
+        (CLEAN.replace("2 1 3", "0 1 3"), "(?i)line 5.*out of bounds; indices start at 1.* 2 x 3"),
         (CLEAN.replace("general", "symmetric"), "must be square"),
         (CLEAN.replace("general", "symmetric").replace("2 3 3", "3 3 3"), "count twice"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "ended before"),

@@ -106,6 +106,8 @@ def test_the_choice_reaches_transposes_promotions_and_pickles():
 
 def test_a_large_matrix_is_refused_before_any_code_is_made(monkeypatch):
     monkeypatch.setattr("pykernels._specializing.describe", None)
+    with pytest.raises(ValueError, match="has 1,000,000,000,000;"):
+        pk.SparseMatrix(scipy.sparse.coo_array((10**12, 2)), specialize=True)
     for shape in ((LARGEST + 1, 1), (1, LARGEST + 1)):
         with pytest.raises(ValueError, match=r"at most 100,000 .* has 100,001; use specialize='auto'"):
             pk.SparseMatrix(scipy.sparse.csr_array(shape), specialize=True)
@@ -132,6 +134,21 @@ def test_threads_may_generate_code_at_once():
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(product, range(1, 33))) == [3 * factor for factor in range(1, 33)]
+
+
+def test_a_child_may_generate_code_while_its_parent_was():
+    script = (
+        "import os, signal, threading, numpy as np, pykernels as pk\n"
+        "make = lambda size: pk.SparseMatrix(np.full((size, size), 2), specialize=True)\n"
+        "make(1)\n"
+        "(thread := threading.Thread(target=lambda: [make(40) for _ in range(4)])).start()\n"
+        "while thread.is_alive():\n"
+        "    if not os.fork():\n"
+        "        signal.alarm(20)\n"
+        "        os._exit(int(make(1).matvec([3])[0]))\n"
+        "    assert os.waitstatus_to_exitcode(os.wait()[1]) == 6\n"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_eager_calls_load_no_compiler_and_code_needs_no_toolchain():

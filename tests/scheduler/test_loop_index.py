@@ -196,6 +196,28 @@ def test_a_training_step_takes_its_batch_by_the_index(device):
     np.testing.assert_allclose(np.array(plan.state["w"]), w - 0.2 * np.einsum("rnc,rn->rc", batches, y))
 
 
+@pytest.mark.parametrize("uses_a_part", [False, True])
+def test_a_gradient_in_one_round_of_a_table(uses_a_part):
+    p, start = scheduler.Program(), normal(300, 4)
+    table = p.state("table", start)
+    with p.loop(300) as loop:
+        row = table[loop.index]
+        (slope,) = p.gradients(p.sum(row * row) + (row[0] if uses_a_part else 0), [row])
+        row -= 0.25 * slope
+    plan = scheduler.compile(p)
+    scheduler.run(plan)
+    np.testing.assert_allclose(plan.state["table"], start / 2 - [0.25 * uses_a_part, 0, 0, 0])
+    assert uses_a_part or plan.memory.arena < start.nbytes / 4
+
+
+def test_until_sees_the_index_of_the_round_that_has_ended():
+    p = scheduler.Program()
+    with p.loop(4) as loop:
+        loop.until(loop.index, below=1)
+    p.output("rounds", loop.count)
+    assert scheduler.run(scheduler.compile(p))["rounds"] == 1
+
+
 def test_a_gradient_passes_through_a_write():
     p, x = program_with(x=normal(3))
     slopes = p.buffer((3, 3), "float64")
@@ -215,6 +237,8 @@ def test_a_gradient_passes_through_a_write():
         (lambda p, a, loop: a[loop.index, loop.index], ValueError, "each loop once"),
         (lambda p, a, loop: a[loop.index + 1], TypeError, r"view\[1:\]\[loop.index\]"),
         (lambda p, a, loop: a[: loop.index], TypeError, "whole index"),
+        (lambda p, a, loop: np.ones(3)[loop.index], TypeError, "p.constant"),
+        (lambda p, a, loop: a[0, 0, loop.index], IndexError, r"\(0, 0, loop.index\) is for more axes"),
         (lambda p, a, loop: [1, 2, 3][loop.index], TypeError, "p.constant"),
         (lambda p, a, loop: p.fill(a[loop.index], 0), ValueError, "never written"),
         (lambda p, a, loop: p.fill(loop.count, 9), ValueError, "only that loop may write"),
