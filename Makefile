@@ -13,7 +13,7 @@ PACKING ?=
 EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arch sm_90" * (pk.devices() == ["cpu"]))')
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test gpu-check bench bench-scheduler bench-check lint format build toolchain browser report-picture clean
+.PHONY: demo test gpu-check bench bench-loops chart bench-scheduler bench-check lint format build toolchain browser report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/examples.installed build
@@ -28,9 +28,21 @@ test: $(VENV)/test.installed $(VENV)/cute.installed toolchain
 gpu-check:
 	$(PYTHON) tests/gpu_check.py
 
-# The two variables would hold OpenBLAS to kernels other than its best.
+# Without the first two variables OpenBLAS uses its best kernels. With the third its threads go to sleep sooner.
+BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OPENBLAS_THREAD_TIMEOUT=24 PYTHONPATH=.
+BENCH_TESTS = $(BIN)/python -m pytest -q --benchmark-quiet $(MATRIX_OPTION)
+
 bench: $(VENV)/test.installed build
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) -m pytest -q benchmarks/cpu --benchmark-quiet $(MATRIX_OPTION)
+	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_gates.py --benchmark-json=build/speed.json
+	! grep -q avx512f /proc/cpuinfo || \
+	  $(BENCH) PYKERNELS_ISA=avx2 OPENBLAS_CORETYPE=Haswell $(BENCH_TESTS) benchmarks/cpu/test_gates.py::test_avx2
+
+bench-loops: $(VENV)/test.installed build
+	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_loop_gates.py
+
+# Redraws the README's chart from the last `make bench`.
+chart: $(VENV)/test.installed
+	$(RUN) benchmarks/chart.py build/speed.json docs/speed.svg
 
 bench-scheduler: $(VENV)/test.installed build
 	$(RUN) -m pytest -q benchmarks/scheduler --benchmark-quiet $(if $(KALDI),--kaldi=$(KALDI)) $(if $(PACKING),--packing=$(PACKING))

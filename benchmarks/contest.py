@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 ROUNDS = 10
-ROUND_SECONDS = 0.02
-LONG_CALL_SECONDS = 1  # Warming up would make no difference.
+ROUND_SECONDS = 0.01
+SECOND_LOOKS = 3
+HOPELESS = 1.6  # A peer that is this much slower than another after three rounds is timed no more.
 OURS = "pykernels"
 
 Call = Callable[[], object]
@@ -22,6 +23,7 @@ class Case:
     work: float  # Floating-point operations, or bytes.
     reset: Call = lambda: None  # Puts back an output that the calls add to.
     tolerance: float = 1e-3
+    kinds: tuple[str, ...] = ()  # For gates on only some cases.
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,15 @@ class Outcome:
     name: str
     seconds: dict[str, float]
     work: float
+    kinds: tuple[str, ...] = ()
 
     @property
     def fastest_peer(self) -> str:
         return min((name for name in self.seconds if name != OURS), key=self.seconds.__getitem__)
+
+    @property
+    def rate(self) -> float:
+        return self.work / self.seconds[OURS]
 
     @property
     def ratio(self) -> float:
@@ -68,22 +75,35 @@ def seconds_per_call(call: Call, repeats: int) -> float:
 
 
 def time_in_turn(calls: dict[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
-    """Each contender's best round."""
+    """Each contender's best round. A round is at least two calls, unless one takes several rounds' time."""
     best = dict.fromkeys(calls, float("inf"))
-    for _ in range(rounds):
+    for done in range(rounds):
         for name, call in calls.items():
+            if (
+                done >= 3
+                and name != OURS
+                and best[name] > HOPELESS * min(t for n, t in best.items() if n != OURS)
+            ):
+                continue
             wait_for_idle_threads()
-            warm_up = seconds_per_call(call, 1)
-            repeats = max(1, round(ROUND_SECONDS / min(warm_up, best[name])))
+            first = seconds_per_call(call, 1)
+            repeats = max(1, round(ROUND_SECONDS / min(first, best[name])))
             best[name] = min(
-                best[name], warm_up if warm_up > LONG_CALL_SECONDS else seconds_per_call(call, repeats)
+                best[name], first if first > 4 * ROUND_SECONDS else seconds_per_call(call, repeats)
             )
     return best
 
 
-def compete(case: Case, rounds: int = ROUNDS) -> Outcome:
+def compete(case: Case, rounds: int = ROUNDS, doubtful: float = 0) -> Outcome:
+    """A ratio under `doubtful` may be noise, so every contender then gets more rounds."""
     check(case)
-    return Outcome(case.name, time_in_turn({OURS: case.ours, **case.peers}, rounds), case.work)
+    calls = {OURS: case.ours, **case.peers}
+    outcome = Outcome(case.name, time_in_turn(calls, rounds), case.work, case.kinds)
+    for _ in range(SECOND_LOOKS):
+        if outcome.ratio < doubtful:
+            again = time_in_turn(calls, rounds)
+            outcome.seconds.update({name: min(again[name], outcome.seconds[name]) for name in calls})
+    return outcome
 
 
 def geometric_mean(outcomes: list[Outcome]) -> float:
@@ -97,6 +117,6 @@ def table(title: str, outcomes: list[Outcome], limit: float) -> list[str]:
         ours, peer = outcome.seconds[OURS], outcome.fastest_peer
         lines.append(
             f"  {outcome.name:<42}{ours * 1e6:>11.1f}{outcome.seconds[peer] * 1e6:>11.1f}  {peer:<22}"
-            f"{outcome.ratio:>6.2f}{outcome.work / ours / limit:>10.0%}"
+            f"{outcome.ratio:>6.2f}{outcome.rate / limit:>10.0%}"
         )
     return [*lines, f"  {'geometric mean':<88}{geometric_mean(outcomes):>6.2f}", ""]

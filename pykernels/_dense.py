@@ -9,6 +9,7 @@ waiting, and goes on `stream`, or else on the current stream of its arrays' libr
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
+from numpy import ndarray
 from numpy.typing import DTypeLike
 
 from pykernels import _native
@@ -20,6 +21,11 @@ from pykernels._dtypes import optional_dtype
 Activation: TypeAlias = Literal["relu", "gelu"] | None
 Engine: TypeAlias = Literal["auto", "native", "cudnn"]
 IntOrPair: TypeAlias = int | Sequence[int]
+
+# Most products are plain, and one kept operation remembers its launches. Small ints are one object each, and
+# `is` cannot be fooled by an array or a bool.
+_ZERO, _ONE = 0, 1
+_PLAIN_MATMUL = _native.matmul(1, 0, None, None, False)
 
 
 def matmul(
@@ -40,7 +46,13 @@ def matmul(
     `bias` has one value per column.
     """
     inputs = (a, b) if bias is None else (a, b, bias)
-    operation = _native.matmul(alpha, beta, activation, optional_dtype("matmul", out_dtype), tf32)
+    if alpha is _ONE and beta is _ZERO and activation is None and out_dtype is None and tf32 is False:
+        operation = _PLAIN_MATMUL
+        # `call` would do the same, but one more frame is a tenth of a tiny product's time.
+        if type(a) is type(b) is ndarray and bias is stream is None and (out is None or type(out) is ndarray):
+            return _native.call(operation, inputs, out)
+    else:
+        operation = _native.matmul(alpha, beta, activation, optional_dtype("matmul", out_dtype), tf32)
     return call("matmul", operation, ("a", "b", "bias"), inputs, out, stream)
 
 

@@ -1,4 +1,6 @@
 import platform
+import re
+from pathlib import Path
 
 import numpy
 import pytest
@@ -14,6 +16,11 @@ from pykernels import _native
 THREADS = 2
 
 
+def machine():
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{named[1] if named else platform.machine()}, {_native.current_isa()}, {THREADS} threads"
+
+
 @pytest.fixture(scope="session")
 def machine_limits(report, small):
     pk.set_num_threads(THREADS)
@@ -21,33 +28,42 @@ def machine_limits(report, small):
     threadpoolctl.threadpool_limits(THREADS)
     rounds = 1 if small else contest.ROUNDS
     found = {"fma": limits.fma_peak(THREADS, rounds), "copy": limits.copy_bandwidth(THREADS, rounds)}
-    blas = {f"{pool['internal_api']} {pool['version']} {pool.get('architecture')}" for pool in blas_pools()}
     if not small:
         report += [
-            f"{platform.machine()}, {_native.current_isa()}, {THREADS} threads",
+            machine(),
             f"NumPy {numpy.__version__}, SciPy {scipy.__version__}, "
-            f"PyTorch {torch.__version__}, {sorted(blas)}",
+            f"PyTorch {torch.__version__}, {limits.blas_kernels()}",
             f"limits: {found['fma'] / 1e9:.0f} GFLOP/s in float32, {found['copy'] / 1e9:.0f} GB/s copying",
             "",
         ]
     return found
 
 
-def blas_pools():
-    return [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+@pytest.fixture(scope="session")
+def measure(report, small, machine_limits):
+    """Times the cases, with more rounds for any under `doubtful`. Small ones are only checked."""
+
+    def outcomes_of(title, cases, doubtful, limit):
+        if small:
+            assert [contest.check(case) for case in cases]
+            return []
+        outcomes = [contest.compete(case, doubtful=doubtful) for case in cases]
+        report.extend(contest.table(title, outcomes, machine_limits[limit]))
+        return outcomes
+
+    return outcomes_of
 
 
 @pytest.fixture
-def gate(benchmark, report, request, small, machine_limits):
-    """Fails if the geometric mean of the cases' ratios is under the floor."""
+def hold(benchmark, report, small, machine_limits):
+    """Fails if the ratios that `find_ratios` gives are under the gate's floors."""
 
-    def hold(cases, *, floor, limit):
+    def check(gate, find_ratios, is_charted=False):
+        ratios = benchmark.pedantic(find_ratios, rounds=1)
         if small:
-            assert benchmark(lambda: [contest.check(case) for case in cases])
             return
-        outcomes = benchmark.pedantic(lambda: [contest.compete(case) for case in cases], rounds=1)
-        benchmark.extra_info["seconds"] = {outcome.name: outcome.seconds for outcome in outcomes}
-        report.extend(contest.table(request.node.name, outcomes, machine_limits[limit]))
-        assert contest.geometric_mean(outcomes) >= floor
+        benchmark.extra_info.update(title=gate.title, ratios=ratios, is_charted=is_charted, machine=machine())
+        report.extend([gate.summary(ratios), ""])
+        assert not gate.faults(ratios)
 
-    return hold
+    return check

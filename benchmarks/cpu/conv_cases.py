@@ -35,7 +35,7 @@ def case(op: str, layer: Layer, batch: int, beta: int) -> Case:
     kernel = getattr(pk, op)
     return Case(
         f"{layer}, beta {beta}",
-        lambda: kernel(*arrays, **geometry, beta=beta),
+        partial(kernel, *arrays, **geometry, beta=beta),
         {name: peer(layout) for name, layout in LAYOUTS.items()},
         work=2 * dy.numel() * w[0].numel(),
         reset=lambda: [total.copy_(like_result) for total in totals],
@@ -45,3 +45,13 @@ def case(op: str, layer: Layer, batch: int, beta: int) -> Case:
 def cases(op: str, beta: int, small: bool) -> Iterator[Case]:
     for layer in layers():
         yield case(op, layer._replace(side=4) if small else layer, 1 if small else 8, beta)
+
+
+def beta_cases(small: bool) -> Iterator[Case]:
+    """The data gradient with beta 1, against our own with beta 0."""
+    for layer in (each for each in layers() if each.taps == 3 and each.groups == 1):
+        adding = case(
+            "conv2d_backward_data", layer._replace(side=4) if small else layer, 1 if small else 8, 1
+        )
+        zero_out = partial(adding.ours.args[2].fill, 0)
+        yield Case(str(layer), adding.ours, {"beta 0": partial(adding.ours, beta=0)}, adding.work, zero_out)

@@ -8,8 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import threadpoolctl
 
 from benchmarks.contest import time_in_turn
+
+
+def blas_kernels() -> list[str]:
+    pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+    return sorted({f"{pool['internal_api']} {pool['version']} {pool.get('architecture')}" for pool in pools})
 
 
 def _best_seconds(work: Callable[[int], object], threads: int, rounds: int) -> float:

@@ -26,16 +26,17 @@ def case(shape: tuple[int, ...], transposes: tuple[str, str], dtype: str) -> Cas
     out = np.zeros((*batch, m, n), dtype)
     a_tensor, b_tensor, out_tensor = map(torch.from_numpy, (a, b, out))
     return Case(
-        f"{'x'.join(map(str, shape))} {''.join(transposes)}",
+        f"{'x'.join(map(str, shape))} {''.join(transposes)} {dtype}",
         lambda: pk.matmul(a, b, out),
         {
             "NumPy": lambda: np.matmul(a, b, out),
             "PyTorch": lambda: torch.matmul(a_tensor, b_tensor, out=out_tensor),
         },
         work=2 * out.size * k * out.itemsize / 4,  # A float64 operation takes the room of two float32 ones.
+        kinds=(*["thin"] * (m <= 32 or k <= 64), *["large"] * (min(m, k, n) >= 1000)),
     )
 
 
-def cases(small: bool, dtype: str = "float32") -> Iterator[Case]:
-    for shape, first, second in itertools.product(SHAPES, "NT", "NT"):
+def cases(small: bool) -> Iterator[Case]:
+    for dtype, shape, first, second in itertools.product(("float32", "float64"), SHAPES, "NT", "NT"):
         yield case(tuple(min(size, 40) for size in shape) if small else shape, (first, second), dtype)

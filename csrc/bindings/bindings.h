@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/intake.h"
+#include "bindings/recent_launches.h"
 #include "core/operation.h"
 #include "core/overlap.h"
 #include "core/script.h"
@@ -11,6 +12,7 @@ namespace pk::bindings {
 // pybind11 would convert a bare std::variant, where it should be held.
 struct BoundOperation {
   Operation operation;
+  mutable RecentLaunches recent{};
 };
 
 // A tensor at a byte offset in one of a plan's buffers.

@@ -26,7 +26,7 @@ Span span_of(const py::array& array) {
 struct Port {
   py::str name;
   py::dtype dtype;
-  std::vector<Py_intptr_t> shape;
+  Dims shape;
   int block;
   bool is_written;
 
@@ -55,21 +55,15 @@ struct Port {
     return std::move(array);
   }
 
-  py::array new_array() const {
-    const NumPy& numpy = NumPy::get();
-    PyObject* array = numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, dtype.inc_ref().ptr(), shape.size(),
-                                                  shape.data(), nullptr, nullptr, 0, nullptr);
-    if (!array) throw py::error_already_set();
-    return py::reinterpret_steal<py::array>(array);
-  }
+  py::array new_array() const { return bindings::new_array(dtype, shape); }
 };
 
-using PortList = std::vector<std::tuple<py::str, py::dtype, std::vector<Py_intptr_t>, int, bool>>;
+using PortList = std::vector<std::tuple<py::str, py::dtype, py::object, int, bool>>;
 
 std::vector<Port> take_ports(const PortList& list) {
   std::vector<Port> ports;
   for (const auto& [name, dtype, shape, block, is_written] : list)
-    ports.push_back({name, dtype, shape, block, is_written});
+    ports.push_back({name, dtype, take_dims(shape, "run", "a shape"), block, is_written});
   return ports;
 }
 

@@ -1,4 +1,4 @@
-// An eager call: describe the arrays, prepare, and launch at once.
+// An eager call: describe the arrays, prepare unless that was done lately, and launch at once.
 #include <cstdlib>
 
 #include "bindings/bindings.h"
@@ -7,6 +7,7 @@
 #include "core/launch.h"
 #include "core/overlap.h"
 #include "cpu/machine.h"
+#include "cpu/thread_pool.h"
 
 namespace pk::bindings {
 namespace {
@@ -27,49 +28,64 @@ bool is_channels_last(const Tensor& image) {
   return image.shape[1] > 1 && (outside_channels(2) || outside_channels(3));
 }
 
+Tensors copies_of(const Tensor* const* tensors, int count) {
+  Tensors copies;
+  copies.reserve(count);
+  for (int i = 0; i < count; ++i) copies.push_back(*tensors[i]);
+  return copies;
+}
+
 py::array new_result(const Operation& operation, const Tensors& inputs) {
   const Result result = check_call(operation, inputs, nullptr);
-  const py::dtype dtype = numpy_dtype(result.dtype);
   const Dims& size = result.shape;
-  if (!gives_channels_last(operation, inputs))
-    return py::array(dtype, std::vector<py::ssize_t>(size.begin(), size.end()));
-  return py::array(dtype, std::vector<py::ssize_t>{size[0], size[2], size[3], size[1]})
+  if (!gives_channels_last(operation, inputs)) return new_array(numpy_dtype(result.dtype), size);
+  return new_array(numpy_dtype(result.dtype), {size[0], size[2], size[3], size[1]})
       .attr("transpose")(0, 3, 1, 2);
 }
 
-py::array call(const BoundOperation& bound, const py::tuple& arrays,
-               const std::optional<py::array>& given_out) {
+py::array as_array(py::handle object, const char* op, const char* argument) {
+  if (!py::isinstance<py::array>(object)) throw TypeError(op, ": ", argument, " is no array");
+  return py::reinterpret_borrow<py::array>(object);
+}
+
+void run_without_gil(const char* op, const Launch& launch, char* const* pointers) {
+  const py::gil_scoped_release release;
+  const int64_t bytes = round_up(launch.workspace_bytes(), kWorkspaceAlignment);
+  const std::unique_ptr<void, void (*)(void*)> workspace(
+      bytes ? std::aligned_alloc(kWorkspaceAlignment, bytes) : nullptr, std::free);
+  if (bytes && !workspace) throw MemoryError(op, ": could not allocate ", bytes, " bytes of workspace");
+  launch.run(pointers, static_cast<char*>(workspace.get()), {});
+}
+
+py::array call(const BoundOperation& bound, const py::tuple& arrays, py::handle given_out) {
   const Operation& operation = bound.operation;
   const char* op = name_of(operation);
-  if (!epilogue_of(operation) || arrays.size() > kMaxInputs) throw ValueError(op, ": not an eager call");
-  Tensors inputs;
-  inputs.reserve(arrays.size());
+  const int count = static_cast<int>(arrays.size());
+  if (!epilogue_of(operation) || count > kMaxInputs) throw ValueError(op, ": not an eager call");
+  Array operands[kMaxInputs + 1];
+  const Tensor* tensors[kMaxInputs + 1];
   char* pointers[kMaxInputs + 1];
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    if (!py::isinstance<py::array>(arrays[i]))
-      throw TypeError(op, ": ", input_name(operation, i), " is no array");
-    const Array input =
-        take_array(py::reinterpret_borrow<py::array>(arrays[i]), op, input_name(operation, i));
-    inputs.push_back(input.tensor);
-    pointers[i] = input.data;
-  }
-  const py::array result = given_out ? *given_out : new_result(operation, inputs);
+  const auto take = [&](int i, const py::array& array, const char* argument) {
+    operands[i] = take_array(array, op, argument);
+    tensors[i] = &operands[i].tensor, pointers[i] = operands[i].data;
+  };
+  for (int i = 0; i < count; ++i)
+    take(i, as_array(PyTuple_GET_ITEM(arrays.ptr(), i), op, input_name(operation, i)),
+         input_name(operation, i));
+  const py::array result =
+      given_out.is_none() ? new_result(operation, copies_of(tensors, count)) : as_array(given_out, op, "out");
   if (!result.writeable()) throw ValueError(op, ": out is read-only");
-  const Array out = take_array(result, op, "out");
-  pointers[inputs.size()] = out.data;
+  take(count, result, "out");
+  const Array& out = operands[count];
+  for (int i = 0; i < count && !given_out.is_none(); ++i)
+    operands[i].tensor.overlap = overlap_of(*tensors[i], operands[i].address(), out.tensor, out.address());
 
-  {
-    const py::gil_scoped_release release;
-    for (size_t i = 0; i < inputs.size(); ++i)
-      inputs[i].overlap =
-          overlap_of(inputs[i], reinterpret_cast<int64_t>(pointers[i]), out.tensor, out.address());
-    const LaunchPtr launch = prepare(cpu::backend(), operation, inputs, out.tensor);
-    const int64_t bytes = round_up(launch->workspace_bytes(), kWorkspaceAlignment);
-    const std::unique_ptr<void, void (*)(void*)> workspace(
-        bytes ? std::aligned_alloc(kWorkspaceAlignment, bytes) : nullptr, std::free);
-    if (bytes && !workspace) throw MemoryError(op, ": could not allocate ", bytes, " bytes of workspace");
-    launch->run(pointers, static_cast<char*>(workspace.get()), {});
-  }
+  const RecentLaunches::Key key{&cpu::backend(), cpu::thread_count(), count + 1, tensors};
+  std::shared_ptr<const Launch> launch = bound.recent.find(key);
+  if (!launch)
+    bound.recent.add(key, launch = prepare(*key.backend, operation, copies_of(tensors, count), out.tensor));
+
+  run_without_gil(op, *launch, pointers);
   return result;
 }
 

@@ -33,8 +33,9 @@ DType take_dtype(const py::dtype& dtype, const char* op, const char* argument) {
 }
 
 Array take_array(const py::array& array, const char* op, const char* argument) {
-  Array result{{take_dtype(array.dtype(), op, argument), {}, {}},
-               static_cast<char*>(const_cast<void*>(array.data()))};
+  Array result;  // Braces would clear all of its shape and strides.
+  result.tensor.dtype = take_dtype(array.dtype(), op, argument);
+  result.data = static_cast<char*>(const_cast<void*>(array.data()));
   check_rank(array.ndim(), op, argument);
   for (int axis = 0; axis < array.ndim(); ++axis) {
     result.tensor.shape.push_back(array.shape()[axis]);
@@ -42,6 +43,15 @@ Array take_array(const py::array& array, const char* op, const char* argument) {
   }
   result.tensor.note_address(result.address());
   return result;
+}
+
+py::array new_array(const py::dtype& dtype, const Dims& shape) {
+  static_assert(std::is_same_v<Py_intptr_t, int64_t>);
+  const auto& numpy = py::detail::npy_api::get();
+  PyObject* array = numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, dtype.inc_ref().ptr(), shape.size(),
+                                                shape.begin(), nullptr, nullptr, 0, nullptr);
+  if (!array) throw py::error_already_set();
+  return py::reinterpret_steal<py::array>(array);
 }
 
 Scalar take_scalar(py::handle number, const char* op, const char* argument) {

@@ -26,6 +26,8 @@ int64_t take_integer(py::handle number, const char* op, const char* argument);
 Dims take_dims(py::handle sizes, const char* op, const char* argument);
 
 py::dtype numpy_dtype(DType dtype);
+// In C order, and not filled.
+py::array new_array(const py::dtype& dtype, const Dims& shape);
 py::tuple to_tuple(const Dims& dims);
 std::string shown(py::handle object);
 

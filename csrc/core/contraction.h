@@ -39,6 +39,7 @@ int64_t size_of(const Axis& axis);
 void tabulate(const Axis& axis, Role role, Place origin, int64_t first, int64_t count, Place* places);
 
 inline Place place_at(const Axis& axis, Role role, Place origin, int64_t index) {
+  if (axis.size() == 1) return origin + axis[0].step[role] * index;
   if (!axis.empty()) tabulate(axis, role, origin, index, 1, &origin);
   return origin;
 }

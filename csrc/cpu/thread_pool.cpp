@@ -20,6 +20,8 @@ namespace {
 
 // Longer than the gap between two calls from Python, and too short to show in a process that is idle.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
+// A yield is a system call, which would add to the time of the shortest tasks.
+constexpr auto kEagerTime = std::chrono::microseconds(20);
 // Handing work to a spinning thread and collecting it costs a few thousand cycles.
 constexpr double kCyclesWorthAThread = 12'000;
 
@@ -54,14 +56,17 @@ class WaitingRoom {
   template <class Condition>
   static bool spin_until(const Condition& ready) {
     if (ready()) return true;
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    const auto start = std::chrono::steady_clock::now();
+    auto now = start;
     do {
       for (int i = 0; i < 128; ++i) {
         if (ready()) return true;
         relax();
       }
-      std::this_thread::yield();  // The thread that we wait for may need this core.
-    } while (std::chrono::steady_clock::now() < deadline);
+      now = std::chrono::steady_clock::now();
+      if (now > start + kEagerTime)
+        std::this_thread::yield();  // The thread that we wait for may need this core.
+    } while (now < start + kSpinTime);
     return false;
   }
 

@@ -14,17 +14,22 @@ namespace {
 constexpr double kCopyVector = 4;       // Load a vector from beyond the first-level cache and store it.
 constexpr double kTransposeVector = 8;  // The same, with its share of a transpose.
 constexpr double kMoveElement = 1.5;    // Gather or scatter one element.
+constexpr double kScatterElement = 6;   // Write one element of out on its own.
 constexpr double kStartRun = 10;        // Load a tile's row pointers and enter the inner loop.
+constexpr double kStartStream = 200;    // Wait for memory until the processor's prefetcher has caught on.
 constexpr double kStreamVector = 0.5;   // Read a vector of `a` in place, mostly hidden by the arithmetic.
 constexpr double kSumLanes = 10;        // Add up a vector's lanes and deliver the sum.
 constexpr int64_t kInPlaceBytes = 16 << 10;  // An operand this small is in the first-level cache anyway.
 
 // When b is read in place from memory, each of these rows is a stream for the hardware prefetcher.
-constexpr int64_t kStreamedDepth = 16;
+constexpr int64_t kStreamedDepth = 8;
+// With few rows, packing b is much of the work, and memory gives long rows of it fastest.
+constexpr int64_t kFewRows = 128, kShallowDepth = 64;
 constexpr int64_t kMaxDepth = 1024;  // Also bounds the rounding error of a long sum.
 constexpr int64_t kMaxColumns = 4096;
-// Tasks this long hide their start-up, and having more of them than threads evens out a slow core.
-constexpr double kCyclesPerTask = 4e6;
+constexpr double kStartTask = 8000;  // Claim a task and fill its tables.
+constexpr double kUnevenness = 0.1;  // The share of its last task for which a thread waits on a slower one.
+constexpr double kMostTasksAThread = 16;
 
 // How many elements in a row are neighbours in memory, at the inner end of an axis.
 int64_t contiguous_run(const Axis& axis, Role role) {
@@ -71,11 +76,19 @@ class Candidate {
     tiling_.tile_rows = tile_rows_for(vectors, registers.vectors);
     tiling_.tile_columns = vectors * lanes;
     const int64_t out_run = n_ == 1 ? 1 : contiguous_run(problem.n, kOut);
-    out_cost_ = move_cost(out_run, kCopyVector, lanes);
+    const double as_it_lies =
+        out_run == 1 && n_ > 1 ? kScatterElement : move_cost(out_run, kCopyVector, lanes);
+    const int64_t turned_run = contiguous_run(problem.m, kOut);
+    const double turned = 1.5 * move_cost(turned_run, kTransposeVector, lanes) * round_up(n_, lanes) / n_;
+    tiling_.turns_out = turned_run > 1 && turned < as_it_lies;
+    out_cost_ = tiling_.turns_out ? turned : as_it_lies;
+    tiling_.prefetches =
+        1.0 * batch_ * (1.0 * k_ * (m_ + n_) + 1.0 * m_ * n_) * registers.element_bytes > l2_cache_bytes();
     // One vector across needs a load for every multiply.
     multiply_cost_ = vectors == 1 || problem.lanewise ? 1.3 : 1;
     choose_a_fetch(problem);
     choose_b_fetch(problem);
+    consider_narrow(problem);
     consider_dot(problem);
   }
 
@@ -85,6 +98,7 @@ class Candidate {
     tiling_.batch_parts = tiling_.m_parts = tiling_.n_parts = tiling_.k_parts = 1;
     tiling_.threads = threads_worth(cost());
     if (tiling_.threads > 1) choose_tasks();
+    tiling_.turns_out &= tiling_.k_parts == 1 && tiling_.method != Method::Dot;
     choose_blocks();
     return tiling_;
   }
@@ -112,10 +126,28 @@ class Candidate {
     const FetchChoice packed = choose_packing(problem.n, problem.k, kB, registers_.lanes);
     const bool plain =
         !problem.b.window.clips && problem.k.size() == 1 && contiguous_run(problem.n, kB) == n_;
-    // Packing pays only if a second tile of rows reads the block again.
-    const bool keep = plain && m_ <= tiling_.tile_rows;
+    // Packing pays only if a second tile of rows reads the block again, and from further than the first
+    // cache.
+    const bool keep = plain && (m_ <= tiling_.tile_rows ||
+                                (span_of(problem.n, kB) + span_of(problem.k, kB)) * registers_.element_bytes <
+                                    kInPlaceBytes);
     tiling_.b = keep ? Fetch::InPlace : packed.fetch;
     b_cost_ = keep ? packed.cost / 2 : packed.cost;
+  }
+
+  void consider_narrow(const Contraction& problem) {
+    const Level& inner = problem.k.back();
+    if (problem.lanewise || k_ == 0 || n_ >= registers_.lanes || tiling_.a != Fetch::InPlace ||
+        inner.step[kA].offset != 1)
+      return;
+    Candidate narrow = *this;
+    const FetchChoice packed = choose_packing(problem.k, problem.n, kB, registers_.lanes);
+    narrow.tiling_.method = Method::Narrow;
+    narrow.tiling_.tile_rows = narrow_tile_rows(registers_.vectors);
+    narrow.tiling_.b = packed.fetch, narrow.b_cost_ = packed.cost;
+    // Each run ends with a whole vector's work.
+    narrow.multiply_cost_ = (n_ > 1 ? 1.2 : 2) * round_up(inner.size, registers_.lanes) / inner.size;
+    if (narrow.cost() < cost()) *this = narrow;
   }
 
   void consider_dot(const Contraction& problem) {
@@ -131,7 +163,11 @@ class Candidate {
     const double m = rows, n = columns, k = depth, lanes = registers_.lanes;
     if (tiling_.method == Method::Dot)
       return m * n * (1.25 * std::ceil(k / lanes) + kSumLanes + out_cost_) + n * k * kStreamVector / lanes;
-    return m * std::ceil(n / lanes) * k * multiply_cost_ + n * k * b_cost_ + m * n * out_cost_ +
+    const double multiplies = tiling_.method == Method::Narrow
+                                  ? m * n * (k / lanes * multiply_cost_ + kSumLanes)
+                                  : m * std::ceil(n / lanes) * k * multiply_cost_;
+    const bool cuts_streams = tiling_.b == Fetch::InPlace && tiling_.prefetches && columns < n_;
+    return multiplies + (cuts_streams ? k * kStartStream : 0) + n * k * b_cost_ + m * n * out_cost_ +
            m * k * a_cost_ * std::ceil(n / static_cast<double>(wide_block()));
   }
 
@@ -166,18 +202,33 @@ class Candidate {
           if (const int64_t k = std::min(threads / (b * m * n), k_ / 64); k > 1) consider(b, m, n, k);
         }
 
-    // Finer tasks, where they repeat no packing worth the name.
-    const int64_t finer = std::min<int64_t>(4, static_cast<int64_t>(best / kCyclesPerTask));
-    if (finer < 2) return;
-    if (batch_ >= tiling_.batch_parts * finer) {
-      tiling_.batch_parts *= finer;
-    } else {
-      const int64_t across = std::clamp<int64_t>(n_ / tiling_.n_parts / wide_block(), 1, finer);
-      const int64_t down = std::clamp<int64_t>(m_ / tiling_.m_parts / 1024, 1, finer / across);
-      tiling_.n_parts *= across;
-      tiling_.m_parts *= down;
-    }
+    refine_tasks(best);
   }
+
+  // More tasks than threads even out a core that is slow or shared, but each may pack an operand again.
+  void refine_tasks(double time) {
+    const double rows = 1.0 * m_ / tiling_.m_parts, columns = 1.0 * n_ / tiling_.n_parts;
+    const double batches = 1.0 * batch_ / tiling_.batch_parts, depth = 1.0 * k_ / tiling_.k_parts;
+    int64_t *best_parts = &tiling_.batch_parts, best_factor = 1;
+    double least_loss = INFINITY;
+    const auto consider = [&](int64_t& parts, double most, double repeated_cost) {
+      const double idle = kUnevenness * time, each = kStartTask + repeated_cost;
+      const double factor =
+          std::floor(std::max(1.0, std::min({std::sqrt(idle / each), most, kMostTasksAThread})));
+      const double loss = idle / factor + (factor - 1) * each;
+      if (loss < least_loss)
+        least_loss = loss, best_parts = &parts, best_factor = static_cast<int64_t>(factor);
+    };
+    consider(tiling_.batch_parts, batches, 0);
+    consider(tiling_.m_parts, rows / kStripRows, 2 * batches * columns * depth * b_cost_);
+    // Each block of columns reads all of `a` in any case.
+    if (tiling_.b != Fetch::InPlace)
+      consider(tiling_.n_parts, columns / (rows <= kFewRows ? kMaxColumns / 4 : wanted_columns()), 0);
+    *best_parts *= best_factor;
+  }
+
+  // A packed `a` is packed again for each block of columns, so it wants wide blocks.
+  int64_t wanted_columns() const { return tiling_.a != Fetch::InPlace ? wide_block() : wide_block() / 2; }
 
   // The largest block up to `most` that cuts `total` evenly, as a multiple of `unit`.
   static int64_t even_block(int64_t total, int64_t most, int64_t unit) {
@@ -191,14 +242,16 @@ class Candidate {
     const int64_t columns = ceil_div(ceil_div(n_, unit), tiling_.n_parts) * unit;
     const int64_t depth = ceil_div(k_, tiling_.k_parts);
     const bool packs_a = tiling_.a != Fetch::InPlace;
-    // A packed `a` is packed again for each block of columns, so it wants wide blocks.
-    const int64_t wanted_columns = even_block(columns, packs_a ? wide_block() : wide_block() / 2, unit);
-    int64_t most_depth = std::min(block_elements() / wanted_columns, packs_a ? kMaxDepth / 4 : kMaxDepth);
+    int64_t most_depth = std::min(block_elements() / even_block(columns, wanted_columns(), unit),
+                                  packs_a ? kMaxDepth / 4 : kMaxDepth);
+    if (tiling_.b == Fetch::Copied && rows <= kFewRows)
+      most_depth = std::min(most_depth, std::max<int64_t>(kShallowDepth, block_elements() / columns));
     if (tiling_.method == Method::Lanewise) most_depth = std::min<int64_t>(most_depth, 128);
     if (tiling_.b == Fetch::InPlace && columns * depth * registers_.element_bytes > kInPlaceBytes &&
         columns > unit)
       most_depth = kStreamedDepth;
-    tiling_.block_depth = even_block(depth, most_depth, depth > most_depth ? 16 : 1);
+    tiling_.block_depth =
+        even_block(depth, most_depth, depth > most_depth ? std::min<int64_t>(16, most_depth) : 1);
     tiling_.block_columns =
         even_block(columns, std::min(kMaxColumns, block_elements() / tiling_.block_depth), unit);
     // Sums wait in scratch between blocks of depth, which bounds the rows.
@@ -226,8 +279,10 @@ Tiling choose_tiling(Contraction& problem, const Registers& registers) {
 
 std::string Tiling::describe() const {
   std::string name = method == Method::Dot ? "dot"
-                                           : text(method == Method::Outer ? "gemm " : "depthwise ", tile_rows,
-                                                  "x", tile_columns);
+                                           : text(method == Method::Outer    ? "gemm "
+                                                  : method == Method::Narrow ? "narrow gemm "
+                                                                             : "depthwise ",
+                                                  tile_rows, "x", tile_columns);
   return k_parts > 1 ? text(name, " split-k ", k_parts) : name;
 }
 

@@ -23,13 +23,16 @@ constexpr int tile_rows_for(int vectors, int most_vectors) {
   return vectors == most_vectors ? 6 : kMaxTileRows;
 }
 
+constexpr int narrow_tile_rows(int most_vectors) { return most_vectors == 2 ? 4 : 6; }
+
 // Rows of `a` are tabulated, and packed if need be, this many at a time: whole tiles and whole vectors.
 constexpr int kStripRows = 48;
 
 enum class Method : uint8_t {
   Outer,     // Broadcast from a, times vectors of b.
   Lanewise,  // Vectors of a, times vectors of b.
-  Dot        // Vectors along k, for a few rows.
+  Dot,       // Vectors along k, for a few rows.
+  Narrow     // Vectors along k, for columns that do not fill one vector.
 };
 
 enum class Fetch : uint8_t {
@@ -41,6 +44,8 @@ enum class Fetch : uint8_t {
 struct Tiling {
   Method method;
   Fetch a, b;
+  bool turns_out;   // Out is contiguous along m, and is written through transposes.
+  bool prefetches;  // The operands are too large to be in the cache already.
   int tile_rows, tile_columns;
   // A block of b, depth by columns, stays in the second-level cache while `block_rows` of a pass over it.
   int64_t block_rows, block_columns, block_depth;

@@ -40,6 +40,8 @@ def test_random_products_of_many_blocks(backend, dtype):
         (5, 2100, 600),
         (20, 9000, 24),
         (900, 40, 2300),
+        (2, 300, 1300),
+        (700, 2300, 3),
     ]
     for rng in backend.generators(36 if np.dtype(dtype).itemsize > 2 else 9):
         m, k, n = (size if size < 6 else size + rng.integers(20) for size in pick(rng, *shapes))
@@ -57,6 +59,31 @@ def test_out_may_overlap_any_input(backend, dtype):
         expected = by_contract(wide(a) @ wide(b), out, bias=wide(memory[1, :size]), **options)
         backend.matmul(a, b, out, bias=memory[1, :size], **options)
         assert_close(out, expected, size)
+
+
+@pytest.mark.parametrize("threads", [3, 64, 300])
+def test_many_more_threads_than_cores(threads):
+    rng = np.random.default_rng(0)
+    pk.set_num_threads(threads)
+    for m, k, n in ((700, 300, 900), (1, 3000, 2000), (40, 30000, 40), (9000, 200, 3)):
+        a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in ((m, k), (k, n)))
+        np.testing.assert_array_equal(pk.matmul(a, b), a @ b)
+
+
+def test_a_repeated_call_sees_every_change_in_its_arrays():
+    memory = np.random.default_rng(0).integers(-3, 4, (2, 12, 12)).astype(np.float64)
+    for _ in range(2):
+        for dtype in ("float32", "float64"):
+            for choose_out in (
+                lambda x: np.empty_like(x[0]),
+                lambda x: x[0],
+                lambda x: x[1].T,
+                lambda x: x[1],
+            ):
+                x = memory.astype(dtype)
+                np.testing.assert_array_equal(pk.matmul(x[0], x[1], choose_out(x)), memory[0] @ memory[1])
+    with pytest.raises(ValueError, match="read-only"):
+        pk.matmul(x[0], x[1], np.broadcast_to(x[1], (12, 12)))
 
 
 def test_product_written_over_its_operand(backend):

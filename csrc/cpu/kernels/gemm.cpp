@@ -84,7 +84,7 @@ class GemmLaunch final : public Launch {
       const Range k = share(size_of(problem.k), 1, tiling.k_parts, k_part);
       const Range batches = share(size_of(problem.batch), 1, tiling.batch_parts, task);
       GemmTask<T> worker(problem, tiling, inputs, out + k_part * part_step(problem), residual_shift);
-      for (int64_t batch = batches.first; batch < batches.end; ++batch) worker.multiply(batch, m, n, k);
+      worker.multiply(batches, m, n, k);
     });
   }
 

@@ -12,7 +12,8 @@ struct Destination {
   T* out;
   const Place* rows;
   const LaneGroup<T>* columns;  // One for each vector across the tile.
-  bool is_plain;                // Those are whole vectors, one after another.
+  bool is_plain;                // Those are whole vectors, one after another, and there is no gelu.
+  bool is_bare;                 // The sums are stored as they are.
   const T* column_bias;         // Null, or a value for each column.
   const T* row_bias;            // Null, or a value for each row.
   T alpha, beta;
@@ -20,39 +21,43 @@ struct Destination {
   int64_t residual_shift;  // Elements from out to the array that beta scales.
 };
 
-// `read_out(row, vector)` is called only if beta is not 0. Each choice is made once for the whole tile.
-template <class T, int Rows, int Vectors, class ReadOut>
-PK_INLINE void apply_epilogue(const Destination<T>& to, Vec<T> (&sums)[Rows][Vectors],
-                              const ReadOut& read_out) {
-  const auto update = [&](const auto& function) __attribute__((always_inline)) {
+template <class V, int Rows, int Vectors, class Visit>
+PK_INLINE void for_each_sum(V (&sums)[Rows][Vectors], const Visit& visit) {
+  PK_UNROLL
+  for (int i = 0; i < Rows; ++i) {
     PK_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      PK_UNROLL
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = function(sums[i][j], i, j);
-    }
-  };
-  if (to.alpha != 1) update([&](Vec<T> sum, int, int) { return sum * to.alpha; });
+    for (int j = 0; j < Vectors; ++j) visit(sums[i][j], i, j);
+  }
+}
+
+// For the sums from `row` and `vector` on. `read_out(i, j)` is called only if beta is not 0. Each choice is
+// made once for all of them.
+template <class T, int Rows, int Vectors, class ReadOut>
+PK_INLINE void apply_epilogue(const Destination<T>& to, int row, int64_t vector,
+                              Vec<T> (&sums)[Rows][Vectors], const ReadOut& read_out) {
+  if (to.is_bare) return;
+  if (to.alpha != 1) for_each_sum(sums, [&](Vec<T>& sum, int, int) { sum *= to.alpha; });
   if (to.beta != 0)
-    update([&](Vec<T> sum, int i, int j) { return multiply_add(splat(to.beta), read_out(i, j), sum); });
+    for_each_sum(sums,
+                 [&](Vec<T>& sum, int i, int j) { sum = multiply_add(splat(to.beta), read_out(i, j), sum); });
   if (to.column_bias)
-    update([&](Vec<T> sum, int, int j) { return sum + load(to.column_bias + j * kLanes<T>); });
-  if (to.row_bias) update([&](Vec<T> sum, int i, int) { return sum + to.row_bias[i]; });
-  if (to.activation == Activation::Relu) update([](Vec<T> sum, int, int) { return relu(sum); });
+    for_each_sum(sums,
+                 [&](Vec<T>& sum, int, int j) { sum += load(to.column_bias + (vector + j) * kLanes<T>); });
+  if (to.row_bias) for_each_sum(sums, [&](Vec<T>& sum, int i, int) { sum += to.row_bias[row + i]; });
+  if (to.activation == Activation::Relu) for_each_sum(sums, [](Vec<T>& sum, int, int) { sum = relu(sum); });
 }
 
 // Finishes a tile of any shape and any strides, from sums in memory.
 template <class T>
-__attribute__((noinline)) void finish_tile(const Destination<T>& tile, const Vec<T>* sums, int rows,
-                                           int vectors) {
+__attribute__((noinline)) void finish_tile(const Destination<T>& to, const Vec<T>* sums, int rows,
+                                           int vectors, int64_t first_vector = 0) {
   for (int i = 0; i < rows; ++i) {
-    for (int j = 0; j < vectors; ++j) {
-      Destination<T> to = tile;
-      if (to.column_bias) to.column_bias += j * kLanes<T>;
-      if (to.row_bias) to.row_bias += i;
-      T* row = tile.out + tile.rows[i].offset;
-      const LaneGroup<T>& group = tile.columns[j];
+    T* const row = to.out + to.rows[i].offset;
+    for (int64_t j = first_vector; j < first_vector + vectors; ++j) {
+      const LaneGroup<T>& group = to.columns[j];
       Vec<T> sum[1][1] = {{*sums++}};
-      apply_epilogue(to, sum, [&](int, int) { return group.read(row + tile.residual_shift, group.lanes()); });
+      apply_epilogue(to, i, j, sum,
+                     [&](int, int) { return group.read(row + to.residual_shift, group.lanes()); });
       group.write(row, to.activation == Activation::Gelu ? gelu(sum[0][0]) : sum[0][0]);
     }
   }
@@ -60,24 +65,16 @@ __attribute__((noinline)) void finish_tile(const Destination<T>& tile, const Vec
 
 // Finishes a tile from registers.
 template <class T, int Rows, int Vectors>
-PK_INLINE void finish_tile(const Destination<T>& to, Vec<T> (&sums)[Rows][Vectors]) {
-  if (!to.is_plain || to.activation == Activation::Gelu) {
+PK_INLINE void finish_tile(const Destination<T>& to, int64_t first_vector, Vec<T> (&sums)[Rows][Vectors]) {
+  if (!to.is_plain) {
     Vec<T> spilled[Rows * Vectors];
-    PK_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      PK_UNROLL
-      for (int j = 0; j < Vectors; ++j) spilled[i * Vectors + j] = sums[i][j];
-    }
-    return finish_tile(to, spilled, Rows, Vectors);
+    for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { spilled[i * Vectors + j] = sum; });
+    return finish_tile(to, spilled, Rows, Vectors, first_vector);
   }
-  T* const start = to.out + to.columns->offset();
+  T* const start = to.out + to.columns->offset() + first_vector * kLanes<T>;
   const auto at = [&](int i, int j) { return start + to.rows[i].offset + j * kLanes<T>; };
-  apply_epilogue(to, sums, [&](int i, int j) { return load(at(i, j) + to.residual_shift); });
-  PK_UNROLL
-  for (int i = 0; i < Rows; ++i) {
-    PK_UNROLL
-    for (int j = 0; j < Vectors; ++j) store(at(i, j), sums[i][j]);
-  }
+  apply_epilogue(to, 0, first_vector, sums, [&](int i, int j) { return load(at(i, j) + to.residual_shift); });
+  for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { store(at(i, j), sum); });
 }
 
 }  // namespace pk::cpu::PK_ISA

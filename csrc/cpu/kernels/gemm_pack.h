@@ -17,7 +17,8 @@ struct PackJob {
   int64_t depth;
   T* panels;
   int panel_width;
-  LaneGroup<T>* groups;  // Room for the longer side.
+  LaneGroup<T>* groups;     // Room for the longer side.
+  bool is_one_run = false;  // Whether the elements across follow one another.
 
   T* column(int64_t index) const {
     return panels + index / panel_width * panel_width * depth + index % panel_width;
@@ -28,8 +29,40 @@ struct PackJob {
 // share a set, and to be prefetched while the ones before are copied.
 constexpr int64_t kRowsAtOnce = 8;
 
+// Whole panels from rows that are contiguous, a cache line at a time.
+template <class T, int Vectors>
+void pack_whole_panels(const PackJob<T>& job, int64_t panels) {
+  constexpr int64_t width = Vectors * kLanes<T>, rows_at_once = 4;
+  for (int64_t first = 0; first < job.depth; first += rows_at_once) {
+    const int64_t start = std::min(first, job.depth - rows_at_once);
+    const int64_t ahead =
+        job.along[std::min(start + 2 * rows_at_once, job.depth - 1)].offset - job.along[start].offset;
+    const T* rows[rows_at_once];
+    for (int k = 0; k < rows_at_once; ++k)
+      rows[k] = job.source + job.across->offset + job.along[start + k].offset;
+    T* to = job.panels + start * width;
+    for (int64_t at = 0, panel_step = width * job.depth; at < panels * width; at += width, to += panel_step) {
+      PK_UNROLL
+      for (int k = 0; k < rows_at_once; ++k) {
+        PK_UNROLL
+        for (int lane = 0; lane < width; lane += kLanes<T>) {
+          if (lane * sizeof(T) % 64 == 0) __builtin_prefetch(rows[k] + at + lane + ahead);
+          store(to + k * width + lane, load(rows[k] + at + lane));
+        }
+      }
+    }
+  }
+}
+
 template <class T>
-void pack_copied(const PackJob<T>& job) {
+void pack_copied(PackJob<T> job) {
+  constexpr int64_t full_width = kTileVectors * kLanes<T>;
+  if (job.is_one_run && job.panel_width == full_width && !job.window.clips && job.depth >= 4) {
+    const int64_t whole = job.width / full_width * full_width;
+    if (whole > 0) pack_whole_panels<T, kTileVectors>(job, whole / full_width);
+    job.across += whole, job.width -= whole, job.panels += whole * job.depth;
+    if (job.width == 0) return;
+  }
   const int64_t groups = LaneGroup<T>::cover(job.across, job.width, job.window.clips, job.groups);
   const Window window = job.window;
   const int64_t step = job.panel_width;

@@ -8,7 +8,7 @@
 // is touched only once.
 #pragma once
 
-#include "cpu/kernels/gemm_micro_kernel.h"
+#include "cpu/kernels/gemm_dots.h"
 #include "cpu/kernels/gemm_pack.h"
 #include "cpu/scratch.h"
 
@@ -19,6 +19,7 @@ struct Range {
 
   int64_t size() const { return end - first; }
   Range piece(int64_t from, int64_t most) const { return {from, std::min(end, from + most)}; }
+  bool operator==(const Range& other) const { return first == other.first && end == other.end; }
 };
 
 template <class T>
@@ -36,22 +37,27 @@ class GemmTask {
     tile_.to.beta = problem.epilogue.beta.as<T>();
     tile_.to.residual_shift = residual_shift;
     tile_.to.activation = problem.epilogue.activation;
+    tile_.to.is_bare = tile_.to.alpha == 1 && tile_.to.beta == 0 && !problem.has_bias &&
+                       tile_.to.activation == Activation::None;
+    tile_.a_is_packed = tiling.a != Fetch::InPlace;
     for (const Level& level : problem.m) bias_on_rows_ |= problem.has_bias && level.step[kBias].offset != 0;
     if (reads_padding_in_place()) std::fill_n(zeros_, zero_count(), T{});
   }
 
-  void multiply(int64_t batch, Range m, Range n, Range k) {
-    for_each_column_block(batch, n, [&] {
-      if (tiling_.method == Method::Dot) return multiply_by_dots(m, k);
-      for (int64_t row = m.first; row < m.end; row += tiling_.block_rows) {
-        int64_t depth = k.first;
-        do {
-          tile_.is_first_block = depth == k.first;
-          tile_.is_last_block = depth + tiling_.block_depth >= k.end;
-          multiply_block(m.piece(row, tiling_.block_rows), k.piece(depth, tiling_.block_depth));
-        } while ((depth += tiling_.block_depth) < k.end);
-      }
-    });
+  void multiply(Range batches, Range m, Range n, Range k) {
+    for (int64_t batch = batches.first; batch < batches.end; ++batch) {
+      for_each_column_block(batch, n, [&] {
+        if (tiling_.method == Method::Dot) return multiply_by_dots(m, k);
+        for (int64_t row = m.first; row < m.end; row += tiling_.block_rows) {
+          int64_t depth = k.first;
+          do {
+            tile_.is_first_block = depth == k.first;
+            multiply_block(m.piece(row, tiling_.block_rows), k.piece(depth, tiling_.block_depth),
+                           depth + tiling_.block_depth >= k.end);
+          } while ((depth += tiling_.block_depth) < k.end);
+        }
+      });
+    }
   }
 
   // Finishes from `parts` dense arrays of sums, `part_step` apart, adding them in order.
@@ -75,12 +81,23 @@ class GemmTask {
   }
 
  private:
+  static constexpr int kMostPackedRows =
+      kStripRows / tile_rows_for(kTileVectors, kTileVectors) * kMaxTileRows;
+
   // Indices of k whose elements of a are evenly spaced.
   struct Stretch {
     Place start;
     int64_t length;
   };
 
+  // Panels that one call of the micro-kernel takes.
+  struct Sweep {
+    int64_t column, panels;
+    int width;
+    bool is_plain;
+  };
+
+  bool is_narrow() const { return tiling_.method == Method::Narrow; }
   bool is_lanewise() const { return tiling_.method == Method::Lanewise; }
   bool reads_padding_in_place() const { return tiling_.a == Fetch::InPlace && problem_.a.window.clips; }
   int64_t zero_count() const { return is_lanewise() ? tiling_.block_columns : tiling_.block_depth; }
@@ -89,8 +106,9 @@ class GemmTask {
     const int64_t columns = tiling_.block_columns, depth = tiling_.block_depth;
     const bool in_blocks =
         ceil_div(size_of(problem_.k), tiling_.k_parts) > depth && tiling_.method != Method::Dot;
-    packed_b_ = carver.take<T>(depth * (tiling_.b == Fetch::InPlace ? tiling_.tile_columns : columns));
-    packed_a_ = carver.take<T>(tiling_.a == Fetch::InPlace ? 0 : depth * kStripRows);
+    packed_b_ = carver.take<T>(round_up(depth, kLanes<T>) *
+                               (tiling_.b == Fetch::InPlace ? tiling_.tile_columns : columns));
+    packed_a_ = carver.take<T>(tiling_.a == Fetch::InPlace ? 0 : depth * kMostPackedRows);
     zeros_ = carver.take<T>(zero_count());
     column_bias_ = carver.take<T>(columns);
     b_columns_ = carver.take<Place>(columns);
@@ -98,12 +116,17 @@ class GemmTask {
     a_depths_ = carver.take<Place>(depth);
     b_depths_ = carver.take<Place>(depth);
     out_groups_ = carver.take<LaneGroup<T>>(columns / kLanes<T>);
-    pack_groups_ = carver.take<LaneGroup<T>>(std::max<int64_t>({columns, depth, kStripRows}) / kLanes<T> + 1);
-    plain_panels_ = carver.take<bool>(columns / tiling_.tile_columns);
+    pack_groups_ =
+        carver.take<LaneGroup<T>>(std::max<int64_t>({columns, depth, kMostPackedRows}) / kLanes<T> + 1);
+    sweeps_ = carver.take<Sweep>(columns / tiling_.tile_columns);
     edge_stretches_ = carver.take<Stretch>(depth);
     inner_stretches_ = carver.take<Stretch>(depth);
     runs_ = carver.take<Run<T>>(depth);
-    partial_ = carver.take<Vec<T>>(in_blocks ? tiling_.block_rows * columns / kLanes<T> : 0);
+    in_blocks_ = in_blocks;
+    partial_ = carver.take<Vec<T>>((in_blocks           ? tiling_.block_rows
+                                    : tiling_.turns_out ? kStripRows
+                                                        : 0) *
+                                   columns / kLanes<T>);
   }
 
   const T* input(int index, Role role, int64_t batch) const {
@@ -133,28 +156,45 @@ class GemmTask {
           column_bias_[first + lane] = lane < lanes ? bias_[places[lane].offset] : T{};
       }
     }
-    if (columns.first == columns_.first && columns.end == columns_.end) return;  // As in the last batch.
+    if (columns == columns_) return;  // As in the last batch.
     columns_ = columns;
     tabulate(problem_.n, kB, problem_.b.origin, columns.first, count, b_columns_);
     tabulate(problem_.n, kOut, {}, columns.first, count, out_columns_);
-    const int64_t groups = LaneGroup<T>::cover(out_columns_, count, false, out_groups_);
-    const int across = tiling_.tile_columns / kLanes<T>;
-    for (int64_t first = 0, panel = 0; first < groups; first += across, ++panel) {
-      bool plain = true;
-      for (int64_t g = first; g < std::min(groups, first + across); ++g)
-        plain &= out_groups_[g].is_plain() &&
-                 out_groups_[g].offset() == out_groups_[first].offset() + (g - first) * kLanes<T>;
-      plain_panels_[panel] = plain;
+    LaneGroup<T>::cover(out_columns_, count, false, out_groups_);
+    // Even when b is read in place, a ragged last panel is packed, so that no load runs past the array.
+    first_packed_ = tiling_.b != Fetch::InPlace ? 0
+                    : count % kLanes<T>         ? count - count % tiling_.tile_columns
+                                                : count;
+    find_sweeps();
+  }
+
+  void find_sweeps() {
+    sweeps_end_ = sweeps_;
+    for (int64_t column = 0; column < columns_.size(); column += tiling_.tile_columns) {
+      const int width = static_cast<int>(std::min<int64_t>(tiling_.tile_columns, columns_.size() - column));
+      const auto offset_of = [&](int64_t at) { return out_columns_[at].offset - at; };
+      bool is_plain = tile_.to.activation != Activation::Gelu;
+      for (int64_t at = column; at < column + width; at += kLanes<T>)
+        is_plain &= out_groups_[at / kLanes<T>].is_plain() && offset_of(at) == offset_of(column);
+      Sweep* const last = sweeps_end_ - 1;
+      if (column > 0 && last->width == width && last->is_plain == is_plain &&
+          (!is_plain || offset_of(column) == offset_of(last->column))) {
+        ++last->panels;
+      } else {
+        *sweeps_end_++ = {column, 1, width, is_plain};
+      }
     }
   }
 
-  void start_strip(Range rows) {
+  void start_strip(Range rows, bool finishes = true) {
+    if (rows == strip_ && !bias_on_rows_) return;  // As in the last batch, or the last block of depth.
+    strip_ = finishes ? rows : Range{0, 0};
     if (bias_on_rows_) {
       tabulate(problem_.m, kBias, {}, rows.first, rows.size(), a_rows_);
       for (int64_t i = 0; i < rows.size(); ++i) row_bias_[i] = bias_[a_rows_[i].offset];
     }
     tabulate(problem_.m, kA, problem_.a.origin, rows.first, rows.size(), a_rows_);
-    if (tile_.is_last_block) tabulate(problem_.m, kOut, {}, rows.first, rows.size(), out_rows_);
+    if (finishes) tabulate(problem_.m, kOut, {}, rows.first, rows.size(), out_rows_);
   }
 
   void aim_at_rows(int64_t row_in_strip) {
@@ -167,21 +207,50 @@ class GemmTask {
     tile_.to.column_bias = bias_ && !bias_on_rows_ ? column_bias_ + column : nullptr;
   }
 
-  void multiply_block(Range rows, Range depths) {
+  void multiply_block(Range rows, Range depths, bool is_last) {
     start_depths(depths);
-    const int64_t row_vectors = ceil_div(columns_.size(), kLanes<T>);
+    tile_.finishes = is_last && !tiling_.turns_out;
+    tile_.partial_step = ceil_div(columns_.size(), kLanes<T>);
     for (int64_t first = rows.first; first < rows.end; first += kStripRows) {
       const Range strip = rows.piece(first, kStripRows);
-      start_strip(strip);
-      if (tiling_.a != Fetch::InPlace)
-        pack<T>(tiling_.a, {a_, problem_.a.window, a_rows_, strip.size(), a_depths_, depth_, packed_a_,
-                            kStripRows, pack_groups_});
-      for (int64_t row = 0; row < strip.size(); row += tiling_.tile_rows) {
+      Vec<T>* const sums = partial_ + (in_blocks_ ? first - rows.first : 0) * tile_.partial_step;
+      start_strip(strip, is_last);
+      if (tiling_.a != Fetch::InPlace) pack_strip(strip);
+      for (int64_t row = 0, tile = 0; row < strip.size(); row += tiling_.tile_rows, ++tile) {
         const int count = static_cast<int>(std::min<int64_t>(tiling_.tile_rows, strip.size() - row));
-        point_at_rows(row, count);
+        point_at_rows(tile, row, count);
         aim_at_rows(row);
-        tile_.partial = partial_ + (first - rows.first + row) * row_vectors;
-        sweep_panels(count);
+        if (tiling_.prefetches && count > 2) prefetch_next_tile(row, count);
+        sweep_panels(count, sums + row * tile_.partial_step);
+      }
+      if (is_last && tiling_.turns_out) finish_turned(strip.size(), sums);
+    }
+  }
+
+  // Out is contiguous along m, so squares of sums are transposed, and rows and columns change places.
+  void finish_turned(int64_t rows, const Vec<T>* sums) {
+    constexpr int lanes = kLanes<T>;
+    LaneGroup<T> groups[kStripRows / lanes];
+    LaneGroup<T>::cover(out_rows_, rows, false, groups);
+    Destination<T> to = tile_.to;
+    for (int64_t column = 0; column < columns_.size(); column += lanes) {
+      const int width = static_cast<int>(std::min<int64_t>(lanes, columns_.size() - column));
+      to.rows = out_columns_ + column;
+      to.row_bias = bias_ && !bias_on_rows_ ? column_bias_ + column : nullptr;
+      for (int64_t ahead = column + lanes; ahead < std::min(columns_.size(), column + 2 * lanes); ++ahead)
+        for (int64_t row = 0; row < rows; row += 64 / sizeof(T))
+          __builtin_prefetch(to.out + out_columns_[ahead].offset + out_rows_[row].offset, 1);
+      for (int64_t row = 0; row < rows; row += lanes) {
+        Vec<T> square[lanes], turned[lanes][1];
+        PK_UNROLL
+        for (int i = 0; i < lanes; ++i)
+          square[i] = sums[std::min(row + i, rows - 1) * tile_.partial_step + column / lanes];
+        transpose<T>(square);
+        to.columns = groups + row / lanes;
+        to.column_bias = bias_on_rows_ ? row_bias_ + row : nullptr;
+        to.is_plain = width == lanes && to.columns->is_plain() && to.activation != Activation::Gelu;
+        for_each_sum(turned, [&](Vec<T>& sum, int i, int) { sum = square[i]; });
+        to.is_plain ? finish_tile<T>(to, 0, turned) : finish_tile(to, square, width, 1);
       }
     }
   }
@@ -189,18 +258,22 @@ class GemmTask {
   void start_depths(Range depths) {
     depth_ = depths.size();
     if (depth_ == 0) return;
-    tabulate(problem_.k, kA, {}, depths.first, depth_, a_depths_);
-    tabulate(problem_.k, kB, {}, depths.first, depth_, b_depths_);
-    // Even when b is read in place, a ragged last panel is packed, so that no load runs past the array.
-    const int64_t width = columns_.size();
-    first_packed_ = tiling_.b != Fetch::InPlace ? 0
-                    : width % kLanes<T>         ? width - width % tiling_.tile_columns
-                                                : width;
-    if (first_packed_ < width)
-      pack<T>(tiling_.b, {b_, problem_.b.window, b_columns_ + first_packed_, width - first_packed_, b_depths_,
-                          depth_, packed_b_, tiling_.tile_columns, pack_groups_});
-    tile_.a_step = tiling_.a == Fetch::InPlace ? problem_.k.back().step[kA].offset : kStripRows;
-    if (tiling_.a == Fetch::InPlace) find_stretches();
+    if (!(depths == depths_)) {  // Or else as in the last batch.
+      depths_ = depths;
+      tabulate(problem_.k, kA, {}, depths.first, depth_, a_depths_);
+      tabulate(problem_.k, kB, {}, depths.first, depth_, b_depths_);
+      tile_.a_step = tiling_.a == Fetch::InPlace ? problem_.k.back().step[kA].offset : kPackedRows<T>;
+      if (tiling_.a == Fetch::InPlace) find_stretches();
+    }
+    const int64_t width = columns_.size() - first_packed_;
+    if (is_narrow()) {
+      pack<T>(tiling_.b, {b_, problem_.b.window, b_depths_, depth_, b_columns_, width, packed_b_,
+                          static_cast<int>(round_up(depth_, kLanes<T>)), pack_groups_});
+    } else if (width > 0) {
+      pack<T>(tiling_.b, {b_, problem_.b.window, b_columns_ + first_packed_, width, b_depths_, depth_,
+                          packed_b_, tiling_.tile_columns, pack_groups_,
+                          problem_.n.size() == 1 && problem_.n[0].step[kB].offset == 1});
+    }
   }
 
   // A tile at the image's edge needs a run for each tap. One inside it can run on across taps.
@@ -218,17 +291,24 @@ class GemmTask {
     if (problem_.a.window.clips) depth_bounds_ = Bounds::around(a_depths_, static_cast<int>(depth_));
   }
 
-  void point_at_rows(int64_t first, int count) {
+  void point_at_rows(int64_t tile, int64_t first, int count) {
     tile_.runs = tile_.runs_end = runs_;
     if (depth_ == 0) return;
     if (tiling_.a != Fetch::InPlace) {
-      for (int i = 0; i < count; ++i) runs_->rows[i] = packed_a_ + first + i;
+      const int64_t start = kPackedRows<T> == kStripRows ? first : tile * kPackedRows<T> * depth_;
+      for (int i = 0; i < count; ++i) runs_->rows[i] = packed_a_ + start + i;
       runs_->length = depth_;
       ++tile_.runs_end;
       return;
     }
     const Place* rows = a_rows_ + first;
     const Window& window = problem_.a.window;
+    if (inner_count_ == 1 && !window.clips && !is_narrow() && !is_lanewise()) {
+      for (int i = 0; i < count; ++i) runs_->rows[i] = a_ + rows[i].offset + inner_stretches_->start.offset;
+      runs_->length = depth_;
+      ++tile_.runs_end;
+      return;
+    }
     const T* starts[kMaxTileRows];
     bool at_edge = false;
     for (int i = 0; i < kMaxTileRows; ++i) {
@@ -245,27 +325,82 @@ class GemmTask {
       run.length = stretches[r].length;
       for (int i = 0; i < kMaxTileRows; ++i) run.rows[i] = starts[i] + start.offset;
       if (!at_edge || bounds.inside(window, start)) continue;
-      for (int i = 0; i < count; ++i)
-        run.rows[i] = window.holds(rows[i].y + start.y, rows[i].x + start.x) ? run.rows[i] : zeros_;
+      for (int i = 0; i < kMaxTileRows; ++i)
+        run.rows[i] =
+            i < count && window.holds(rows[i].y + start.y, rows[i].x + start.x) ? run.rows[i] : zeros_;
     }
     tile_.runs_end += run_count;
   }
 
-  void sweep_panels(int rows) {
-    const int64_t width = columns_.size();
-    for (int64_t column = 0, panel = 0; column < width; column += tiling_.tile_columns, ++panel) {
-      const int count = static_cast<int>(std::min<int64_t>(tiling_.tile_columns, width - column));
-      const int vectors = static_cast<int>(ceil_div(count, kLanes<T>));
-      const bool packed = column >= first_packed_;
-      tile_.b = packed ? packed_b_ + (column - first_packed_) * depth_
-                       : b_ + b_columns_[column].offset + b_depths_->offset;
-      tile_.b_step = packed ? tiling_.tile_columns : problem_.k.back().step[kB].offset;
-      tile_.column = column;
-      tile_.last_lanes = first_lanes(count - (vectors - 1) * kLanes<T>);
-      tile_.to.is_plain = plain_panels_[panel];
-      aim_at_columns(column);
-      micro_kernel_for<T>(rows, vectors, is_lanewise())(tile_);
-      tile_.partial += rows * vectors;
+  void pack_strip(Range strip) {
+    PackJob<T> job{a_,     problem_.a.window, a_rows_,        strip.size(), a_depths_,
+                   depth_, packed_a_,         kPackedRows<T>, pack_groups_};
+    Place padded[kMostPackedRows];
+    if constexpr (kPackedRows<T> != kStripRows) {
+      // A panel is padded with the rows after its tile, which keeps its loads whole.
+      Place rows[kStripRows + kMaxTileRows];
+      const int64_t known = std::min(strip.size() + kMaxTileRows, size_of(problem_.m) - strip.first);
+      tabulate(problem_.m, kA, problem_.a.origin, strip.first, known, rows);
+      job.across = padded, job.width = 0;
+      for (int64_t row = 0; row < strip.size(); row += tiling_.tile_rows) {
+        job.width = round_up(job.width, kMaxTileRows);
+        for (int64_t i = row; i < row + kMaxTileRows; ++i) {
+          padded[job.width + i - row] = rows[std::min(i, known - 1)];
+        }
+        job.width += std::min<int64_t>(kMaxTileRows, known - row);
+      }
+    }
+    pack<T>(tiling_.a, job);
+  }
+
+  // The next tile most likely lies as far on as this one is long.
+  void prefetch_next_tile(int64_t row, int count) {
+    const int64_t panels = sweeps_->panels;
+    if (tile_.finishes && sweeps_->is_plain) {
+      const int64_t step = out_rows_[row + 1].offset - out_rows_[row].offset;
+      tile_.next_out.aim(tile_.to.out + out_rows_[row].offset + out_columns_->offset + count * step, count,
+                         step, panels * sweeps_->width, panels);
+    }
+    if (depth_ == 0 || tiling_.a != Fetch::InPlace || !(tile_.a_step == 1 || is_lanewise())) return;
+    const Stretch& newest = inner_stretches_[inner_count_ - 1];
+    const int64_t step = a_rows_[row + 1].offset - a_rows_[row].offset;
+    const T* const next = a_ + a_rows_[row].offset + newest.start.offset + count * step;
+    is_lanewise() ? tile_.next_a.aim(next + (newest.length - 1) * tile_.a_step + columns_.first, count, step,
+                                     columns_.size(), panels)
+                  : tile_.next_a.aim(next + std::max<int64_t>(0, newest.length - step), count, step,
+                                     std::min(newest.length, step), panels);
+  }
+
+  void sweep_panels(int rows, Vec<T>* sums) {
+    if (is_narrow()) {
+      tile_.partial = sums, tile_.b = packed_b_, tile_.b_step = round_up(depth_, kLanes<T>);
+      aim_at_columns(0);
+      return narrow_kernel(tile_, rows, sweeps_->width);
+    }
+    for (const Sweep* sweep = sweeps_; sweep != sweeps_end_; ++sweep) {
+      const int vectors = static_cast<int>(ceil_div(sweep->width, kLanes<T>));
+      const bool is_packed = sweep->column >= first_packed_;
+      int64_t column = sweep->column;
+      const auto aim_at_panels = [&](int64_t panels, int width) {
+        tile_.b = is_packed ? packed_b_ + (column - first_packed_) * depth_
+                            : b_ + b_columns_[column].offset + b_depths_->offset;
+        tile_.b_step = is_packed ? tiling_.tile_columns : problem_.k.back().step[kB].offset;
+        tile_.panels = panels, tile_.panel_step = is_packed ? tiling_.tile_columns * depth_ : width;
+        tile_.column = column, tile_.partial = sums + column / kLanes<T>;
+        aim_at_columns(column);
+        column += panels * width;
+      };
+      tile_.last_lanes = first_lanes(sweep->width - (vectors - 1) * kLanes<T>);
+      tile_.to.is_plain = sweep->is_plain;
+      int64_t left = sweep->panels;
+      if (rows <= 2 && !is_packed && !is_lanewise() && vectors == kTileVectors) {
+        aim_at_panels(left / panels_at_once(rows), sweep->width * panels_at_once(rows));
+        wide_kernel_for<T>(rows)(tile_);
+        left %= panels_at_once(rows);
+      }
+      if (left == 0) continue;
+      aim_at_panels(left, sweep->width);
+      micro_kernel_for<T>(rows, vectors, is_lanewise(), tile_)(tile_);
     }
   }
 
@@ -298,8 +433,8 @@ class GemmTask {
   const Tiling& tiling_;
   char* const* inputs_;
   T* out_;
-  bool bias_on_rows_ = false;
-  Tile<T> tile_{nullptr, nullptr, 0, nullptr, 0, 0, 0, nullptr, true, true, {}};
+  bool bias_on_rows_ = false, in_blocks_;
+  Tile<T> tile_{};
 
   // This batch.
   const T *a_, *b_, *bias_;
@@ -307,17 +442,20 @@ class GemmTask {
   Range columns_{0, 0};
   Place *b_columns_, *out_columns_;
   LaneGroup<T>* out_groups_;
-  bool* plain_panels_;
+  Sweep *sweeps_, *sweeps_end_;
   T* column_bias_;
+  int64_t first_packed_ = 0;
   // This block of depth.
-  int64_t depth_ = 0, first_packed_ = 0, edge_count_ = 0, inner_count_ = 0;
+  Range depths_{0, 0};
+  int64_t depth_ = 0, edge_count_ = 0, inner_count_ = 0;
   Place *a_depths_, *b_depths_;
   Stretch *edge_stretches_, *inner_stretches_;
   Bounds depth_bounds_{};
   T* packed_b_;
   // This strip of rows.
+  Range strip_{0, 0};
   Place a_rows_[kStripRows], out_rows_[kStripRows];
-  T row_bias_[kStripRows];
+  T row_bias_[kStripRows] = {};
   T* packed_a_;
 
   Run<T>* runs_;

@@ -1,0 +1,41 @@
+"""Draws the README's chart from the JSON file that `make bench` writes."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from benchmarks.cpu.gates import geometric_mean
+
+
+def draw(results: Path, picture: Path) -> None:
+    run = json.loads(results.read_text())
+    rows = [each["extra_info"] for each in run["benchmarks"] if each["extra_info"].get("is_charted")]
+    if not rows:
+        raise SystemExit(f"{results} has no timings; run `make bench` first")
+    figure = Figure(figsize=(8, 1.1 + 0.4 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for place, row in enumerate(rows):
+        ratios, mean = sorted(row["ratios"].values()), geometric_mean(row["ratios"])
+        heights = place + np.random.default_rng(0).uniform(-0.18, 0.18, len(ratios)) * (len(ratios) > 1)
+        colours = ["#2a7ab9" if ratio >= 1 else "#c8553d" for ratio in ratios]
+        axes.scatter(ratios, heights, s=14, c=colours, alpha=0.7, linewidths=0)
+        axes.plot([mean, mean], [place - 0.3, place + 0.3], color="black")
+    axes.axvline(1, color="grey", linewidth=1, zorder=0)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    labels = [f"{row['title']}: {geometric_mean(row['ratios']):.2f}" for row in rows]
+    axes.set_yticks(range(len(rows)), labels)
+    axes.invert_yaxis()
+    axes.set_xlabel("The fastest peer's time over ours. A dot is a case, and a bar the geometric mean.")
+    axes.set_title(rows[0]["machine"], loc="left", fontsize="medium")
+    axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
+        figure.savefig(picture, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    draw(Path(sys.argv[1]), Path(sys.argv[2]))
