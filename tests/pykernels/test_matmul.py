@@ -40,8 +40,6 @@ def test_random_products_of_many_blocks(backend, dtype):
         (5, 2100, 600),
         (20, 9000, 24),
         (900, 40, 2300),
-        (2, 300, 1300),
-        (700, 2300, 3),
     ]
     for rng in backend.generators(36 if np.dtype(dtype).itemsize > 2 else 9):
         m, k, n = (size if size < 6 else size + rng.integers(20) for size in pick(rng, *shapes))
@@ -59,6 +57,22 @@ def test_out_may_overlap_any_input(backend, dtype):
         expected = by_contract(wide(a) @ wide(b), out, bias=wide(memory[1, :size]), **options)
         backend.matmul(a, b, out, bias=memory[1, :size], **options)
         assert_close(out, expected, size)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_few_rows_or_columns_in_every_layout_are_exact_on_whole_numbers(backend, dtype):
+    for rng in backend.generators(30):
+        few, k, many = rng.integers(1, 16), pick(rng, 40, 300, 2300) + rng.integers(20), rng.integers(50, 700)
+        m, n = pick(rng, (few, many), (many, few), (pick(rng, 1, 2), many))
+        a, b, out = (
+            np.array(rng.integers(-3, 4, shape), dtype, order=pick(rng, "C", "F"))
+            for shape in ((m, k), (k, n), (m, n))
+        )
+        bias = rng.integers(-3, 4, n).astype(dtype)
+        expected = np.maximum(a @ b - out + bias, 0)
+        np.testing.assert_array_equal(
+            backend.matmul(a, b, out, beta=-1, bias=bias, activation="relu"), expected
+        )
 
 
 @pytest.mark.parametrize("threads", [3, 64, 300])
