@@ -34,7 +34,7 @@ BENCH_TESTS = $(BIN)/python -m pytest -q --benchmark-quiet $(MATRIX_OPTION)
 
 bench: $(VENV)/test.installed build
 	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_gates.py --benchmark-json=build/speed.json
-	! grep -q avx512f /proc/cpuinfo || \
+	grep -q test_avx2 build/speed.json || ! grep -q avx2 /proc/cpuinfo || \
 	  $(BENCH) PYKERNELS_ISA=avx2 OPENBLAS_CORETYPE=Haswell $(BENCH_TESTS) benchmarks/cpu/test_gates.py::test_avx2
 
 bench-loops: $(VENV)/test.installed build

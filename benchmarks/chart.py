@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.cpu.gates import geometric_mean
+from benchmarks.contest import geometric_mean
 
 
 def draw(results: Path, picture: Path) -> None:
@@ -19,7 +19,7 @@ def draw(results: Path, picture: Path) -> None:
     figure = Figure(figsize=(8, 1.1 + 0.4 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):
-        ratios, mean = sorted(row["ratios"].values()), geometric_mean(row["ratios"])
+        ratios, mean = sorted(row["ratios"].values()), geometric_mean(row["ratios"].values())
         heights = place + np.random.default_rng(0).uniform(-0.18, 0.18, len(ratios)) * (len(ratios) > 1)
         colours = ["#2a7ab9" if ratio >= 1 else "#c8553d" for ratio in ratios]
         axes.scatter(ratios, heights, s=14, c=colours, alpha=0.7, linewidths=0)
@@ -27,7 +27,7 @@ def draw(results: Path, picture: Path) -> None:
     axes.axvline(1, color="grey", linewidth=1, zorder=0)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    labels = [f"{row['title']}: {geometric_mean(row['ratios']):.2f}" for row in rows]
+    labels = [f"{row['title']}: {geometric_mean(row['ratios'].values()):.2f}" for row in rows]
     axes.set_yticks(range(len(rows)), labels)
     axes.invert_yaxis()
     axes.set_xlabel("The fastest peer's time over ours. A dot is a case, and a bar the geometric mean.")

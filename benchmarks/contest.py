@@ -1,14 +1,13 @@
 """Times our kernel and its peers in turn, and reports the fastest peer's time over ours."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 ROUNDS = 10
 ROUND_SECONDS = 0.01
-SECOND_LOOKS = 3
 HOPELESS = 1.6  # A peer that is this much slower than another after three rounds is timed no more.
 OURS = "pykernels"
 
@@ -94,20 +93,13 @@ def time_in_turn(calls: dict[str, Call], rounds: int = ROUNDS) -> dict[str, floa
     return best
 
 
-def compete(case: Case, rounds: int = ROUNDS, doubtful: float = 0) -> Outcome:
-    """A ratio under `doubtful` may be noise, so every contender then gets more rounds."""
+def compete(case: Case, rounds: int = ROUNDS) -> Outcome:
     check(case)
-    calls = {OURS: case.ours, **case.peers}
-    outcome = Outcome(case.name, time_in_turn(calls, rounds), case.work, case.kinds)
-    for _ in range(SECOND_LOOKS):
-        if outcome.ratio < doubtful:
-            again = time_in_turn(calls, rounds)
-            outcome.seconds.update({name: min(again[name], outcome.seconds[name]) for name in calls})
-    return outcome
+    return Outcome(case.name, time_in_turn({OURS: case.ours, **case.peers}, rounds), case.work, case.kinds)
 
 
-def geometric_mean(outcomes: list[Outcome]) -> float:
-    return float(np.exp(np.mean([np.log(outcome.ratio) for outcome in outcomes])))
+def geometric_mean(ratios: Iterable[float]) -> float:
+    return float(np.exp(np.mean(np.log(list(ratios)))))
 
 
 def table(title: str, outcomes: list[Outcome], limit: float) -> list[str]:
@@ -119,4 +111,4 @@ def table(title: str, outcomes: list[Outcome], limit: float) -> list[str]:
             f"  {outcome.name:<42}{ours * 1e6:>11.1f}{outcome.seconds[peer] * 1e6:>11.1f}  {peer:<22}"
             f"{outcome.ratio:>6.2f}{outcome.rate / limit:>10.0%}"
         )
-    return [*lines, f"  {'geometric mean':<88}{geometric_mean(outcomes):>6.2f}", ""]
+    return [*lines, f"  {'geometric mean':<88}{geometric_mean(each.ratio for each in outcomes):>6.2f}", ""]

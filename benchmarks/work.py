@@ -93,7 +93,7 @@ def power_law_graph(nodes: int) -> scipy.sparse.sparray:
     return scipy.sparse.coo_array((rng.random(8 * nodes), ends), shape=(nodes, nodes))
 
 
-def _prepared(source: object) -> scipy.sparse.csr_array:
+def prepared(source: object) -> scipy.sparse.csr_array:
     """In single precision, with 32-bit indices."""
     matrix = scipy.sparse.csr_array(source)
     matrix = matrix.astype(np.complex64 if matrix.dtype.kind == "c" else np.float32)
@@ -102,14 +102,14 @@ def _prepared(source: object) -> scipy.sparse.csr_array:
 
 
 def small_matrices(folder: Path | None) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
-    yield "5x5", _prepared(FIVE_STATES)
+    yield "5x5", prepared(FIVE_STATES)
     for path in sorted(folder.glob("*.mtx")) if folder else ():
-        yield path.stem, _prepared(scipy.io.mmread(path))
+        yield path.stem, prepared(scipy.io.mmread(path))
 
 
 def large_matrices(small: bool) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
-    yield "Laplacian", _prepared(laplacian(30 if small else 1000))
-    yield "power-law graph", _prepared(power_law_graph(1000 if small else 1_000_000))
+    yield "Laplacian", prepared(laplacian(30 if small else 1000))
+    yield "power-law graph", prepared(power_law_graph(1000 if small else 1_000_000))
 
 
 def matrices(small: bool, folder: Path | None) -> Iterator[tuple[str, scipy.sparse.csr_array]]:

@@ -41,13 +41,13 @@ def machine_limits(report, small):
 
 @pytest.fixture(scope="session")
 def measure(report, small, machine_limits):
-    """Times the cases, with more rounds for any under `doubtful`. Small ones are only checked."""
+    """Times the cases. Small ones are only checked."""
 
-    def outcomes_of(title, cases, doubtful, limit):
+    def outcomes_of(title, cases, limit):
         if small:
             assert [contest.check(case) for case in cases]
             return []
-        outcomes = [contest.compete(case, doubtful=doubtful) for case in cases]
+        outcomes = [contest.compete(case) for case in cases]
         report.extend(contest.table(title, outcomes, machine_limits[limit]))
         return outcomes
 

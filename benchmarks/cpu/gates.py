@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
+from benchmarks.contest import geometric_mean
 
 
 class Bar(NamedTuple):
@@ -25,21 +25,21 @@ class Gate(NamedTuple):
             for name, ratio in ratios.items()
             if ratio < self.floor.least
         ]
-        if (mean := geometric_mean(ratios)) < self.floor.mean:
+        if (mean := geometric_mean(ratios.values())) < self.floor.mean:
             found.append(f"{self.title}: the geometric mean is {mean:.2f}, under {self.floor.mean}")
         return found
 
     def summary(self, ratios: dict[str, float]) -> str:
-        worst, best, mean = min(ratios, key=ratios.get), max(ratios, key=ratios.get), geometric_mean(ratios)
+        worst, best, mean = (
+            min(ratios, key=ratios.get),
+            max(ratios, key=ratios.get),
+            geometric_mean(ratios.values()),
+        )
         is_met = mean >= self.target.mean and ratios[worst] >= self.target.least
         return (
             f"{self.title}: {mean:.2f} over {len(ratios)}, from {ratios[worst]:.2f} ({worst}) to "
             f"{ratios[best]:.2f} ({best}); the target {tuple(self.target)} is {'met' if is_met else 'MISSED'}"
         )
-
-
-def geometric_mean(ratios: dict[str, float]) -> float:
-    return float(np.exp(np.mean(np.log(list(ratios.values())))))
 
 
 MATMUL = Gate("matmul", Bar(1.15, 0.95))
@@ -56,8 +56,8 @@ SPMV = Gate("spmv", Bar(1.5, 1.0))
 ONE_CALL = Gate("one 8x8 call", Bar(1.0))
 
 # These compare with something other than the fastest peer.
-AVX2 = Gate("AVX2 matmul against OpenBLAS's Haswell kernels", Bar(0.95))
-FMA_PEAK = Gate("large matmul's share of the FMA peak", Bar(0.9))
+AVX2 = Gate("AVX2 matmul against OpenBLAS's Haswell kernels", Bar(0.95, 0.95))
+FMA_PEAK = Gate("large matmul's share of the FMA peak", Bar(0.9, 0.9))
 COPY_BANDWIDTH = Gate("large spmv's share of copy bandwidth", Bar(0.85, 0.85))
-BETA = Gate("beta=1 against beta=0 on 3x3 layers", Bar(1 / 1.05))
-BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0))
+BETA = Gate("beta=1 against beta=0 on 3x3 layers", Bar(0.952, 0.952))
+BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0, 1.0))

@@ -9,7 +9,7 @@ import torch
 
 import pykernels as pk
 from benchmarks.contest import Case
-from benchmarks.work import matrices
+from benchmarks.work import laplacian, matrices, power_law_graph, prepared
 
 
 def case(name: str, matrix: scipy.sparse.csr_array) -> Case:
@@ -23,9 +23,17 @@ def case(name: str, matrix: scipy.sparse.csr_array) -> Case:
         name,
         lambda: pk.spmv(ours, x, out),
         {"SciPy": lambda: matrix @ x, "PyTorch": lambda: torch.mv(tensor, x_tensor, out=out_tensor)},
-        work=sum(array.nbytes for array in (matrix.data, matrix.indices, matrix.indptr, x, out)),
+        work=ours._rows.native.nbytes + x.nbytes + out.nbytes,  # As we store it, which may be far less.
     )
 
 
 def cases(small: bool, folder: Path | None) -> Iterator[Case]:
     return (case(name, matrix) for name, matrix in matrices(small, folder))
+
+
+def beyond_the_caches(small: bool) -> Iterator[Case]:
+    """The Laplacian's own values would not be stored, so these are random."""
+    grid = prepared(laplacian(30 if small else 2500))
+    grid.data[:] = np.random.default_rng(0).random(grid.nnz)
+    yield case("five diagonals", grid)
+    yield case("power-law graph", prepared(power_law_graph(1000 if small else 1_000_000)))

@@ -10,7 +10,7 @@ from functools import cache
 import pytest
 
 import pykernels as pk
-from benchmarks import contest, work
+from benchmarks import work
 from benchmarks.contest import OURS
 from benchmarks.cpu import conv_cases, gates, limits, matmul_cases, spmv_cases
 from pykernels import _native
@@ -23,7 +23,7 @@ def ratios_of(outcomes):
 @pytest.fixture(scope="module")
 def matmuls(measure, small):
     """Several gates read the same timings."""
-    return cache(lambda: measure("matmul", matmul_cases.cases(small), gates.MATMUL.target.least, "fma"))
+    return cache(lambda: measure("matmul", matmul_cases.cases(small), "fma"))
 
 
 def test_matmul(hold, matmuls):
@@ -47,6 +47,7 @@ def test_large_matmul_nears_the_peak(hold, matmuls, machine_limits):
 
 def test_avx2(hold, matmuls):
     if _native.current_isa() != "avx2" or not all("Haswell" in each for each in limits.blas_kernels()):
+        assert os.environ.get("PYKERNELS_ISA") != "avx2", "OpenBLAS is not using its Haswell kernels"
         pytest.skip("it needs PYKERNELS_ISA=avx2 and OPENBLAS_CORETYPE=Haswell")
     hold(gates.AVX2, lambda: {each.name: each.seconds["NumPy"] / each.seconds[OURS] for each in matmuls()})
 
@@ -55,43 +56,49 @@ def test_avx2(hold, matmuls):
 def test_conv(hold, measure, small, op, beta):
     gate, cases = gates.CONVOLUTIONS[op, beta], conv_cases.cases(op, beta, small)
     is_charted = beta == (op == "conv2d_backward_data")
-    hold(gate, lambda: ratios_of(measure(gate.title, cases, gate.target.least, "fma")), is_charted)
+    hold(gate, lambda: ratios_of(measure(gate.title, cases, "fma")), is_charted)
 
 
 def test_beta_is_nearly_free(hold, measure, small):
     hold(
         gates.BETA,
-        lambda: ratios_of(measure("beta=1 against beta=0", conv_cases.beta_cases(small), 0.9, "fma")),
+        lambda: ratios_of(measure("beta=1 against beta=0", conv_cases.beta_cases(small), "fma")),
     )
 
 
-@pytest.fixture(scope="module")
-def spmvs(measure, small, pytestconfig):
+def test_spmv(hold, measure, small, pytestconfig):
     cases = spmv_cases.cases(small, pytestconfig.getoption("matrices"))
-    return cache(lambda: measure("spmv", cases, gates.SPMV.target.least, "copy"))
+    hold(gates.SPMV, lambda: ratios_of(measure("spmv", cases, "copy")), is_charted=True)
 
 
-def test_spmv(hold, spmvs):
-    hold(gates.SPMV, lambda: ratios_of(spmvs()), is_charted=True)
+def test_large_spmv_nears_copy_bandwidth(hold, measure, small, machine_limits):
+    def shares():
+        outcomes = measure("spmv beyond the caches", spmv_cases.beyond_the_caches(small), "copy")
+        return {each.name: each.rate / machine_limits["copy"] for each in outcomes}
 
-
-def test_large_spmv_nears_copy_bandwidth(hold, spmvs, machine_limits):
-    hold(
-        gates.COPY_BANDWIDTH, lambda: {each.name: each.rate / machine_limits["copy"] for each in spmvs()[-2:]}
-    )
+    hold(gates.COPY_BANDWIDTH, shares)
 
 
 def test_one_call(hold, measure):
     case = matmul_cases.case((8, 8, 8), "NN", "float32")
-    hold(gates.ONE_CALL, lambda: ratios_of(measure("one call", [case], 1, "fma")), is_charted=True)
+    hold(gates.ONE_CALL, lambda: ratios_of(measure("one call", [case], "fma")), is_charted=True)
 
 
 @pytest.fixture
 def busy_core():
+    """Holds all our threads to two cores, and keeps one of those busy."""
+
+    def confine(cores):
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), cores)
+
+    cores = sorted(os.sched_getaffinity(0))
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
-        os.sched_setaffinity(process.pid, [max(os.sched_getaffinity(0))])
+        os.sched_setaffinity(process.pid, cores[-1:])
+        confine(cores[-2:])
         yield
         process.kill()
+    confine(cores)
 
 
 def gain_of_two_threads(call, rounds):
@@ -117,13 +124,13 @@ def test_a_busy_core(hold, small, busy_core):
     )
 
 
-def test_a_slowed_kernel_fails_its_gate():
-    """Always timed. The margin is so wide that no machine's noise can matter."""
-    case = matmul_cases.case((64, 64, 64), "NN", "float32")
-    slowed = replace(case, ours=lambda: [case.ours() for _ in range(200)][-1])
-    faults = gates.MATMUL.faults(ratios_of([contest.compete(slowed, rounds=2)]))
-    assert [fault.partition(" is ")[0] for fault in faults] == [
-        f"matmul: {case.name}",
-        "matmul: the geometric mean",
-    ]
-    assert gates.MATMUL.faults({case.name: gates.MATMUL.target.mean + 0.01}) == []
+def test_a_slowed_kernel_fails_its_gate(hold, measure, small):
+    if small:
+        pytest.skip("it needs timings")
+    case = matmul_cases.case((256, 256, 256), "NN", "float32")
+    slowed = replace(case, ours=lambda: [case.ours() for _ in range(3)][-1])
+    with pytest.raises(AssertionError, match=case.name):
+        hold(
+            gates.MATMUL._replace(title="slowed on purpose"),
+            lambda: ratios_of(measure("slowed", [slowed], "fma")),
+        )

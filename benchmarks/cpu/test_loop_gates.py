@@ -99,7 +99,7 @@ def against_plain_rows(matrices, specialize, small):
 def test_generated_code(race, small, pytestconfig):
     chosen = [each for each in work.small_matrices(pytestconfig.getoption("matrices")) if each[0] in STAGED]
     if found := race(against_plain_rows(chosen, True, small)):
-        assert np.exp(np.mean(np.log([ratios["plain CSR"] for ratios in found]))) >= 1.5
+        assert contest.geometric_mean(ratios["plain CSR"] for ratios in found) >= 1.5
 
 
 def test_auto_does_not_lose(race, small, pytestconfig):

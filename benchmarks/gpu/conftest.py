@@ -43,7 +43,8 @@ def gate(benchmark, report, request):
         if card.IS_REHEARSAL:
             return
         report.extend(contest.table(name, outcomes, rate))
-        _record(gate=name, mean=contest.geometric_mean(outcomes), target=target)
-        assert target is None or contest.geometric_mean(outcomes) >= target, "under its target"
+        mean = contest.geometric_mean(outcome.ratio for outcome in outcomes)
+        _record(gate=name, mean=mean, target=target)
+        assert target is None or mean >= target, "under its target"
 
     return hold

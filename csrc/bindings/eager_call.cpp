@@ -1,4 +1,4 @@
-// An eager call: describe the arrays, prepare unless that was done lately, and launch at once.
+// An eager call: describe the arrays, prepare unless this operation was lately prepared for them, and launch.
 #include <cstdlib>
 
 #include "bindings/bindings.h"

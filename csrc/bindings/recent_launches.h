@@ -10,6 +10,7 @@ class RecentLaunches {
  public:
   RecentLaunches() = default;
   RecentLaunches(const RecentLaunches&) {}  // A copy of an operation may be changed.
+  RecentLaunches& operator=(const RecentLaunches&) = delete;
 
   // All that `prepare` depends on, apart from the operation.
   struct Key {

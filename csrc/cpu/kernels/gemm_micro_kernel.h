@@ -1,6 +1,6 @@
 // The inner loop. A tile of sums, up to 6 rows by 4 vectors, stays in registers while k advances: each step
 // loads one row of b and broadcasts one element from each row of a. That is 24 multiply-adds for 10 loads,
-// so the multipliers bound its speed.
+// so the multipliers bound its speed. One call takes the same rows across many panels of b.
 //
 // The rows of a are reached through pointers, one set for each run of k. A matmul has one run. A
 // convolution has one for each tap, and a row that falls in the padding points at zeros.

@@ -12,6 +12,7 @@ class Prefetcher {
   // `rows` runs of `length` elements, `step` apart, over the next `panels` panels.
   template <class T>
   void aim(const T* first, int64_t rows, int64_t step, int64_t length, int64_t panels) {
+    if (length <= 0) return;
     if (step <= length && step >= 0) length += (rows - 1) * step, rows = 1;
     at_ = row_ = reinterpret_cast<const char*>(first);
     step_ = step * sizeof(T), bytes_ = length * sizeof(T) + kLine - 1, rows_left_ = rows;

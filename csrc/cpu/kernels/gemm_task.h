@@ -2,7 +2,7 @@
 //
 //   for each block of columns, of rows, of depth:   pack b, which then stays in the second-level cache
 //     for each strip of rows:                       pack a, unless it can be read in place
-//       for each tile of rows, each panel of b:     micro-kernel
+//       for each tile of rows:                      micro-kernel, across the panels of b
 //
 // Threads share nothing, so there is no barrier. Between blocks of depth the sums wait in scratch, and out
 // is touched only once.
