@@ -3,6 +3,7 @@
 #include "cpu/thread_pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -31,6 +32,18 @@ void relax() {
 #elif defined(__aarch64__)
   asm volatile("yield");
 #endif
+}
+
+// When the other cores are busy, Linux wakes a worker on its caller's, where the two only take turns. Half of
+// a busy core is worth more.
+void leave_core(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || core >= CPU_SETSIZE || sched_getcpu() != core ||
+      sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+    return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 // A place to wait for a condition on atomics: spin for a moment, then sleep until `wake`.
@@ -85,6 +98,7 @@ class Pool {
     context_ = context;
     count_ = count;
     helpers_ = threads - 1;
+    caller_core_.store(sched_getcpu(), std::memory_order_relaxed);
     unfinished_ = count;
     unclaimed_ = count - 1;
     workers_room_.wake();
@@ -112,6 +126,7 @@ class Pool {
     pthread_setname_np(pthread_self(), "pykernels");
     for (;;) {
       workers_room_.wait(worker < cores_, [&] { return unclaimed_ > 0 && worker < helpers_; });
+      if (helpers_ < cores_) leave_core(caller_core_.load(std::memory_order_relaxed));
       claim_tasks();
     }
   }
@@ -141,7 +156,7 @@ class Pool {
   WaitingRoom workers_room_, caller_room_;
 
   alignas(64) std::atomic<int64_t> unclaimed_{0};
-  std::atomic<int> helpers_{0};
+  std::atomic<int> helpers_{0}, caller_core_{-1};
   void (*task_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
   int64_t count_ = 0;
