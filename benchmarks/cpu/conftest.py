@@ -43,11 +43,11 @@ def machine_limits(report, small):
 def measure(report, small, machine_limits):
     """Times the cases. Small ones are only checked."""
 
-    def outcomes_of(title, cases, limit):
+    def outcomes_of(title, cases, limit, rounds=contest.ROUNDS):
         if small:
             assert [contest.check(case) for case in cases]
             return []
-        outcomes = [contest.compete(case) for case in cases]
+        outcomes = [contest.compete(case, rounds) for case in cases]
         report.extend(contest.table(title, outcomes, machine_limits[limit]))
         return outcomes
 
@@ -56,7 +56,7 @@ def measure(report, small, machine_limits):
 
 @pytest.fixture
 def hold(benchmark, report, small, machine_limits):
-    """Fails if the ratios that `find_ratios` gives are under the gate's floors."""
+    """Fails if the ratios that `find_ratios` gives are under the gate's target."""
 
     def check(gate, find_ratios, is_charted=False):
         ratios = benchmark.pedantic(find_ratios, rounds=1)

@@ -1,4 +1,4 @@
-"""What each row must reach. Floors are the targets, or else what five runs in a row were seen to hold."""
+"""What each row must reach."""
 
 from typing import NamedTuple
 
@@ -13,20 +13,15 @@ class Bar(NamedTuple):
 class Gate(NamedTuple):
     title: str
     target: Bar
-    short_of_it: Bar | None = None
-
-    @property
-    def floor(self) -> Bar:
-        return self.short_of_it or self.target
 
     def faults(self, ratios: dict[str, float]) -> list[str]:
         found = [
-            f"{self.title}: {name} is {ratio:.2f}, under {self.floor.least}"
+            f"{self.title}: {name} is {ratio:.2f}, under {self.target.least}"
             for name, ratio in ratios.items()
-            if ratio < self.floor.least
+            if ratio < self.target.least
         ]
-        if (mean := geometric_mean(ratios.values())) < self.floor.mean:
-            found.append(f"{self.title}: the geometric mean is {mean:.2f}, under {self.floor.mean}")
+        if (mean := geometric_mean(ratios.values())) < self.target.mean:
+            found.append(f"{self.title}: the geometric mean is {mean:.2f}, under {self.target.mean}")
         return found
 
     def summary(self, ratios: dict[str, float]) -> str:

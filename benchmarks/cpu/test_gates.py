@@ -1,4 +1,4 @@
-"""The kernels against their peers, and against the machine's limits. `gates.py` has the floors."""
+"""The kernels against their peers, and against the machine's limits. `gates.py` has the targets."""
 
 import os
 import subprocess
@@ -81,7 +81,7 @@ def test_large_spmv_nears_copy_bandwidth(hold, measure, small, machine_limits):
 
 def test_one_call(hold, measure):
     case = matmul_cases.case((8, 8, 8), "NN", "float32")
-    hold(gates.ONE_CALL, lambda: ratios_of(measure("one call", [case], "fma")), is_charted=True)
+    hold(gates.ONE_CALL, lambda: ratios_of(measure("one call", [case], "fma", rounds=100)), is_charted=True)
 
 
 @pytest.fixture

@@ -11,14 +11,15 @@
 namespace pk::cpu {
 namespace {
 
-constexpr double kCopyVector = 4;       // Load a vector from beyond the first-level cache and store it.
-constexpr double kTransposeVector = 8;  // The same, with its share of a transpose.
-constexpr double kMoveElement = 1.5;    // Gather or scatter one element.
-constexpr double kScatterElement = 6;   // Write one element of out on its own.
-constexpr double kStartRun = 10;        // Load a tile's row pointers and enter the inner loop.
-constexpr double kStartStream = 200;    // Wait for memory until the processor's prefetcher has caught on.
-constexpr double kStreamVector = 0.5;   // Read a vector of `a` in place, mostly hidden by the arithmetic.
-constexpr double kSumLanes = 10;        // Add up a vector's lanes and deliver the sum.
+constexpr double kCopyVector = 4;           // Load a vector from beyond the first-level cache and store it.
+constexpr double kTransposeVector = 8;      // The same, with its share of a transpose.
+constexpr double kMoveElement = 1.5;        // Gather or scatter one element.
+constexpr double kScatterElement = 6;       // Write one element of out on its own.
+constexpr double kStartRun = 10;            // Load a tile's row pointers and enter the inner loop.
+constexpr double kStartStream = 200;        // Wait for memory until the processor's prefetcher has caught on.
+constexpr double kStreamVector = 0.5;       // Read a vector of `a` in place, mostly hidden by the arithmetic.
+constexpr double kShortRunsFromMemory = 2;  // A strip of a is copied in shorter runs than a block of b.
+constexpr double kSumLanes = 10;            // Add up a vector's lanes and deliver the sum.
 constexpr int64_t kInPlaceBytes = 16 << 10;  // An operand this small is in the first-level cache anyway.
 
 // When b is read in place from memory, each of these rows is a stream for the hardware prefetcher.
@@ -119,7 +120,8 @@ class Candidate {
                             kStartRun * tiles_across / static_cast<double>(run * tiling_.tile_rows);
     const bool keep = problem.lanewise || k_ <= 1 || (has_runs && in_place < packed.cost);
     tiling_.a = keep ? Fetch::InPlace : packed.fetch;
-    a_cost_ = keep ? in_place : packed.cost;
+    const bool is_cut_short = packed.fetch == Fetch::Copied && tiling_.prefetches;
+    a_cost_ = keep ? in_place : packed.cost * (is_cut_short ? kShortRunsFromMemory : 1);
   }
 
   void choose_b_fetch(const Contraction& problem) {
@@ -173,7 +175,10 @@ class Candidate {
 
   // Half of the second-level cache. The rest is for a and out as they pass through.
   int64_t block_elements() const { return l2_cache_bytes() / 2 / registers_.element_bytes; }
-  int64_t wide_block() const { return round_up(block_elements() / 256, tiling_.tile_columns); }
+  // Its columns then take 1 KiB each.
+  int64_t wide_block() const {
+    return round_up(block_elements() * registers_.element_bytes / 1024, tiling_.tile_columns);
+  }
 
   // The grid of about one task a thread whose slowest task ends soonest.
   void choose_tasks() {
@@ -228,7 +233,10 @@ class Candidate {
   }
 
   // A packed `a` is packed again for each block of columns, so it wants wide blocks.
-  int64_t wanted_columns() const { return tiling_.a != Fetch::InPlace ? wide_block() : wide_block() / 2; }
+  int64_t wanted_columns() const {
+    return tiling_.a != Fetch::InPlace ? wide_block()
+                                       : round_up(block_elements() / 512, tiling_.tile_columns);
+  }
 
   // The largest block up to `most` that cuts `total` evenly, as a multiple of `unit`.
   static int64_t even_block(int64_t total, int64_t most, int64_t unit) {
