@@ -19,10 +19,17 @@
 namespace pk::cpu {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // Longer than the gap between two calls from Python, and too short to show in a process that is idle.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 // A yield is a system call, which would add to the time of the shortest tasks.
 constexpr auto kEagerTime = std::chrono::microseconds(20);
+// A worker that loses its core in mid-task holds up its caller for milliseconds. After that, short jobs run
+// on the caller alone for a while, so that such stalls stay a small share of the time.
+constexpr auto kShortTask = std::chrono::microseconds(100), kStall = std::chrono::microseconds(1000);
+constexpr auto kLongestAlone = std::chrono::milliseconds(100);
+constexpr int kAloneForEachStall = 25;
 // Handing work to a spinning thread and collecting it costs a few thousand cycles.
 constexpr double kCyclesWorthAThread = 12'000;
 
@@ -69,14 +76,14 @@ class WaitingRoom {
   template <class Condition>
   static bool spin_until(const Condition& ready) {
     if (ready()) return true;
-    const auto start = std::chrono::steady_clock::now();
+    const auto start = Clock::now();
     auto now = start;
     do {
       for (int i = 0; i < 128; ++i) {
         if (ready()) return true;
         relax();
       }
-      now = std::chrono::steady_clock::now();
+      now = Clock::now();
       if (now > start + kEagerTime)
         std::this_thread::yield();  // The thread that we wait for may need this core.
     } while (now < start + kSpinTime);
@@ -90,9 +97,14 @@ class WaitingRoom {
 
 class Pool {
  public:
+  // Whether a short job lately waited for a worker that had lost its core.
+  bool has_stalled() const { return Clock::now() < alone_until_.load(std::memory_order_relaxed); }
+  void forget_stall() { alone_until_ = Clock::time_point{}; }
+
   // False if another caller has the pool.
   bool try_run(int64_t count, int threads, void (*task)(const void*, int64_t), const void* context) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
+    const Clock::time_point start = Clock::now();
     start_workers(threads - 1);
     task_ = task;
     context_ = context;
@@ -104,7 +116,10 @@ class Pool {
     workers_room_.wake();
     run_task(0);  // Always the caller's, so that its share of the data stays in its cache.
     claim_tasks();
+    const Clock::time_point worked = Clock::now();
     caller_room_.wait(true, [&] { return unfinished_ == 0; });
+    if (const auto stall = Clock::now() - worked; worked - start < kShortTask && stall > kStall)
+      alone_until_ = worked + std::min<Clock::duration>(kAloneForEachStall * stall, kLongestAlone);
     const std::exception_ptr failure = std::move(failure_);
     failure_ = nullptr;
     failed_ = false;
@@ -151,6 +166,7 @@ class Pool {
 
   const int cores_ = usable_cores();
   std::atomic<bool> busy_{false}, failed_{false};
+  std::atomic<Clock::time_point> alone_until_{};
   std::exception_ptr failure_;
   int workers_ = 0;
   WaitingRoom workers_room_, caller_room_;
@@ -202,8 +218,15 @@ int threads_worth(double cycles) {
 
 void run_tasks(int64_t count, int threads, void (*task)(const void*, int64_t), const void* context) {
   threads = static_cast<int>(std::min<int64_t>({threads, thread_count(), count}));
-  if (threads > 1 && pool().try_run(count, threads, task, context)) return;
-  for (int64_t index = 0; index < count; ++index) task(context, index);
+  const bool holds_back = threads > 1 && pool().has_stalled();
+  if (threads > 1 && !holds_back && pool().try_run(count, threads, task, context)) return;
+  const Clock::time_point start = holds_back ? Clock::now() : Clock::time_point{};
+  for (int64_t index = 0; index < count; ++index) {
+    task(context, index);
+    if (!holds_back || Clock::now() - start < 2 * kShortTask) continue;
+    pool().forget_stall();  // This job is long, so the workers take part in the rest.
+    return parallel_for(count - index - 1, threads, [&](int64_t rest) { task(context, index + 1 + rest); });
+  }
 }
 
 }  // namespace pk::cpu
