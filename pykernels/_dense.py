@@ -48,7 +48,7 @@ def matmul(
     inputs = (a, b) if bias is None else (a, b, bias)
     if alpha is _ONE and beta is _ZERO and activation is None and out_dtype is None and tf32 is False:
         operation = _PLAIN_MATMUL
-        # `call` would do the same, but one more frame is a tenth of a tiny product's time.
+        # `call` would do the same, but one more frame shows in a tiny product's time.
         if type(a) is type(b) is ndarray and bias is stream is None and (out is None or type(out) is ndarray):
             return _native.call(operation, inputs, out)
     else:

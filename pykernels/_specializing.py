@@ -12,7 +12,7 @@ from pykernels._generated.ptx import compiled_for_device
 from pykernels._generated.text import as_python
 from pykernels._sparse_rows import OP, Rows
 
-# In the cycles of csrc/core/sparse_cost.cpp, and fitted with those. Past this many terms and stores, code no
+# In the cycles of csrc/core/sparse_cost.cpp, and as rough. Past this many terms and stores, code no
 # longer stays in the processor's cache of decoded instructions.
 _TERM_CYCLES, _MOST_TERMS_IN_CACHE = 0.7, 4096
 _KERNEL_ENTRY_CYCLES = 20

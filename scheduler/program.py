@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from math import prod
 from types import FrameType
 from typing import Any
@@ -35,6 +36,14 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _MAX_BYTES = 2**56  # More than any address space, and far from overflowing an offset.
 
 
+@dataclass(frozen=True)
+class Derivative:
+    """One call of `gradients`."""
+
+    seed: View
+    results: tuple[View, ...]
+
+
 class Program(Builder):
     """A list of commands over buffers. Nothing is computed until it is compiled and run."""
 
@@ -43,6 +52,7 @@ class Program(Builder):
         self._named: dict[str, Buffer] = {}
         self._outputs: dict[str, tuple[View, str]] = {}  # With the user's source line.
         self._scalars: dict[tuple[np.dtype[Any], bytes], View] = {}
+        self._derivatives: list[Derivative] = []
         self._name_counts: Counter[str] = Counter()
         self._numbers = itertools.count()
         self._scope: Scope = ()
@@ -113,11 +123,13 @@ class Program(Builder):
         before, phase = list(self._commands), self._phase
         self._phase = "backward"
         try:
-            results = gradients_by_round(self, self._fetched(y), wrt, self._fetched(seed))
+            y, seed = self._fetched(y), self._fetched(seed)
+            results = gradients_by_round(self, y, wrt, seed)
         except BaseException:
             self._commands, self._phase = before, phase
             raise
         self._phase = "update"
+        self._derivatives.append(Derivative(seed, tuple(results)))
         return results
 
     def loop(self, rounds: int) -> AbstractContextManager[Loop]:

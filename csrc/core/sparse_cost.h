@@ -1,5 +1,6 @@
 // What a sparse product costs one core, in cycles, and so which form a matrix on the host should take. The
-// figures were fitted on x86. They depend on nothing but the matrix, so neither does the choice.
+// figures are estimates, checked against timings on x86. They depend on nothing but the matrix, so neither
+// does the choice.
 #pragma once
 
 #include "core/csr.h"

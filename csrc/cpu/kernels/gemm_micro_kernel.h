@@ -44,8 +44,8 @@ struct Tile {
 template <class T>
 constexpr int kPackedRows = kLanes<T> <= kMaxTileRows ? kMaxTileRows : kStripRows;
 
-// How the inner loop finds a. The first two are for full tiles and packed panels, where constant steps save a
-// tenth of the instructions. That shows whenever another thread shares the core.
+// How the inner loop finds a. The first two are for full tiles and packed panels, where constant steps save
+// instructions. That shows whenever another thread shares the core.
 enum class Walking { AlongRows, AlongPanel, AnySteps, Lanewise, LanewiseRagged };
 
 template <class T, int Rows, int Vectors, Walking How>
