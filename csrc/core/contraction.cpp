@@ -86,6 +86,15 @@ void Contraction::simplify() {
     if (axis->empty()) axis->push_back({1, {}});
 }
 
+void Contraction::walk_a_forwards() {
+  for (Level& level : k) {
+    if (level.step[kA].offset >= 0) continue;
+    a.origin = a.origin + level.step[kA] * (level.size - 1);
+    b.origin = b.origin + level.step[kB] * (level.size - 1);
+    for (Place& step : level.step) step = step * -1;
+  }
+}
+
 void Contraction::transpose() {
   std::swap(m, n);
   std::swap(a, b);

@@ -76,6 +76,8 @@ struct Contraction {
     return size_of(k) == 0 && epilogue.beta.is_one() && !epilogue.has_residual && !has_bias &&
            epilogue.activation == Activation::None;
   }
+  // Reverses the levels of k that go backwards through a, as a data gradient's taps do.
+  void walk_a_forwards();
   // The same problem as out' = b' a'.
   void transpose();
   // The same sums, with no epilogue, into a dense [batch, m, n] array whose rows are `row_length` apart.

@@ -23,7 +23,7 @@ constexpr double kSumLanes = 10;            // Add up a vector's lanes and deliv
 constexpr int64_t kInPlaceBytes = 16 << 10;  // An operand this small is in the first-level cache anyway.
 
 // When b is read in place from memory, each of these rows is a stream for the hardware prefetcher.
-constexpr int64_t kStreamedDepth = 8;
+constexpr int64_t kStreamedDepth = 6;
 // With few rows, packing b is much of the work, and memory gives long rows of it fastest.
 constexpr int64_t kFewRows = 128, kShallowDepth = 64;
 constexpr int64_t kMaxDepth = 1024;  // Also bounds the rounding error of a long sum.
@@ -276,6 +276,7 @@ class Candidate {
 }  // namespace
 
 Tiling choose_tiling(Contraction& problem, const Registers& registers) {
+  problem.walk_a_forwards();
   Candidate given(problem, registers);
   if (problem.lanewise) return given.finish();
   problem.transpose();

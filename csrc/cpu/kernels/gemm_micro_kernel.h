@@ -14,6 +14,8 @@
 
 namespace pk::cpu::PK_ISA {
 
+constexpr int kFullRows = tile_rows_for(kTileVectors, kTileVectors);
+
 template <class T>
 struct Run {
   const T* rows[kMaxTileRows];
@@ -35,7 +37,7 @@ struct Tile {
   Vec<T>* partial;      // The sums of earlier blocks of k.
   int64_t partial_step;
   bool is_first_block, finishes;  // Unless it finishes, its own sums go there too.
-  Prefetcher next_a, next_out;
+  Prefetcher ahead;
   Destination<T> to;
 };
 
@@ -49,7 +51,7 @@ constexpr int kPackedRows = kLanes<T> <= kMaxTileRows ? kMaxTileRows : kStripRow
 enum class Walking { AlongRows, AlongPanel, AnySteps, Lanewise, LanewiseRagged };
 
 template <class T, int Rows, int Vectors, Walking How>
-PK_INLINE void multiply_run(const Tile<T>& tile, const Run<T>& run, int64_t column, const T*& b,
+PK_INLINE void multiply_run(Tile<T>& tile, const Run<T>& run, int64_t column, const T*& b,
                             Vec<T> (&sums)[Rows][Vectors]) {
   constexpr int lanes = kLanes<T>;
   const T* a[Rows];
@@ -65,19 +67,23 @@ PK_INLINE void multiply_run(const Tile<T>& tile, const Run<T>& run, int64_t colu
         const bool is_ragged = How == Walking::LanewiseRagged && j == Vectors - 1;
         sum = multiply_add(is_ragged ? load_lanes(from, tile.last_lanes) : load(from), b_row[j], sum);
       } else {
-        sum = multiply_add(splat(a[i][at]), b_row[j], sum);
+        add_product(splat(a[i][at]), b_row[j], sum);
       }
     });
   };
   if constexpr (How == Walking::AlongRows || How == Walking::AlongPanel) {
     constexpr int64_t a_step = How == Walking::AlongRows ? 1 : kPackedRows<T>, b_step = Vectors * lanes;
     int64_t at = 0;
-    if (run.length & 1) step(0, b), at = a_step, b += b_step;
-    for (const int64_t end = run.length * a_step; at != end; at += 2 * a_step, b += 2 * b_step) {
+    for (; at != run.length % kStepsALine * a_step; at += a_step, b += b_step) step(at, b);
+    Prefetcher::Cursor ahead = tile.ahead.cursor;
+    for (const int64_t end = run.length * a_step; at != end; at += kStepsALine * a_step) {
       if constexpr (How == Walking::AlongRows) asm("" : "+r"(at));  // Or GCC wants a pointer for each load.
-      step(at, b);
-      step(at + a_step, b + b_step);
+      PK_UNROLL
+      for (int i = 0; i < kStepsALine; ++i) step(at + i * a_step, b + i * b_step);
+      b += kStepsALine * b_step;
+      ahead.advance();
     }
+    tile.ahead.cursor = ahead;
   } else {
     const int64_t a_step = tile.a_step, b_step = tile.b_step;
     int64_t at = How == Walking::AnySteps ? 0 : column, left = run.length;
@@ -91,7 +97,7 @@ PK_INLINE void multiply_run(const Tile<T>& tile, const Run<T>& run, int64_t colu
 template <class T, int Rows, int Vectors, Walking How>
 void micro_kernel(Tile<T>& tile) {
   for (int64_t panel = 0; panel < tile.panels; ++panel) {
-    if constexpr (Rows > 2) tile.next_a.advance(), tile.next_out.advance();
+    if constexpr (Rows > 2) tile.ahead.advance_between_panels();
     Vec<T> sums[Rows][Vectors];
     for_each_sum(sums, [](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
     const T* b = tile.b + panel * tile.panel_step;
@@ -137,13 +143,12 @@ MicroKernel<T> micro_kernel_for(int rows, int vectors, bool lanewise, const Tile
   constexpr auto shapes = std::make_integer_sequence<int, kMaxTileRows * kTileVectors>{};
   static constexpr auto outer_kernels = micro_kernel_table<T, Walking::AnySteps>(shapes);
   static constexpr auto lanewise_kernels = micro_kernel_table<T, Walking::LanewiseRagged>(shapes);
-  constexpr int full_rows = tile_rows_for(kTileVectors, kTileVectors);
-  if (rows == full_rows && vectors == kTileVectors) {
+  if (rows == kFullRows && vectors == kTileVectors) {
     if (lanewise) {
-      if (tile.last_lanes == kAllLanes<T>) return micro_kernel<T, full_rows, kTileVectors, Walking::Lanewise>;
+      if (tile.last_lanes == kAllLanes<T>) return micro_kernel<T, kFullRows, kTileVectors, Walking::Lanewise>;
     } else if (tile.b_step == kTileVectors * kLanes<T>) {
-      if (tile.a_step == 1) return micro_kernel<T, full_rows, kTileVectors, Walking::AlongRows>;
-      if (tile.a_is_packed) return micro_kernel<T, full_rows, kTileVectors, Walking::AlongPanel>;
+      if (tile.a_step == 1) return micro_kernel<T, kFullRows, kTileVectors, Walking::AlongRows>;
+      if (tile.a_is_packed) return micro_kernel<T, kFullRows, kTileVectors, Walking::AlongPanel>;
     }
   }
   return (lanewise ? lanewise_kernels : outer_kernels)[(rows - 1) * kTileVectors + vectors - 1];

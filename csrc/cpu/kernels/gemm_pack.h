@@ -29,10 +29,11 @@ struct PackJob {
 // share a set, and to be prefetched while the ones before are copied.
 constexpr int64_t kRowsAtOnce = 8;
 
-// Whole panels from rows that are contiguous, a cache line at a time.
-template <class T, int Vectors>
+// Whole panels from rows that are contiguous, a cache line at a time. Each starts `Advance` elements after
+// the last, which is less than its width if it is padded.
+template <class T, int64_t Width, int64_t Advance = Width>
 void pack_whole_panels(const PackJob<T>& job, int64_t panels) {
-  constexpr int64_t width = Vectors * kLanes<T>, rows_at_once = 4;
+  constexpr int64_t width = Width, rows_at_once = 4;
   for (int64_t first = 0; first < job.depth; first += rows_at_once) {
     const int64_t start = std::min(first, job.depth - rows_at_once);
     const int64_t ahead =
@@ -41,7 +42,8 @@ void pack_whole_panels(const PackJob<T>& job, int64_t panels) {
     for (int k = 0; k < rows_at_once; ++k)
       rows[k] = job.source + job.across->offset + job.along[start + k].offset;
     T* to = job.panels + start * width;
-    for (int64_t at = 0, panel_step = width * job.depth; at < panels * width; at += width, to += panel_step) {
+    for (int64_t at = 0, panel_step = width * job.depth; at < panels * Advance;
+         at += Advance, to += panel_step) {
       PK_UNROLL
       for (int k = 0; k < rows_at_once; ++k) {
         PK_UNROLL
@@ -59,7 +61,7 @@ void pack_copied(PackJob<T> job) {
   constexpr int64_t full_width = kTileVectors * kLanes<T>;
   if (job.is_one_run && job.panel_width == full_width && !job.window.clips && job.depth >= 4) {
     const int64_t whole = job.width / full_width * full_width;
-    if (whole > 0) pack_whole_panels<T, kTileVectors>(job, whole / full_width);
+    if (whole > 0) pack_whole_panels<T, full_width>(job, whole / full_width);
     job.across += whole, job.width -= whole, job.panels += whole * job.depth;
     if (job.width == 0) return;
   }
@@ -70,13 +72,19 @@ void pack_copied(PackJob<T> job) {
     const int64_t count = std::min(kRowsAtOnce, job.depth - first);
     const Place* rows = job.along + first;
     const Place* ahead = job.along + std::min(first + 2 * kRowsAtOnce, job.depth - count);
+    const Bounds shifts = window.clips ? Bounds::around(rows, static_cast<int>(count)) : Bounds{};
     T* panel = job.panels + first * step;
     for (int64_t g = 0, lane = 0; g < groups; ++g, lane += kLanes<T>) {
       if (lane == step) lane = 0, panel += step * job.depth;
       const LaneGroup<T>& group = job.groups[g];
       const T* start = job.source + group.offset();
       T* to = panel + lane;
-      if (group.is_plain() && !window.clips) {
+      const bool is_inside = !window.clips || group.stays_inside(window, shifts);
+      if (is_inside && !group.is_plain()) {
+        group.copy_rows(job.source, rows, count, to, step);
+        continue;
+      }
+      if (is_inside) {
         for (int64_t k = 0; k < count; ++k) {
           __builtin_prefetch(start + ahead[k].offset);
           store(to + k * step, load(start + rows[k].offset));

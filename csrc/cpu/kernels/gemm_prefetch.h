@@ -1,44 +1,82 @@
-// Brings the next tile's rows towards the cache a few lines at a time, between panels. The processor's own
-// prefetcher does not follow several short rows. Packing reads long runs, and gains nothing from this.
+// Brings the next tile's rows towards the cache while this one is multiplied. The inner loop asks for one
+// line every few steps: lines that are asked for together wait for one another, and the multipliers with
+// them.
 #pragma once
 
-#include "core/tensor.h"
+#include <algorithm>
+
 #include "cpu/kernels/vector.h"
+#include "cpu/tiling.h"
 
 namespace pk::cpu::PK_ISA {
 
+constexpr int64_t kCacheLine = 64;
+// About 24 cycles, which is as fast as memory gives one core a line.
+constexpr int kStepsALine = 8 / kTileVectors;
+
+// Runs of bytes, which a cursor walks a line at a time.
 class Prefetcher {
  public:
-  // `rows` runs of `length` elements, `step` apart, over the next `panels` panels.
+  struct Span {
+    const char *at, *end;
+    int64_t step;
+  };
+
+  // A value, so that the inner loop can keep it in registers.
+  struct Cursor {
+    Span span;
+    const Span* next;
+
+    PK_INLINE void advance() {
+      __builtin_prefetch(span.at, 0, 2);
+      if (__builtin_expect((span.at += span.step) >= span.end, 0)) span = *next++;
+    }
+  };
+
+  Prefetcher() { clear(), start(1, 0); }
+  Prefetcher(const Prefetcher&) = delete;
+
+  void clear() { count_ = lines_ = 0; }
+
   template <class T>
-  void aim(const T* first, int64_t rows, int64_t step, int64_t length, int64_t panels) {
+  void add(const T* first, int64_t length) {
     if (length <= 0) return;
-    if (step <= length && step >= 0) length += (rows - 1) * step, rows = 1;
-    at_ = row_ = reinterpret_cast<const char*>(first);
-    step_ = step * sizeof(T), bytes_ = length * sizeof(T) + kLine - 1, rows_left_ = rows;
-    lines_a_panel_ =
-        std::min<uint32_t>(kMostAtOnce, (rows * (bytes_ / kLine + 1)) / static_cast<float>(panels) + 1);
+    const char* const end = reinterpret_cast<const char*>(first + length);
+    const char* const at = reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(first) & -kCacheLine);
+    spans_[count_++] = {at, end, kCacheLine};
+    lines_ += (end - at + kCacheLine - 1) / kCacheLine;
   }
 
-  PK_INLINE void advance() {
-    if (rows_left_ == 0) return;
-    const char *at = at_, *end = row_ + bytes_;
-    for (int64_t left = lines_a_panel_; left > 0; --left) {
-      __builtin_prefetch(at, 0, 2);
-      if ((at += kLine) < end) continue;
-      if (--rows_left_ == 0) return;
-      at = row_ += step_, end = at + bytes_;
-    }
-    at_ = at;
+  // `rows` runs of `length` elements, `step` apart.
+  template <class T>
+  void add(const T* first, int64_t length, int64_t rows, int64_t step) {
+    if (step <= length && step >= 0) return add(first, length + (rows - 1) * step);
+    for (int64_t row = 0; row < rows; ++row) add(first + row * step, length);
   }
+
+  // The inner loop will take `lines_inside` lines in each of `panels` panels. The rest go between them.
+  void start(int64_t panels, int64_t lines_inside) {
+    const char* const here = reinterpret_cast<const char*>(this);
+    spans_[count_] = {here, here + 1, 0};  // The cursor stays on this one.
+    cursor = {spans_[0], spans_ + 1};
+    lines_between_ =
+        lines_ <= panels * lines_inside
+            ? 0
+            : std::min<int64_t>(kMostAtOnce, lines_ / static_cast<float>(panels) + 1 - lines_inside);
+  }
+
+  PK_INLINE void advance_between_panels() {
+    for (int64_t left = lines_between_; left > 0 && cursor.span.step != 0; --left) cursor.advance();
+  }
+
+  Cursor cursor;
 
  private:
-  static constexpr int64_t kLine = 64;
-  static constexpr int64_t kMostAtOnce =
-      48;  // More would wait for one another, and the multipliers with them.
+  static constexpr int kMostSpans = 2 * kMaxTileRows;  // The rows of a and of out.
+  static constexpr int64_t kMostAtOnce = 48;
 
-  const char *row_, *at_;
-  int64_t step_, bytes_, rows_left_ = 0, lines_a_panel_;
+  Span spans_[kMostSpans + 1];
+  int64_t count_, lines_, lines_between_;
 };
 
 }  // namespace pk::cpu::PK_ISA

@@ -10,7 +10,7 @@
 
 #include "cpu/kernels/gemm_dots.h"
 #include "cpu/kernels/gemm_pack.h"
-#include "cpu/scratch.h"
+#include "cpu/kernels/gemm_runs.h"
 
 namespace pk::cpu::PK_ISA {
 
@@ -41,7 +41,7 @@ class GemmTask {
                        tile_.to.activation == Activation::None;
     tile_.a_is_packed = tiling.a != Fetch::InPlace;
     for (const Level& level : problem.m) bias_on_rows_ |= problem.has_bias && level.step[kBias].offset != 0;
-    if (reads_padding_in_place()) std::fill_n(zeros_, zero_count(), T{});
+    runs_.prepare_padding();
   }
 
   void multiply(Range batches, Range m, Range n, Range k) {
@@ -81,14 +81,7 @@ class GemmTask {
   }
 
  private:
-  static constexpr int kMostPackedRows =
-      kStripRows / tile_rows_for(kTileVectors, kTileVectors) * kMaxTileRows;
-
-  // Indices of k whose elements of a are evenly spaced.
-  struct Stretch {
-    Place start;
-    int64_t length;
-  };
+  static constexpr int kMostPackedRows = kStripRows / kFullRows * kMaxTileRows;
 
   // Panels that one call of the micro-kernel takes.
   struct Sweep {
@@ -99,8 +92,6 @@ class GemmTask {
 
   bool is_narrow() const { return tiling_.method == Method::Narrow; }
   bool is_lanewise() const { return tiling_.method == Method::Lanewise; }
-  bool reads_padding_in_place() const { return tiling_.a == Fetch::InPlace && problem_.a.window.clips; }
-  int64_t zero_count() const { return is_lanewise() ? tiling_.block_columns : tiling_.block_depth; }
 
   void carve(Carver& carver) {
     const int64_t columns = tiling_.block_columns, depth = tiling_.block_depth;
@@ -109,7 +100,6 @@ class GemmTask {
     packed_b_ = carver.take<T>(round_up(depth, kLanes<T>) *
                                (tiling_.b == Fetch::InPlace ? tiling_.tile_columns : columns));
     packed_a_ = carver.take<T>(tiling_.a == Fetch::InPlace ? 0 : depth * kMostPackedRows);
-    zeros_ = carver.take<T>(zero_count());
     column_bias_ = carver.take<T>(columns);
     b_columns_ = carver.take<Place>(columns);
     out_columns_ = carver.take<Place>(columns);
@@ -119,9 +109,7 @@ class GemmTask {
     pack_groups_ =
         carver.take<LaneGroup<T>>(std::max<int64_t>({columns, depth, kMostPackedRows}) / kLanes<T> + 1);
     sweeps_ = carver.take<Sweep>(columns / tiling_.tile_columns);
-    edge_stretches_ = carver.take<Stretch>(depth);
-    inner_stretches_ = carver.take<Stretch>(depth);
-    runs_ = carver.take<Run<T>>(depth);
+    runs_.carve(carver);
     in_blocks_ = in_blocks;
     partial_ = carver.take<Vec<T>>((in_blocks           ? tiling_.block_rows
                                     : tiling_.turns_out ? kStripRows
@@ -216,8 +204,8 @@ class GemmTask {
       Vec<T>* const sums = partial_ + (in_blocks_ ? first - rows.first : 0) * tile_.partial_step;
       start_strip(strip, is_last);
       if (tiling_.a != Fetch::InPlace) pack_strip(strip);
-      for (int64_t row = 0, tile = 0; row < strip.size(); row += tiling_.tile_rows, ++tile) {
-        const int count = static_cast<int>(std::min<int64_t>(tiling_.tile_rows, strip.size() - row));
+      for (int row = 0, tile = 0, count; row < strip.size(); row += count, ++tile) {
+        count = rows_of_next_tile(strip.size() - row);
         point_at_rows(tile, row, count);
         aim_at_rows(row);
         if (tiling_.prefetches && count > 2) prefetch_next_tile(row, count);
@@ -225,6 +213,13 @@ class GemmTask {
       }
       if (is_last && tiling_.turns_out) finish_turned(strip.size(), sums);
     }
+  }
+
+  // Two rows have too few sums to keep the multipliers busy, so the last two tiles share their rows.
+  int rows_of_next_tile(int64_t left) const {
+    const bool shares =
+        left > tiling_.tile_rows && left <= tiling_.tile_rows + 2 && tiling_.a == Fetch::InPlace;
+    return static_cast<int>(shares ? (left + 1) / 2 : std::min<int64_t>(tiling_.tile_rows, left));
   }
 
   // Out is contiguous along m, so squares of sums are transposed, and rows and columns change places.
@@ -263,7 +258,7 @@ class GemmTask {
       tabulate(problem_.k, kA, {}, depths.first, depth_, a_depths_);
       tabulate(problem_.k, kB, {}, depths.first, depth_, b_depths_);
       tile_.a_step = tiling_.a == Fetch::InPlace ? problem_.k.back().step[kA].offset : kPackedRows<T>;
-      if (tiling_.a == Fetch::InPlace) find_stretches();
+      if (tiling_.a == Fetch::InPlace) runs_.start_depths(a_depths_, depth_, tile_.a_step);
     }
     const int64_t width = columns_.size() - first_packed_;
     if (is_narrow()) {
@@ -276,65 +271,28 @@ class GemmTask {
     }
   }
 
-  // A tile at the image's edge needs a run for each tap. One inside it can run on across taps.
-  void find_stretches() {
-    edge_count_ = inner_count_ = 0;
-    for (int64_t k = 0; k < depth_; ++k) {
-      const Place &place = a_depths_[k], &before = a_depths_[k ? k - 1 : 0];
-      const bool runs_on = k > 0 && place.offset == before.offset + tile_.a_step;
-      if (!runs_on) inner_stretches_[inner_count_++] = {place, 0};
-      const bool may_share_zeros = runs_on && !is_lanewise() && place.y == before.y && place.x == before.x;
-      if (!may_share_zeros) edge_stretches_[edge_count_++] = {place, 0};
-      ++inner_stretches_[inner_count_ - 1].length;
-      ++edge_stretches_[edge_count_ - 1].length;
-    }
-    if (problem_.a.window.clips) depth_bounds_ = Bounds::around(a_depths_, static_cast<int>(depth_));
-  }
+  const T* a_in_place() const { return a_ + (is_lanewise() ? columns_.first : 0); }
 
   void point_at_rows(int64_t tile, int64_t first, int count) {
-    tile_.runs = tile_.runs_end = runs_;
-    if (depth_ == 0) return;
-    if (tiling_.a != Fetch::InPlace) {
+    if (depth_ == 0) {
+      tile_.runs = tile_.runs_end = nullptr;
+    } else if (tiling_.a == Fetch::InPlace) {
+      runs_.point_at_rows(tile_, a_in_place(), a_rows_ + first, count);
+    } else {
       const int64_t start = kPackedRows<T> == kStripRows ? first : tile * kPackedRows<T> * depth_;
-      for (int i = 0; i < count; ++i) runs_->rows[i] = packed_a_ + start + i;
-      runs_->length = depth_;
-      ++tile_.runs_end;
-      return;
+      runs_.point_at_panel(tile_, packed_a_ + start, count, depth_);
     }
-    const Place* rows = a_rows_ + first;
-    const Window& window = problem_.a.window;
-    if (inner_count_ == 1 && !window.clips && !is_narrow() && !is_lanewise()) {
-      for (int i = 0; i < count; ++i) runs_->rows[i] = a_ + rows[i].offset + inner_stretches_->start.offset;
-      runs_->length = depth_;
-      ++tile_.runs_end;
-      return;
-    }
-    const T* starts[kMaxTileRows];
-    bool at_edge = false;
-    for (int i = 0; i < kMaxTileRows; ++i) {
-      const Place& row = rows[std::min(i, count - 1)];
-      starts[i] = a_ + row.offset + (is_lanewise() ? columns_.first : 0);
-      at_edge |= window.clips && !depth_bounds_.inside(window, row);
-    }
-    const Stretch* stretches = at_edge ? edge_stretches_ : inner_stretches_;
-    const int64_t run_count = at_edge ? edge_count_ : inner_count_;
-    const Bounds bounds = at_edge ? Bounds::around(rows, count) : Bounds{};
-    for (int64_t r = 0; r < run_count; ++r) {
-      const Place start = stretches[r].start;
-      Run<T>& run = runs_[r];
-      run.length = stretches[r].length;
-      for (int i = 0; i < kMaxTileRows; ++i) run.rows[i] = starts[i] + start.offset;
-      if (!at_edge || bounds.inside(window, start)) continue;
-      for (int i = 0; i < kMaxTileRows; ++i)
-        run.rows[i] =
-            i < count && window.holds(rows[i].y + start.y, rows[i].x + start.x) ? run.rows[i] : zeros_;
-    }
-    tile_.runs_end += run_count;
   }
 
   void pack_strip(Range strip) {
     PackJob<T> job{a_,     problem_.a.window, a_rows_,        strip.size(), a_depths_,
                    depth_, packed_a_,         kPackedRows<T>, pack_groups_};
+    constexpr int advance = kPackedRows<T> == kStripRows ? kStripRows : kFullRows;
+    const Level& inner = problem_.m.back();
+    if (tiling_.a == Fetch::Copied && tiling_.tile_rows == kFullRows && !problem_.a.window.clips &&
+        depth_ >= 4 && inner.step[kA].offset == 1 &&
+        strip.first % inner.size + kStripRows + kPackedRows<T> - advance <= inner.size)
+      return pack_whole_panels<T, kPackedRows<T>, advance>(job, ceil_div(strip.size(), advance));
     Place padded[kMostPackedRows];
     if constexpr (kPackedRows<T> != kStripRows) {
       // A panel is padded with the rows after its tile, which keeps its loads whole.
@@ -353,22 +311,18 @@ class GemmTask {
     pack<T>(tiling_.a, job);
   }
 
-  // The next tile most likely lies as far on as this one is long.
   void prefetch_next_tile(int64_t row, int count) {
-    const int64_t panels = sweeps_->panels;
+    tile_.ahead.clear();
+    if (depth_ > 0 && tiling_.a == Fetch::InPlace)
+      runs_.prefetch_next_rows(tile_, a_in_place(), a_rows_ + row, count, columns_.size());
     if (tile_.finishes && sweeps_->is_plain) {
       const int64_t step = out_rows_[row + 1].offset - out_rows_[row].offset;
-      tile_.next_out.aim(tile_.to.out + out_rows_[row].offset + out_columns_->offset + count * step, count,
-                         step, panels * sweeps_->width, panels);
+      tile_.ahead.add(tile_.to.out + out_rows_[row].offset + out_columns_->offset + count * step,
+                      sweeps_->panels * sweeps_->width, count, step);
     }
-    if (depth_ == 0 || tiling_.a != Fetch::InPlace || !(tile_.a_step == 1 || is_lanewise())) return;
-    const Stretch& newest = inner_stretches_[inner_count_ - 1];
-    const int64_t step = a_rows_[row + 1].offset - a_rows_[row].offset;
-    const T* const next = a_ + a_rows_[row].offset + newest.start.offset + count * step;
-    is_lanewise() ? tile_.next_a.aim(next + (newest.length - 1) * tile_.a_step + columns_.first, count, step,
-                                     columns_.size(), panels)
-                  : tile_.next_a.aim(next + std::max<int64_t>(0, newest.length - step), count, step,
-                                     std::min(newest.length, step), panels);
+    const bool asks_inside = !is_lanewise() && count == kFullRows &&
+                             sweeps_->width == kTileVectors * kLanes<T> && tiling_.b != Fetch::InPlace;
+    tile_.ahead.start(sweeps_->panels, asks_inside ? depth_ / kStepsALine : 0);
   }
 
   void sweep_panels(int rows, Vec<T>* sums) {
@@ -447,10 +401,8 @@ class GemmTask {
   int64_t first_packed_ = 0;
   // This block of depth.
   Range depths_{0, 0};
-  int64_t depth_ = 0, edge_count_ = 0, inner_count_ = 0;
+  int64_t depth_ = 0;
   Place *a_depths_, *b_depths_;
-  Stretch *edge_stretches_, *inner_stretches_;
-  Bounds depth_bounds_{};
   T* packed_b_;
   // This strip of rows.
   Range strip_{0, 0};
@@ -458,9 +410,8 @@ class GemmTask {
   T row_bias_[kStripRows] = {};
   T* packed_a_;
 
-  Run<T>* runs_;
+  RunFinder<T> runs_{problem_, tiling_};
   LaneGroup<T>* pack_groups_;
-  T* zeros_;
   Vec<T>* partial_;
 };
 

@@ -53,6 +53,25 @@ class LaneGroup {
     return static_cast<LaneMask>(inside) & lanes_;
   }
 
+  // Whether it holds every lane, after any move within `shifts`.
+  PK_INLINE bool stays_inside(const Window& window, const Bounds& shifts) const {
+    return bounds_.inside(window, {0, shifts.top, shifts.left}) &
+           bounds_.inside(window, {0, shifts.bottom, shifts.right});
+  }
+
+  // Copies all its lanes from each of `rows`, and works out each run's mask only once.
+  PK_INLINE void copy_rows(const T* base, const Place* rows, int64_t count, T* to, int64_t step) const {
+    if (is_scattered_) {
+      for (int64_t k = 0; k < count; ++k) store(to + k * step, read_runs(base + rows[k].offset, lanes_));
+      return;
+    }
+    for_each_run([&](int64_t offset, LaneMask run) {
+      for (int64_t k = 0; k < count; ++k)
+        store(to + k * step,
+              load_lanes(base + offset + rows[k].offset, run, run & 1 ? Vec<T>{} : load(to + k * step)));
+    });
+  }
+
   // Lanes that are not wanted are zero.
   PK_INLINE Vec<T> read(const T* base, LaneMask wanted) const {
     return is_one_run() ? load_lanes(base + offset_, wanted) : read_runs(base, wanted);

@@ -132,6 +132,20 @@ PK_INLINE void store_lanes(T* to, LaneMask lanes, Vec<T> vector) {
 
 #endif
 
+// sum += a * b. With all 16 registers in use, GCC's own choice of instruction copies and spills the sums.
+template <class V>
+PK_INLINE void add_product(V a, V b, V& sum) {
+#if defined(PK_AVX2)
+  if constexpr (sizeof a[0] == 4) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  } else {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  }
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 // The lanes of a and then b, picked by index.
 template <class T, int... Index>
 PK_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
