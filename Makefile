@@ -13,7 +13,7 @@ PACKING ?=
 EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arch sm_90" * (pk.devices() == ["cpu"]))')
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test gpu-check bench bench-loops chart bench-scheduler bench-check lint format build toolchain browser report-picture clean
+.PHONY: demo test gpu-check bench bench-loops bench-precision chart bench-scheduler bench-check lint format build toolchain browser report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/examples.installed build
@@ -39,6 +39,10 @@ bench: $(VENV)/test.installed build
 
 bench-loops: $(VENV)/test.installed build
 	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_loop_gates.py
+
+# oneDNN is held off AMX, which our kernels do not use.
+bench-precision: $(VENV)/test.installed build
+	$(BENCH) ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16 $(BENCH_TESTS) benchmarks/cpu/test_precision_gates.py
 
 # Redraws the README's chart from the last `make bench`.
 chart: $(VENV)/test.installed

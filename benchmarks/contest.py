@@ -24,6 +24,7 @@ class Case:
     reset: Call = lambda: None  # Puts back an output that the calls add to.
     tolerance: float = 1e-3
     kinds: tuple[str, ...] = ()  # For gates on only some cases.
+    to_host: Callable[[object], np.ndarray] = lambda result: np.asarray(result).copy()
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,12 @@ class Outcome:
         return self.seconds[self.fastest_peer] / self.seconds[OURS]
 
 
-def check(
-    case: Case, to_host: Callable[[object], np.ndarray] = lambda result: np.asarray(result).copy()
-) -> None:
+def check(case: Case) -> None:
     case.reset()
-    ours = to_host(case.ours())
+    ours = case.to_host(case.ours())
     for name, peer in case.peers.items():
         case.reset()
-        theirs = to_host(peer())
+        theirs = case.to_host(peer())
         error = np.abs(ours - theirs).max() / np.abs(theirs).max()
         assert error < case.tolerance, f"{case.name}: our result differs from {name}'s by {error:.1e}"
 

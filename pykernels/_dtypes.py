@@ -11,7 +11,8 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS: tuple[DType, ...] = (np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64"))
 _INTEGERS, _COMPLEX = (np.dtype("int32"), np.dtype("int64")), (np.dtype("complex64"), np.dtype("complex128"))
 NUMBERS: tuple[DType, ...] = (*_INTEGERS, *FLOATS, *_COMPLEX)
-DTYPES: tuple[DType, ...] = (np.dtype("bool"), *NUMBERS)
+INT8, FLOAT32 = np.dtype("int8"), np.dtype("float32")
+DTYPES: tuple[DType, ...] = (np.dtype("bool"), INT8, *NUMBERS)
 _TORCH_DTYPES = {f"torch.{dtype}": dtype for dtype in DTYPES}
 
 
@@ -32,13 +33,21 @@ def optional_dtype(op: str, out_dtype: Any) -> DType | None:
 
 
 def kind_of(dtype: DType) -> str:
-    """NumPy's letter for it, which does not know that bfloat16 is a float."""
-    return "f" if dtype == BFLOAT16 else dtype.kind
+    """NumPy's letter for it, which does not know that bfloat16 is a float.
+
+    int8 is "q", since it is only stored, cast and multiplied in products.
+    """
+    return "f" if dtype == BFLOAT16 else "q" if dtype == INT8 else dtype.kind
 
 
 def wide_type(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is done in."""
-    return np.dtype("float32") if dtype in FLOATS[:2] else dtype
+    return FLOAT32 if dtype in FLOATS[:2] else dtype
+
+
+def is_widening(source: DType, target: DType) -> bool:
+    """From one floating type to another that holds all its values."""
+    return source in FLOATS and target in FLOATS and source.itemsize < target.itemsize
 
 
 def epsilon_of(dtype: DType) -> float:

@@ -48,6 +48,9 @@ def wrap_function(address: int, owner: object) -> GeneratedCode:
     """A C function of x and the sums, which `owner` keeps in memory."""
 
 class Operation:
+    def with_scale(self, out_scale: float) -> Operation:
+        """The same product of int8, with a third input that scales each channel's sums to float32."""
+
     def with_residual(self) -> Operation:
         """A matmul or convolution whose beta scales a last input rather than `out`."""
 

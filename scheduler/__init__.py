@@ -1,6 +1,7 @@
 """Runs a list of kernel calls in the least memory, with no Python between them."""
 
 from scheduler.compiler import compile
+from scheduler.conversion import Converter, compare, convert
 from scheduler.packing import pack
 from scheduler.plan import Plan
 from scheduler.program import Program
@@ -8,4 +9,4 @@ from scheduler.running import run
 from scheduler.storage.loading import load
 from scheduler.views import View
 
-__all__ = ["Plan", "Program", "View", "compile", "load", "pack", "run"]
+__all__ = ["Converter", "Plan", "Program", "View", "compare", "compile", "convert", "load", "pack", "run"]

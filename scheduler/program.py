@@ -8,7 +8,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from math import prod
 from types import FrameType
 from typing import Any
@@ -29,19 +28,12 @@ from scheduler.literals import as_integer, is_literal, literal_array
 from scheduler.loop import Loop
 from scheduler.ops import OPS
 from scheduler.ops.row import Call, Result, shared_dtype
+from scheduler.provenance import Derivative, Provenance
 from scheduler.rounds import LoopIndex, RoundView, indices_in
 from scheduler.views import View
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _MAX_BYTES = 2**56  # More than any address space, and far from overflowing an offset.
-
-
-@dataclass(frozen=True)
-class Derivative:
-    """One call of `gradients`."""
-
-    seed: View
-    results: tuple[View, ...]
 
 
 class Program(Builder):
@@ -52,12 +44,13 @@ class Program(Builder):
         self._named: dict[str, Buffer] = {}
         self._outputs: dict[str, tuple[View, str]] = {}  # With the user's source line.
         self._scalars: dict[tuple[np.dtype[Any], bytes], View] = {}
-        self._derivatives: list[Derivative] = []
+        self._provenance = Provenance()
         self._name_counts: Counter[str] = Counter()
         self._numbers = itertools.count()
         self._scope: Scope = ()
         self._indices: list[LoopIndex] = []  # Of the loops that are open.
         self._phase: Phase = "forward"
+        self._source: str | None = None  # For new commands, in place of the user's line.
 
     def input(self, name: str, shape: int | Sequence[int], dtype: DTypeLike, *, donate: bool = False) -> View:
         """An array that each run is given. A donated one may be written, and is undefined afterwards."""
@@ -124,13 +117,21 @@ class Program(Builder):
         self._phase = "backward"
         try:
             y, seed = self._fetched(y), self._fetched(seed)
+            if self._is_used(seed, before):  # Loss scaling must be able to tell the seed from other values.
+                seed = self.copy(seed)
+            last = self._commands[-1:]
             results = gradients_by_round(self, y, wrt, seed)
         except BaseException:
             self._commands, self._phase = before, phase
             raise
         self._phase = "update"
-        self._derivatives.append(Derivative(seed, tuple(results)))
+        sweep = self._commands[self._commands.index(last[0]) + 1 if last else 0 :]
+        self._provenance.derivatives.append(Derivative(seed, tuple(results), tuple(sweep)))
         return results
+
+    def _is_used(self, view: View, commands: Sequence[Command]) -> bool:
+        used = (each for command in commands for each in (*command.inputs, command.out))
+        return any(each.buffer is view.buffer for each in itertools.chain(self._scalars.values(), used))
 
     def loop(self, rounds: int) -> AbstractContextManager[Loop]:
         """Runs the commands of the `with` block up to `rounds` times. Outer buffers carry values."""
@@ -158,6 +159,13 @@ class Program(Builder):
         if not rounds:
             del self._commands[first:]
             self.fill(count, 0)
+
+    def _blank_successor(self) -> Program:
+        """An empty program, whose new buffers and loops will not clash with copies of this one's."""
+        successor, loops = Program(), (number for command in self._commands for number in command.scope)
+        successor._name_counts = self._name_counts.copy()
+        successor._numbers = itertools.count(1 + max(loops, default=-1))
+        return successor
 
     def _listing(self) -> Listing:
         """A temporary that is an output as it stands becomes the result. Any other view is copied to one."""
@@ -219,7 +227,9 @@ class Program(Builder):
             raise TypeError(f"{op}: the result is {dtype} but out is {out.dtype}; convert it with cast")
         elif out.shape != shape and not (OPS[op].elementwise and _broadcasts(shape, out.shape)):
             raise ValueError(f"{op}: out is {out.shape}, but the result is {shape}")
-        command = Command(op, inputs, out, attributes, self._scope, self._phase, name, _user_line())
+        command = Command(
+            op, inputs, out, attributes, self._scope, self._phase, name, self._source or _user_line()
+        )
         if self._indices:
             self._check_counts(command)
             self._add_in_loop(command)

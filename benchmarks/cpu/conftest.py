@@ -56,7 +56,7 @@ def measure(report, small, machine_limits):
 
 @pytest.fixture
 def hold(benchmark, report, small, machine_limits):
-    """Fails if the ratios that `find_ratios` gives are under the gate's target."""
+    """Fails if the ratios that `find_ratios` gives are under the gate's floor."""
 
     def check(gate, find_ratios, is_charted=False):
         ratios = benchmark.pedantic(find_ratios, rounds=1)

@@ -8,6 +8,7 @@ import importlib
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -102,7 +103,7 @@ def time_in_turn(calls: dict[str, Call], with_host: bool = False) -> dict[str, f
 
 
 def compete(case: Case, with_host: bool) -> Outcome:
-    check(case, _sample)
+    check(replace(case, to_host=_sample))
     return Outcome(case.name, time_in_turn({OURS: case.ours, **case.peers}, with_host), case.work)
 
 

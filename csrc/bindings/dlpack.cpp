@@ -33,7 +33,7 @@ struct Versioned {
 
 constexpr uint64_t kReadOnly = 1, kIsCopy = 2;
 constexpr int32_t kCudaDevice = 2;
-constexpr uint8_t kTypeCodes[kDTypeCount] = {6, 0, 0, 2, 2, 5, 5, 2, 4};
+constexpr uint8_t kTypeCodes[kDTypeCount] = {6, 0, 0, 2, 2, 5, 5, 2, 4, 0};
 
 DType type_of(const Described& tensor, const char* op, const char* argument) {
   for (int i = 0; i < kDTypeCount; ++i)

@@ -20,7 +20,7 @@ void check_rank(size_t rank, const char* op, const char* argument) {
 std::string shown(py::handle object) { return py::repr(object).cast<std::string>(); }
 
 DType take_dtype(const py::dtype& dtype, const char* op, const char* argument) {
-  constexpr char kinds[kDTypeCount + 1] = "biiffccf?";
+  constexpr char kinds[kDTypeCount + 1] = "biiffccf?i";
   if (dtype.num() >= kFirstUserType && dtype.equal(numpy_dtype(DType::BFloat16))) return DType::BFloat16;
   const char kind = dtype.kind();
   const int64_t size = dtype.itemsize();

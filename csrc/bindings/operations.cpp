@@ -7,27 +7,10 @@
 namespace pk::bindings {
 namespace {
 
-constexpr const char* kOpcodeNames[] = {"load",
-                                        "constant",
-                                        "scale",
-                                        "square",
-                                        "sqrt",
-                                        "exp",
-                                        "log",
-                                        "isfinite",
-                                        "relu",
-                                        "tanh",
-                                        "sigmoid",
-                                        "add",
-                                        "sub",
-                                        "mul",
-                                        "div",
-                                        "equal",
-                                        "relu_backward",
-                                        "tanh_backward",
-                                        "sigmoid_backward",
-                                        "gelu_backward",
-                                        "where"};
+constexpr const char* kOpcodeNames[] = {
+    "load",  "constant",      "scale",         "square",           "sqrt",          "exp",  "log", "isfinite",
+    "relu",  "tanh",          "sigmoid",       "quantize",         "add",           "sub",  "mul", "div",
+    "equal", "relu_backward", "tanh_backward", "sigmoid_backward", "gelu_backward", "where"};
 
 template <class Enum, size_t Count>
 Enum named(const std::string& name, const char* const (&names)[Count]) {
@@ -85,16 +68,27 @@ BoundOperation make_map(const py::dtype& dtype,
   return {map};
 }
 
-BoundOperation with_residual(BoundOperation bound) {
+Epilogue& dense_epilogue(BoundOperation& bound) {
   Conv* conv = std::get_if<Conv>(&bound.operation);
-  (conv ? conv->epilogue : std::get<Matmul>(bound.operation).epilogue).has_residual = true;
+  return conv ? conv->epilogue : std::get<Matmul>(bound.operation).epilogue;
+}
+
+BoundOperation with_scale(BoundOperation bound, double out_scale) {
+  dense_epilogue(bound).has_scale = true, dense_epilogue(bound).out_scale = out_scale;
+  return bound;
+}
+
+BoundOperation with_residual(BoundOperation bound) {
+  dense_epilogue(bound).has_residual = true;
   return bound;
 }
 
 }  // namespace
 
 void bind_operations(py::module_& module) {
-  py::class_<BoundOperation>(module, "Operation").def("with_residual", &with_residual);
+  py::class_<BoundOperation>(module, "Operation")
+      .def("with_residual", &with_residual)
+      .def("with_scale", &with_scale);
 
   module.def("matmul", [](py::handle alpha, py::handle beta, py::handle activation, py::handle out_dtype,
                           py::handle tf32) {

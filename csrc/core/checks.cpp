@@ -17,24 +17,36 @@ void check_same_type(const char* op, const char* name, DType dtype, const char* 
                     "; convert one so that they match");
 }
 
-void check_float_inputs(const char* op, const Tensors& inputs, const char* first, const char* second) {
+void check_types(const char* op, const Tensors& inputs, const char* first, const char* second,
+                 const Epilogue& epilogue, bool takes_int8) {
   const DType dtype = inputs.at(0).dtype;
   check_same_type(op, first, dtype, second, inputs.at(1).dtype);
-  if (!is_float(dtype))
-    throw TypeError(op, ": ", first, " and ", second, " are ", dtype,
-                    ", but must be float16, bfloat16, float32 or float64");
-  if (inputs.size() > 2 && inputs[2].dtype != wide_type(dtype))
-    check_same_type(op, first, dtype, "bias", inputs[2].dtype);
+  if (!is_float(dtype) && !(takes_int8 && dtype == DType::Int8))
+    throw TypeError(op, ": ", first, " and ", second, " are ", dtype, ", but must be ",
+                    takes_int8 ? "int8, " : "", "float16, bfloat16, float32 or float64");
+  if (epilogue.has_scale && (dtype != DType::Int8 || inputs.size() < 3))
+    throw TypeError(op, ": only int8 operands take a scale");
+  const DType wide = epilogue.has_scale ? DType::Float32 : wide_type(dtype);
+  for (size_t i = 2; i < inputs.size(); ++i) {
+    if (inputs[i].dtype == wide) continue;
+    if (is_float(dtype)) check_same_type(op, first, dtype, "bias", inputs[i].dtype);
+    if (!is_float(dtype))
+      throw TypeError(op, ": ", i == epilogue.bias_input() ? "bias" : "scale", " is ", inputs[i].dtype,
+                      ", but with int8 operands it must be ", wide);
+  }
+  if (wide == DType::Int32 && epilogue.activation == Activation::Gelu)
+    throw TypeError(op, ": activation is 'gelu', but int8 operands give int32, which takes only 'relu'");
 }
 
 void check_bias(const char* op, const Tensors& inputs, int64_t count, const char* unit) {
-  if (inputs.size() > 2 && inputs[2].shape != Dims{count})
-    throw ValueError(op, ": bias is ", inputs[2].shape, ", but must be ", Dims{count}, ": one value per ",
-                     unit);
+  for (size_t i = 2; i < inputs.size(); ++i)
+    if (inputs[i].shape != Dims{count})
+      throw ValueError(op, ": bias is ", inputs[i].shape, ", but must be ", Dims{count}, ": one value per ",
+                       unit);
 }
 
-Result check_matmul(const Tensors& inputs) {
-  check_float_inputs("matmul", inputs, "a", "b");
+Result check_matmul(const Matmul& matmul, const Tensors& inputs) {
+  check_types("matmul", inputs, "a", "b", matmul.epilogue, true);
   const Dims &a = inputs[0].shape, &b = inputs[1].shape;
   if (a.empty() || b.empty())
     throw ValueError("matmul: a is ", a, " and b is ", b, ", but each needs at least one dimension");
@@ -116,14 +128,16 @@ Result check_conv(const Conv& conv, const Tensors& inputs, const Tensor* out) {
   const char* op = name_of(conv.kind);
   check_geometry(conv);
   if (conv.kind == ConvKind::Forward) {
-    check_float_inputs(op, inputs, "x", "w");
+    check_types(op, inputs, "x", "w", conv.epilogue, true);
+    if (inputs[0].dtype == DType::Int8 && conv.engine == Engine::Cudnn)
+      throw TypeError(op, ": x and w are int8, which engine='cudnn' does not take; use engine='native'");
     const Dims shape = convolved_shape(conv, {"x", inputs[0].shape}, {"w", inputs[1].shape});
     check_bias(op, inputs, shape[1], "output channel");
     return {inputs[0].dtype, shape};
   }
   const bool for_data = conv.kind == ConvKind::BackwardData;
   const char* shape_argument = for_data ? "input_shape" : "filter_shape";
-  check_float_inputs(op, inputs, "dy", for_data ? "w" : "x");
+  check_types(op, inputs, "dy", for_data ? "w" : "x", conv.epilogue, false);
   if (!conv.result_shape && !out) throw ValueError(op, ": give out or ", shape_argument);
   const Named result{conv.result_shape ? shape_argument : "out",
                      conv.result_shape ? *conv.result_shape : out->shape};
@@ -148,12 +162,15 @@ Result check_spmv(const Spmv& spmv, const Tensor& x) {
   return {x.dtype, shape};
 }
 
-// 16-bit operands may keep their float32 sums.
+// 16-bit operands may keep their float32 sums, and scaled sums may be quantized again.
 DType result_type(const char* op, DType operands, const Epilogue& epilogue, const Tensor* out) {
-  const DType wanted = epilogue.out_dtype.value_or(out ? out->dtype : operands);
-  if (wanted == operands || wanted == wide_type(operands)) return wanted;
+  const DType usual = epilogue.has_scale ? DType::Float32 : operands == DType::Int8 ? DType::Int32 : operands;
+  const DType other =
+      epilogue.has_scale ? (epilogue.beta.is_zero() ? DType::Int8 : usual) : wide_type(operands);
+  const DType wanted = epilogue.out_dtype.value_or(out ? out->dtype : usual);
+  if (wanted == usual || wanted == other) return wanted;
   throw TypeError(op, ": ", epilogue.out_dtype ? "out_dtype" : "out", " is ", wanted, ", but ", operands,
-                  " operands give ", operands, is_narrow(operands) ? " or float32" : "");
+                  " operands give ", usual, is_narrow(operands) ? " or float32" : "");
 }
 
 bool takes(Opcode opcode, DType dtype) {
@@ -177,7 +194,8 @@ void check_map(const Map& map, const Tensors& inputs) {
   }
   if (depth != 1) throw ValueError("map: the expression must leave one value, not ", depth);
   for (const Tensor& input : inputs)
-    if (input.dtype != map.dtype && input.dtype != DType::Bool)
+    if (input.dtype != map.dtype && input.dtype != DType::Bool &&
+        !(is_narrow(input.dtype) && map.dtype == DType::Float32))
       throw TypeError("map: an input is ", input.dtype, " but the expression is ", map.dtype);
 }
 
@@ -210,7 +228,10 @@ void check_scalar(const char* op, const char* argument, const Scalar& scalar, DT
         throw ValueError(op, ": ", argument, " is ", part, ", which does not fit ", dtype);
     return;
   }
-  const int64_t most = dtype == DType::Bool ? 1 : dtype == DType::Int32 ? INT32_MAX : INT64_MAX;
+  const int64_t most = dtype == DType::Bool    ? 1
+                       : dtype == DType::Int8  ? INT8_MAX
+                       : dtype == DType::Int32 ? INT32_MAX
+                                               : INT64_MAX;
   const int64_t least = dtype == DType::Bool ? 0 : -most - 1;
   if (!scalar.is_whole || scalar.whole < least || scalar.whole > most)
     throw ValueError(op, ": ", argument, " is ", scalar.real, ", but must be a whole number that fits ",
@@ -218,7 +239,7 @@ void check_scalar(const char* op, const char* argument, const Scalar& scalar, DT
 }
 
 Result check_call(const Operation& operation, const Tensors& inputs, const Tensor* out) {
-  Result result = std::visit(Overloaded{[&](const Matmul&) { return check_matmul(inputs); },
+  Result result = std::visit(Overloaded{[&](const Matmul& matmul) { return check_matmul(matmul, inputs); },
                                         [&](const Conv& conv) { return check_conv(conv, inputs, out); },
                                         [&](const Spmv& spmv) { return check_spmv(spmv, inputs.at(0)); },
                                         [](const auto&) -> Result {
@@ -227,8 +248,9 @@ Result check_call(const Operation& operation, const Tensors& inputs, const Tenso
                              operation);
   const char* op = name_of(operation);
   const Epilogue& epilogue = *epilogue_of(operation);
-  check_scalar(op, "alpha", epilogue.alpha, wide_type(result.dtype));
-  check_scalar(op, "beta", epilogue.beta, wide_type(result.dtype));
+  const DType factors = epilogue.has_scale ? DType::Float32 : wide_type(result.dtype);
+  check_scalar(op, "alpha", epilogue.alpha, factors);
+  check_scalar(op, "beta", epilogue.beta, factors);
   result.dtype = result_type(op, result.dtype, epilogue, out);
   if (!out) {
     if (!epilogue.beta.is_zero()) throw ValueError(op, ": beta is not 0, so give the out that it scales");

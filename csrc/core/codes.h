@@ -5,7 +5,18 @@
 
 namespace pk {
 
-enum class DType : uint8_t { Bool, Int32, Int64, Float32, Float64, Complex64, Complex128, Float16, BFloat16 };
+enum class DType : uint8_t {
+  Bool,
+  Int32,
+  Int64,
+  Float32,
+  Float64,
+  Complex64,
+  Complex128,
+  Float16,
+  BFloat16,
+  Int8
+};
 
 // NumPy may hold any byte in a bool array, which a C++ bool may not.
 enum class Bool : uint8_t {};
@@ -16,6 +27,7 @@ enum class Activation : uint8_t { None, Relu, Gelu };
 enum class Opcode : uint8_t {
   Load, Constant,                                                       // push one value
   Scale, Square, Sqrt, Exp, Log, IsFinite, Relu, Tanh, Sigmoid,         // replace one
+  Quantize,                                                             //   by the nearest of -127 to 127
   Add, Sub, Mul, Div, Equal,                                            // replace two by one
   ReluBackward, TanhBackward, SigmoidBackward, GeluBackward,
   Where                                                                 // replace three by one

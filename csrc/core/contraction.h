@@ -64,7 +64,7 @@ struct Contraction {
   Axis batch, m, n, k;
   Factor a{0, {}, {}}, b{1, {}, {}};
   int64_t out_origin = 0;
-  bool has_bias = false;  // Along m or along n, never both.
+  bool has_bias = false;  // Along m or along n, never both. A scale has the same steps.
   Epilogue epilogue;
   // a[batch, m, k, n], with n contiguous, takes the place of a[batch, m, k]: a depthwise convolution.
   bool lanewise = false;

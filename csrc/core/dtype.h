@@ -10,23 +10,25 @@
 
 namespace pk {
 
-constexpr int kDTypeCount = 9;
+constexpr int kDTypeCount = 10;
 
 constexpr const char* name_of(DType dtype) {
-  constexpr const char* names[] = {"bool",      "int32",      "int64",   "float32", "float64",
-                                   "complex64", "complex128", "float16", "bfloat16"};
+  constexpr const char* names[] = {"bool",      "int32",      "int64",   "float32",  "float64",
+                                   "complex64", "complex128", "float16", "bfloat16", "int8"};
   return names[static_cast<int>(dtype)];
 }
 
 constexpr int64_t size_of(DType dtype) {
-  constexpr int64_t sizes[] = {1, 4, 8, 4, 8, 8, 16, 2, 2};
+  constexpr int64_t sizes[] = {1, 4, 8, 4, 8, 8, 16, 2, 2, 1};
   return sizes[static_cast<int>(dtype)];
 }
 
 constexpr bool is_integer(DType dtype) { return dtype == DType::Int32 || dtype == DType::Int64; }
 constexpr bool is_narrow(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
 // The type that arithmetic on `dtype` is done in.
-constexpr DType wide_type(DType dtype) { return is_narrow(dtype) ? DType::Float32 : dtype; }
+constexpr DType wide_type(DType dtype) {
+  return is_narrow(dtype) ? DType::Float32 : dtype == DType::Int8 ? DType::Int32 : dtype;
+}
 constexpr bool is_float(DType dtype) { return wide_type(dtype) == DType::Float32 || dtype == DType::Float64; }
 constexpr bool is_complex(DType dtype) { return dtype == DType::Complex64 || dtype == DType::Complex128; }
 
@@ -52,24 +54,20 @@ decltype(auto) with_type(DType dtype, Function&& function) {
       return function(Float16{});
     case DType::BFloat16:
       return function(BFloat16{});
+    case DType::Int8:
+      return function(int8_t{});
     default:
       return function(std::complex<double>{});
   }
 }
 
-// The same, with the type that arithmetic on `dtype` is done in.
-template <class Function>
-decltype(auto) with_wide_type(DType dtype, Function&& function) {
-  return with_type(dtype, [&](auto zero) {
-    return function(std::conditional_t<kIsNarrow<decltype(zero)>, float, decltype(zero)>{});
-  });
-}
-
-// The same, with int32 for bool.
+// The same, with the type that arithmetic on `dtype` is done in, which for bool is int32.
 template <class Function>
 decltype(auto) with_number_type(DType dtype, Function&& function) {
-  return with_wide_type(dtype, [&](auto zero) {
-    return function(std::conditional_t<std::is_same_v<decltype(zero), Bool>, int32_t, decltype(zero)>{});
+  return with_type(dtype, [&](auto zero) {
+    using T = decltype(zero);
+    return function(
+        std::conditional_t<kIsNarrow<T>, float, std::conditional_t<sizeof(T) == 1, int32_t, T>>{});
   });
 }
 

@@ -18,6 +18,7 @@ LaunchPtr prepare(const Backend& backend, const Operation& operation, const Tens
                      out.strides, "); give each element its own memory");
 
   const Map* map = std::get_if<Map>(&operation);
+  const Epilogue* epilogue = epilogue_of(operation);
   const RoundCopy* round = std::get_if<RoundCopy>(&operation);
   const bool works_in_place = map || std::holds_alternative<Softmax>(operation);
   const bool takes_misaligned = map && map->is_plain_copy(inputs, out);
@@ -27,7 +28,11 @@ LaunchPtr prepare(const Backend& backend, const Operation& operation, const Tens
     const Overlap overlap = stage_out ? Overlap::None : inputs[i].overlap;
     const bool may_be_out = works_in_place || (round && round->writes && i == 0);
     const bool clobbered = overlap == Overlap::Partial || (overlap == Overlap::Identical && !may_be_out);
-    if (clobbered || (!takes_misaligned && !inputs[i].aligned))
+    // Kernels step through a scale and a bias together.
+    if (epilogue && epilogue->has_scale && i >= 2 && i + epilogue->has_residual < inputs.size() &&
+        !inputs[i].is_contiguous()) {
+      stand_ins.push_back({static_cast<int>(i), Tensor::dense_vector(inputs[i].dtype, inputs[i].elements())});
+    } else if (clobbered || (!takes_misaligned && !inputs[i].aligned))
       stand_ins.push_back({static_cast<int>(i), inputs[i].compacted()});
   }
   if (stage_out) stand_ins.push_back({static_cast<int>(inputs.size()), out.compacted()});

@@ -28,9 +28,11 @@ Contraction over_window(const Conv& conv, const Tensor& image, int image_input) 
   return problem;
 }
 
-// With one channel a group, a vector holds neighbouring groups instead of one group's channels.
-void add_groups(Contraction& problem, const Level& groups) {
-  problem.lanewise = groups.size > 1 && size_of(problem.n) == 1 && groups.step[kA].offset == 1;
+// With one channel a group, a vector holds neighbouring groups instead of one group's channels. Not so
+// for int8, whose instructions add neighbours along k.
+void add_groups(Contraction& problem, const Level& groups, bool may_be_lanewise = true) {
+  problem.lanewise =
+      may_be_lanewise && groups.size > 1 && size_of(problem.n) == 1 && groups.step[kA].offset == 1;
   (problem.lanewise ? problem.n : problem.batch).push_back(groups);
   problem.simplify();
 }
@@ -39,8 +41,8 @@ Contraction forward(const Conv& conv, const Tensors& inputs, const Tensor& y) {
   const Tensor &x = inputs[0], &w = inputs[1];
   const int64_t channels = w.shape[kChannels], filters = w.shape[kFilters] / conv.groups;
   Contraction problem = over_window(conv, x, 0);
-  problem.has_bias = inputs.size() > 2;
-  const Place bias = problem.has_bias ? along(inputs[2], 0) : Place{};
+  problem.has_bias = inputs.size() > conv.epilogue.bias_input();
+  const Place bias = inputs.size() > 2 ? along(inputs[2], 0) : Place{};
   problem.m.push_back({y.shape[kImages], {along(x, kImages), {}, along(y, kImages), {}}});
   for (int side = 0; side < 2; ++side) {
     const int axis = kSpace + side;
@@ -50,9 +52,11 @@ Contraction forward(const Conv& conv, const Tensors& inputs, const Tensor& y) {
   }
   problem.k.push_back({channels, {along(x, kChannels), along(w, kChannels), {}, {}}});
   problem.n.push_back({filters, {{}, along(w, kFilters), along(y, kChannels), bias}});
-  add_groups(problem, {conv.groups,
-                       {along(x, kChannels, channels), along(w, kFilters, filters),
-                        along(y, kChannels, filters), bias * filters}});
+  add_groups(problem,
+             {conv.groups,
+              {along(x, kChannels, channels), along(w, kFilters, filters), along(y, kChannels, filters),
+               bias * filters}},
+             x.dtype != DType::Int8);
   return problem;
 }
 

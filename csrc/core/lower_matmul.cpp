@@ -8,14 +8,14 @@ std::vector<Contraction> lower(const Matmul& matmul, const Tensors& inputs, cons
   result.reserve(1);
   Contraction& problem = result.emplace_back(Contraction());
   problem.epilogue = matmul.epilogue;
-  problem.has_bias = inputs.size() > 2;
+  problem.has_bias = inputs.size() > matmul.epilogue.bias_input();
 
   const auto along = [](const Tensor& tensor, int axis) {
     return Place{axis < 0 || tensor.shape[axis] == 1 ? 0 : tensor.step(axis), 0, 0};
   };
   int out_axis = out.rank();
   if (b.rank() > 1) {
-    const Place bias = problem.has_bias ? along(inputs[2], 0) : Place{};
+    const Place bias = inputs.size() > 2 ? along(inputs[2], 0) : Place{};
     problem.n.push_back({b.shape.back(), {{}, along(b, b.rank() - 1), along(out, --out_axis), bias}});
   }
   if (a.rank() > 1)

@@ -12,7 +12,7 @@
 
 namespace pk {
 
-// out = activation(alpha * result + beta * out + bias). The bias, if any, is the third input.
+// out = activation(alpha * result + beta * out + bias). The bias, if any, follows the operands.
 struct Epilogue {
   Scalar alpha = Scalar::of(1), beta = Scalar::of(0);
   Activation activation = Activation::None;
@@ -20,6 +20,12 @@ struct Epilogue {
   bool tf32 = false;
   // Beta scales a last input, of out's shape and type, rather than out. A back end is not given that input.
   bool has_residual = false;
+  // For int8 operands. A third input, before the bias, scales each channel's sums to float32, and the rest is
+  // done in that type. If out is int8, it gets the result times out_scale, as Opcode::Quantize rounds it.
+  bool has_scale = false;
+  double out_scale = 1;
+
+  size_t bias_input() const { return has_scale ? 3 : 2; }
 };
 
 struct Matmul {  // Inputs: a, b.
@@ -57,7 +63,7 @@ struct Instruction {
 constexpr int kMaxStackDepth = 8;
 
 // An expression in postfix order, computed in wide_type(dtype) for each element and converted to out's type.
-// Inputs are of `dtype` or bool, and broadcast to out's shape.
+// Inputs are of `dtype` or bool, or of a 16-bit type if that is float32. They broadcast to out's shape.
 struct Map {
   DType dtype;
   std::vector<Instruction> program;
@@ -69,7 +75,7 @@ struct Map {
   }
 };
 
-struct Reduce {  // out has the input's rank, and size 1 on the reduced axes.
+struct Reduce {  // out has the input's rank, and size 1 on the reduced axes. It is float32 or in's type.
   ReduceKind kind;
   double alpha = 1, beta = 0;  // Only for a sum or mean of real floats.
 };

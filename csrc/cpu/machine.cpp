@@ -3,6 +3,10 @@
 #include <sched.h>
 #include <unistd.h>
 
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -80,6 +84,18 @@ int64_t l2_cache_bytes() {
   static const int64_t bytes = std::clamp<int64_t>(read_l2_cache_bytes(), 256 << 10, 2 << 20);
   return bytes;
 }
+
+#if defined(__x86_64__)
+bool multiplies_bfloat16_pairs() { return __builtin_cpu_supports("avx512bf16"); }
+bool multiplies_int8_quads() { return __builtin_cpu_supports("avx512vnni"); }
+#elif defined(__aarch64__)
+constexpr unsigned long kHasBFloat16 = 1 << 14, kHasDotProduct = 1 << 20;  // Older headers lack their names.
+bool multiplies_bfloat16_pairs() { return getauxval(AT_HWCAP2) & kHasBFloat16; }
+bool multiplies_int8_quads() { return getauxval(AT_HWCAP) & kHasDotProduct; }
+#else
+bool multiplies_bfloat16_pairs() { return false; }
+bool multiplies_int8_quads() { return false; }
+#endif
 
 std::vector<std::string> usable_isas() {
   std::vector<std::string> names;

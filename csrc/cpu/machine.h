@@ -14,6 +14,10 @@ int usable_cores();
 // The second-level cache of one core.
 int64_t l2_cache_bytes();
 
+// Instructions that not every processor with AVX-512 or NEON has.
+bool multiplies_bfloat16_pairs();
+bool multiplies_int8_quads();
+
 // The instruction sets that were built and that this processor runs, best first.
 std::vector<std::string> usable_isas();
 

@@ -10,10 +10,14 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
+#include <vector>
 
 #include "core/errors.h"
+#include "cpu/cores.h"
 #include "cpu/machine.h"
 
 namespace pk::cpu {
@@ -25,11 +29,9 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 // A yield is a system call, which would add to the time of the shortest tasks.
 constexpr auto kEagerTime = std::chrono::microseconds(20);
-// A worker that loses its core in mid-task holds up its caller for milliseconds. After that, short jobs run
-// on the caller alone for a while, so that such stalls stay a small share of the time.
-constexpr auto kShortTask = std::chrono::microseconds(100), kStall = std::chrono::microseconds(1000);
-constexpr auto kLongestAlone = std::chrono::milliseconds(100);
-constexpr int kAloneForEachStall = 25;
+// A worker that loses its core in mid-task would hold up its caller for milliseconds. A caller that has
+// waited this long looks whether one has, by watching its clock for as long again.
+constexpr auto kPatience = std::chrono::microseconds(15);
 // Handing work to a spinning thread and collecting it costs a few thousand cycles.
 constexpr double kCyclesWorthAThread = 12'000;
 
@@ -41,16 +43,21 @@ void relax() {
 #endif
 }
 
-// When the other cores are busy, Linux wakes a worker on its caller's, where the two only take turns. Half of
-// a busy core is worth more.
-void leave_core(int core) {
-  cpu_set_t allowed;
-  if (core < 0 || core >= CPU_SETSIZE || sched_getcpu() != core ||
-      sched_getaffinity(0, sizeof allowed, &allowed) != 0)
-    return;
-  cpu_set_t others = allowed;
-  CPU_CLR(core, &others);
-  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+template <class Condition>
+bool spin_until(const Condition& ready, Clock::duration longest) {
+  if (ready()) return true;
+  const auto start = Clock::now();
+  auto now = start;
+  do {
+    for (int i = 0; i < 128; ++i) {
+      if (ready()) return true;
+      relax();
+    }
+    now = Clock::now();
+    if (now > start + kEagerTime)
+      std::this_thread::yield();  // The thread that we wait for may need this core.
+  } while (now < start + longest);
+  return false;
 }
 
 // A place to wait for a condition on atomics: spin for a moment, then sleep until `wake`.
@@ -58,7 +65,7 @@ class WaitingRoom {
  public:
   template <class Condition>
   void wait(bool spin, const Condition& ready) {
-    if (spin && spin_until(ready)) return;
+    if (spin && spin_until(ready, kSpinTime)) return;
     std::unique_lock lock(mutex_);
     ++sleepers_;
     signal_.wait(lock, ready);
@@ -73,23 +80,6 @@ class WaitingRoom {
   }
 
  private:
-  template <class Condition>
-  static bool spin_until(const Condition& ready) {
-    if (ready()) return true;
-    const auto start = Clock::now();
-    auto now = start;
-    do {
-      for (int i = 0; i < 128; ++i) {
-        if (ready()) return true;
-        relax();
-      }
-      now = Clock::now();
-      if (now > start + kEagerTime)
-        std::this_thread::yield();  // The thread that we wait for may need this core.
-    } while (now < start + kSpinTime);
-    return false;
-  }
-
   std::mutex mutex_;
   std::condition_variable signal_;
   std::atomic<int> sleepers_{0};
@@ -97,14 +87,9 @@ class WaitingRoom {
 
 class Pool {
  public:
-  // Whether a short job lately waited for a worker that had lost its core.
-  bool has_stalled() const { return Clock::now() < alone_until_.load(std::memory_order_relaxed); }
-  void forget_stall() { alone_until_ = Clock::time_point{}; }
-
   // False if another caller has the pool.
   bool try_run(int64_t count, int threads, void (*task)(const void*, int64_t), const void* context) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
-    const Clock::time_point start = Clock::now();
     start_workers(threads - 1);
     task_ = task;
     context_ = context;
@@ -116,10 +101,7 @@ class Pool {
     workers_room_.wake();
     run_task(0);  // Always the caller's, so that its share of the data stays in its cache.
     claim_tasks();
-    const Clock::time_point worked = Clock::now();
-    caller_room_.wait(true, [&] { return unfinished_ == 0; });
-    if (const auto stall = Clock::now() - worked; worked - start < kShortTask && stall > kStall)
-      alone_until_ = worked + std::min<Clock::duration>(kAloneForEachStall * stall, kLongestAlone);
+    wait_for_workers();
     const std::exception_ptr failure = std::move(failure_);
     failure_ = nullptr;
     failed_ = false;
@@ -129,21 +111,52 @@ class Pool {
   }
 
  private:
+  struct alignas(64) Worker {
+    pthread_t thread;
+    std::atomic<bool> is_working{false};
+  };
+
   void start_workers(int count) {
     try {
-      for (; workers_ < count; ++workers_) std::thread(&Pool::work, this, workers_).detach();
+      while (static_cast<int>(workers_.size()) < count) {
+        workers_.reserve(count);
+        auto worker = std::make_unique<Worker>();
+        std::thread thread(&Pool::work, this, static_cast<int>(workers_.size()), worker.get());
+        worker->thread = thread.native_handle();
+        thread.detach();
+        workers_.push_back(std::move(worker));
+      }
     } catch (const std::exception&) {
       // Out of threads. Those that exist do the same tasks.
     }
   }
 
-  void work(int worker) {
+  void work(int number, Worker* worker) {
     pthread_setname_np(pthread_self(), "pykernels");
     for (;;) {
-      workers_room_.wait(worker < cores_, [&] { return unclaimed_ > 0 && worker < helpers_; });
+      workers_room_.wait(number < cores_, [&] { return unclaimed_ > 0 && number < helpers_; });
+      // When the other cores are busy, Linux wakes a worker on its caller's, where the two only take turns.
+      // Half of a busy core is worth more.
       if (helpers_ < cores_) leave_core(caller_core_.load(std::memory_order_relaxed));
+      worker->is_working = true;
       claim_tasks();
+      worker->is_working = false;
     }
+  }
+
+  void wait_for_workers() {
+    const auto is_finished = [&] { return unfinished_ == 0; };
+    if (spin_until(is_finished, kPatience)) return;
+    std::optional<LentCore> lent;
+    const auto late = std::find_if(workers_.begin(), workers_.end(),
+                                   [](const auto& each) { return each->is_working.load(); });
+    if (late != workers_.end() && helpers_ < cores_) {
+      const pthread_t thread = (*late)->thread;
+      const int64_t before = nanoseconds_run(thread);
+      if (spin_until(is_finished, kPatience)) return;
+      if (before >= 0 && nanoseconds_run(thread) == before && (*late)->is_working) lent.emplace(thread);
+    }
+    caller_room_.wait(true, is_finished);
   }
 
   // The job's fields are read only while holding one of its tasks, which keeps the job from ending.
@@ -166,9 +179,8 @@ class Pool {
 
   const int cores_ = usable_cores();
   std::atomic<bool> busy_{false}, failed_{false};
-  std::atomic<Clock::time_point> alone_until_{};
   std::exception_ptr failure_;
-  int workers_ = 0;
+  std::vector<std::unique_ptr<Worker>> workers_;
   WaitingRoom workers_room_, caller_room_;
 
   alignas(64) std::atomic<int64_t> unclaimed_{0};
@@ -218,15 +230,8 @@ int threads_worth(double cycles) {
 
 void run_tasks(int64_t count, int threads, void (*task)(const void*, int64_t), const void* context) {
   threads = static_cast<int>(std::min<int64_t>({threads, thread_count(), count}));
-  const bool holds_back = threads > 1 && pool().has_stalled();
-  if (threads > 1 && !holds_back && pool().try_run(count, threads, task, context)) return;
-  const Clock::time_point start = holds_back ? Clock::now() : Clock::time_point{};
-  for (int64_t index = 0; index < count; ++index) {
-    task(context, index);
-    if (!holds_back || Clock::now() - start < 2 * kShortTask) continue;
-    pool().forget_stall();  // This job is long, so the workers take part in the rest.
-    return parallel_for(count - index - 1, threads, [&](int64_t rest) { task(context, index + 1 + rest); });
-  }
+  if (threads > 1 && pool().try_run(count, threads, task, context)) return;
+  for (int64_t index = 0; index < count; ++index) task(context, index);
 }
 
 }  // namespace pk::cpu

@@ -19,6 +19,7 @@ constexpr double kStartRun = 10;            // Load a tile's row pointers and en
 constexpr double kStartStream = 200;        // Wait for memory until the processor's prefetcher has caught on.
 constexpr double kStreamVector = 0.5;       // Read a vector of `a` in place, mostly hidden by the arithmetic.
 constexpr double kShortRunsFromMemory = 2;  // A strip of a is copied in shorter runs than a block of b.
+constexpr double kGatherShortRun = 20;      // Convert a run that does not fill a vector.
 constexpr double kSumLanes = 10;            // Add up a vector's lanes and deliver the sum.
 constexpr int64_t kInPlaceBytes = 16 << 10;  // An operand this small is in the first-level cache anyway.
 
@@ -84,9 +85,10 @@ class Candidate {
     tiling_.turns_out = turned_run > 1 && turned < as_it_lies;
     out_cost_ = tiling_.turns_out ? turned : as_it_lies;
     tiling_.prefetches =
-        1.0 * batch_ * (1.0 * k_ * (m_ + n_) + 1.0 * m_ * n_) * registers.element_bytes > l2_cache_bytes();
+        1.0 * batch_ * (1.0 * k_ * (m_ + n_) + 1.0 * m_ * n_) * registers.stored_bytes > l2_cache_bytes();
     // One vector across needs a load for every multiply.
     multiply_cost_ = vectors == 1 || problem.lanewise ? 1.3 : 1;
+    multiply_cost_ /= registers.group;
     choose_a_fetch(problem);
     choose_b_fetch(problem);
     consider_narrow(problem);
@@ -110,18 +112,27 @@ class Candidate {
     const Level& inner = problem.k.back();
     const bool clips = problem.a.window.clips;
     const bool small =
-        (span_of(problem.m, kA) + span_of(problem.k, kA)) * registers_.element_bytes < kInPlaceBytes;
-    const bool has_runs = inner.step[kA].offset == 1 ? !inner.step[kA].moves_window() : small && !clips;
+        (span_of(problem.m, kA) + span_of(problem.k, kA)) * registers_.word_bytes < kInPlaceBytes;
+    const bool has_runs = inner.step[kA].offset == 1 ? !inner.step[kA].moves_window()
+                                                     : small && !clips && !registers_.converts();
     // Away from the image's edges a run goes on through the next level, if memory does.
     const int64_t run = std::max<int64_t>({1, inner.size, contiguous_run(problem.k, kA)});
     const double tiles_across =
         std::ceil(static_cast<double>(std::min(n_, wide_block())) / tiling_.tile_columns);
-    const double in_place = kStreamVector / registers_.lanes +
-                            kStartRun * tiles_across / static_cast<double>(run * tiling_.tile_rows);
+    const double in_place = registers_.converts()
+                                ? gathering_cost(run)
+                                : kStreamVector / registers_.lanes +
+                                      kStartRun * tiles_across / static_cast<double>(run * tiling_.tile_rows);
     const bool keep = problem.lanewise || k_ <= 1 || (has_runs && in_place < packed.cost);
     tiling_.a = keep ? Fetch::InPlace : packed.fetch;
     const bool is_cut_short = packed.fetch == Fetch::Copied && tiling_.prefetches;
     a_cost_ = keep ? in_place : packed.cost * (is_cut_short ? kShortRunsFromMemory : 1);
+  }
+
+  // For each element of rows that are converted a tile at a time.
+  double gathering_cost(int64_t run) const {
+    const int64_t chunk = registers_.lanes * registers_.group;
+    return (run < chunk ? kGatherShortRun : kCopyVector / 2 * ceil_div(run, chunk)) / run;
   }
 
   void choose_b_fetch(const Contraction& problem) {
@@ -130,17 +141,19 @@ class Candidate {
         !problem.b.window.clips && problem.k.size() == 1 && contiguous_run(problem.n, kB) == n_;
     // Packing pays only if a second tile of rows reads the block again, and from further than the first
     // cache.
-    const bool keep = plain && (m_ <= tiling_.tile_rows ||
-                                (span_of(problem.n, kB) + span_of(problem.k, kB)) * registers_.element_bytes <
-                                    kInPlaceBytes);
+    const bool can_stream = registers_.group == 1 && m_ <= kMostWidenedStreamRows && !problem.lanewise;
+    const bool keep =
+        plain && (can_stream || !registers_.converts()) &&
+        (m_ <= tiling_.tile_rows ||
+         (span_of(problem.n, kB) + span_of(problem.k, kB)) * registers_.word_bytes < kInPlaceBytes);
     tiling_.b = keep ? Fetch::InPlace : packed.fetch;
     b_cost_ = keep ? packed.cost / 2 : packed.cost;
   }
 
   void consider_narrow(const Contraction& problem) {
     const Level& inner = problem.k.back();
-    if (problem.lanewise || k_ == 0 || n_ >= registers_.lanes || tiling_.a != Fetch::InPlace ||
-        inner.step[kA].offset != 1)
+    if (problem.lanewise || registers_.group > 1 || k_ == 0 || n_ >= registers_.lanes ||
+        tiling_.a != Fetch::InPlace || inner.step[kA].offset != 1)
       return;
     Candidate narrow = *this;
     const FetchChoice packed = choose_packing(problem.k, problem.n, kB, registers_.lanes);
@@ -174,10 +187,10 @@ class Candidate {
   }
 
   // Half of the second-level cache. The rest is for a and out as they pass through.
-  int64_t block_elements() const { return l2_cache_bytes() / 2 / registers_.element_bytes; }
+  int64_t block_elements() const { return l2_cache_bytes() / 2 / registers_.word_bytes; }
   // Its columns then take 1 KiB each.
   int64_t wide_block() const {
-    return round_up(block_elements() * registers_.element_bytes / 1024, tiling_.tile_columns);
+    return round_up(block_elements() * registers_.word_bytes / 1024, tiling_.tile_columns);
   }
 
   // The grid of about one task a thread whose slowest task ends soonest.
@@ -248,14 +261,14 @@ class Candidate {
     const int64_t unit = tiling_.tile_columns;
     const int64_t rows = ceil_div(ceil_div(m_, tiling_.tile_rows), tiling_.m_parts) * tiling_.tile_rows;
     const int64_t columns = ceil_div(ceil_div(n_, unit), tiling_.n_parts) * unit;
-    const int64_t depth = ceil_div(k_, tiling_.k_parts);
+    const int64_t depth = ceil_div(ceil_div(k_, tiling_.k_parts), registers_.group);  // In words.
     const bool packs_a = tiling_.a != Fetch::InPlace;
     int64_t most_depth = std::min(block_elements() / even_block(columns, wanted_columns(), unit),
                                   packs_a ? kMaxDepth / 4 : kMaxDepth);
     if (tiling_.b == Fetch::Copied && rows <= kFewRows)
       most_depth = std::min(most_depth, std::max<int64_t>(kShallowDepth, block_elements() / columns));
     if (tiling_.method == Method::Lanewise) most_depth = std::min<int64_t>(most_depth, 128);
-    if (tiling_.b == Fetch::InPlace && columns * depth * registers_.element_bytes > kInPlaceBytes &&
+    if (tiling_.b == Fetch::InPlace && columns * depth * registers_.word_bytes > kInPlaceBytes &&
         columns > unit)
       most_depth = kStreamedDepth;
     tiling_.block_depth =
@@ -265,6 +278,7 @@ class Candidate {
     // Sums wait in scratch between blocks of depth, which bounds the rows.
     const int64_t most_rows = 2 * block_elements() / tiling_.block_columns;
     tiling_.block_rows = depth > tiling_.block_depth ? even_block(rows, most_rows, kStripRows) : rows;
+    tiling_.block_depth *= registers_.group;
   }
 
   Registers registers_;

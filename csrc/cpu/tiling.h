@@ -10,10 +10,17 @@ namespace pk::cpu {
 
 // An instruction set's registers, for one element type.
 struct Registers {
-  int element_bytes;
-  int lanes;    // Elements in a vector.
+  int word_bytes, stored_bytes;
+  int group;    // Elements in a word.
+  int lanes;    // Words in a vector.
   int vectors;  // The most vectors across a tile.
+
+  // Then the micro-kernel cannot broadcast from `a` where it lies.
+  bool converts() const { return stored_bytes != word_bytes; }
 };
+
+// The most rows for which a 16-bit b is widened as it is multiplied, rather than packed.
+constexpr int kMostWidenedStreamRows = 2;
 
 constexpr int kMaxTileRows = 8;
 

@@ -16,6 +16,8 @@ LaunchPtr CudaBackend::prepare(const Operation& operation, const Tensors& inputs
         if constexpr (std::is_same_v<Op, RoundCopy> || std::is_same_v<Op, Reserve>) {
           throw std::logic_error("a back end is not given this operation");
         } else if constexpr (std::is_same_v<Op, Matmul> || std::is_same_v<Op, Conv>) {
+          if (inputs[0].dtype == DType::Int8)
+            return prepare_int8_product(context_, lower(op, inputs, out), inputs, out);
           return prepare_product(context_, wish_, operation, inputs, out);
         } else {
           return cuda::prepare(context_, op, inputs, out);

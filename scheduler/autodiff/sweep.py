@@ -45,10 +45,11 @@ def differentiate(p: Program, y: View, wrt: Sequence[View], seed: View) -> list[
             adjoints[view.buffer].overwritten(view)
         if dy is None or command.row.gradient is None:
             continue
-        backward = Backward(p, command, dy, partial(recall, unit.at))
+        backward, first = Backward(p, command, dy, partial(recall, unit.at)), len(p._commands)
         for read, rule in zip(unit.reads, command.row.gradient(backward), strict=True):
             if read.is_active and rule is not None:
                 send(read, backward.summed_to(rule(), read.view.shape))
+        p._provenance.note_gradient(command, p._commands[first:])
 
     gradients = _separate(
         p, [result.total(view) for result, view in zip(results, wrt, strict=True)], wrt, seed

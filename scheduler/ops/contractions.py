@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from pykernels import _native
-from pykernels._dtypes import wide_type
+from pykernels._dtypes import FLOAT32, INT8, is_widening, wide_type
 from scheduler.geometry import Slice
 from scheduler.ops.row import Call, Op, Partials, Result
 from scheduler.views import View
@@ -46,7 +46,8 @@ def _row(
 
     def reference(command: Command, *reads: Any) -> Any:
         alpha, beta = command.attributes["alpha"], command.attributes["beta"]
-        total = alpha * product(command, *reads[:operands]) if alpha else np.zeros_like(reads[0], shape=())
+        factors = [read.astype(np.int64) if read.dtype == INT8 else read for read in reads[:operands]]
+        total = alpha * product(command, *factors) if alpha else np.zeros_like(factors[0], shape=())
         total = total + beta * reads[-1] if beta else total
         total = total + along_channels(reads[operands]) if len(command.inputs) > operands else total
         return _activate(command.attributes.get("activation"), total)
@@ -80,13 +81,65 @@ def _row(
         beta_kinds="ifc",
         channels_last=is_conv,
         bias_at=operands,
-        is_tunable=operands == 2,
-        takes_any_strides=operands == 2,
-        takes_residual=operands == 2,
+        is_tunable=operands >= 2,
+        takes_any_strides=operands >= 2,
+        takes_residual=operands >= 2,
         takes_activation=with_bias is not None,
         with_bias=with_bias,
         part=part,
+        precision="narrow",
+        with_conversion=_rounded_as_operands,
     )
+
+
+def _rounded_as_operands(product: Command, reader: Command) -> Command | None:
+    operands = product.inputs[0].dtype
+    if reader.row.is_cast and reader.out.dtype == operands and is_widening(operands, product.out.dtype):
+        return product.with_attributes(out_dtype=operands)
+    return None
+
+
+def _with_quantized_row(
+    plain: Op, operation: Callable[[Attributes], _native.Operation], product: Callable[..., Any]
+) -> list[Op]:
+    """Its operands are int8, and a third input scales each channel's sums to float32.
+
+    `fuse` may give it an int8 result, which is the float32 one quantized after multiplying by `out_scale`.
+    """
+
+    def scaled_product(command: Command, a: Any, b: Any, scale: Any) -> Any:
+        return product(command, a, b) * (scale.reshape(-1, 1, 1) if plain.channels_last else scale.squeeze())
+
+    def requantized(command: Command, reader: Command) -> Command | None:
+        if reader.op == "quantize" and command.out.dtype == FLOAT32:
+            return command.with_attributes(out_dtype=INT8, out_scale=reader.alpha)
+        return None
+
+    def with_bias(command: Command, term: View) -> Command | None:
+        has_channels = plain.channels_last or command.inputs[1].ndim > 1
+        return _with_bias_along(command, term, -3 if plain.channels_last else -1) if has_channels else None
+
+    row = _row(
+        f"quantized_{plain.name}",
+        lambda given: operation(given).with_scale(given.get("out_scale", 1)),
+        scaled_product,
+        lambda b, dz: [],
+        plain.cost,
+        operands=3,
+        is_conv=plain.channels_last,
+        with_bias=with_bias,
+    )
+
+    def result(call: Call) -> Result:
+        shape, dtype = row.result(call)
+        if dtype != FLOAT32:
+            raise TypeError(f"{call.op}: out is {dtype}, but must be float32")
+        return shape, dtype
+
+    own = replace(
+        row, result=result, gradient=None, is_tunable=False, precision="wide", with_conversion=requantized
+    )
+    return [replace(plain, quantized_as=own.name), own]
 
 
 def _described(view: View) -> _native.Operand:
@@ -132,7 +185,11 @@ def _matmul(attributes: Attributes) -> _native.Operation:
     )
 
 
-def _flipped(matrix: View) -> View:
+def _matrix_product(command: Command, a: Any, b: Any) -> Any:
+    return a @ b
+
+
+def flipped(matrix: View) -> View:
     return matrix.transpose(*range(matrix.ndim - 2), -1, -2)
 
 
@@ -150,11 +207,11 @@ def _matmul_partials(b: Backward, dz: View) -> Partials:
         """Stored as `operand` is, so that an update runs along both."""
         strides = operand.placement.strides[-2:] if operand.placement else ()
         if len(strides) == 2 and 0 < abs(strides[0]) < abs(strides[1]):
-            return _flipped(b.p.matmul(_flipped(right), _flipped(left), **options))
+            return flipped(b.p.matmul(flipped(right), flipped(left), **options))
         return b.p.matmul(left, right, **options)
 
     def for_a() -> View:
-        return b.summed_to(product_like(a, dz, _flipped(b.input(1).reshape(w_shape))), a_shape).reshape(
+        return b.summed_to(product_like(a, dz, flipped(b.input(1).reshape(w_shape))), a_shape).reshape(
             a.shape
         )
 
@@ -162,7 +219,7 @@ def _matmul_partials(b: Backward, dz: View) -> Partials:
         left, right = b.input(0).reshape(a_shape), dz
         if len(w_shape) == 2:  # One product over all batches needs no sum afterwards.
             left, right = _as_rows(left), _as_rows(right)
-        return b.summed_to(product_like(w, _flipped(left), right), w_shape).reshape(w.shape)
+        return b.summed_to(product_like(w, flipped(left), right), w_shape).reshape(w.shape)
 
     return [for_a, for_w]
 
@@ -172,7 +229,7 @@ def _matmul_with_bias(command: Command, term: View) -> Command | None:
     a, b = command.inputs
     if b.ndim > 1:
         return _with_bias_along(command, term, -1)
-    return _with_bias_along(command.on((b, _flipped(a)), command.out), term, -1) if a.ndim > 1 else None
+    return _with_bias_along(command.on((b, flipped(a)), command.out), term, -1) if a.ndim > 1 else None
 
 
 def _matmul_part(command: Command, cut: Slice) -> Command | None:
@@ -198,7 +255,7 @@ def _dot_row(matmul: Op) -> Op:
             )
         return matmul.result(call)
 
-    return replace(matmul, result=result)
+    return replace(matmul, result=result, precision="wide")
 
 
 def _sparse_product(command: Command, x: Any) -> Any:
@@ -256,19 +313,14 @@ def _filter_gradient(command: Command, dy: Any, x: Any) -> Any:
     return dw
 
 
+def _conv(name: str, given: Attributes) -> _native.Operation:
+    geometry = (given["stride"], given["padding"], given["dilation"], given["groups"], given.get("shape"))
+    epilogue = (given["alpha"], given["beta"], given.get("activation"), given.get("out_dtype"), given["tf32"])
+    return _native.conv(name, *geometry, *epilogue, given["engine"] == "cudnn")
+
+
 def _conv_row(name: str, product: Callable[..., Any], roles: str) -> Op:
     """`roles` says which of x, w and y the two inputs and the result are. Any two give the third."""
-
-    def operation(given: Attributes) -> _native.Operation:
-        geometry = (given["stride"], given["padding"], given["dilation"], given["groups"], given.get("shape"))
-        epilogue = (
-            given["alpha"],
-            given["beta"],
-            given.get("activation"),
-            given.get("out_dtype"),
-            given["tf32"],
-        )
-        return _native.conv(name, *geometry, *epilogue, given["engine"] == "cudnn")
 
     def partials(b: Backward, dz: View) -> Partials:
         options = {key: b.command.attributes[key] for key in _CONV_KEYWORDS}
@@ -288,21 +340,25 @@ def _conv_row(name: str, product: Callable[..., Any], roles: str) -> Op:
         return 2 * views["y"].size * math.prod(views["w"].shape[1:])
 
     with_bias = partial(_with_bias_along, axis=-3) if roles[2] == "y" else None
-    return _row(name, operation, product, partials, cost, is_conv=True, with_bias=with_bias)
+    return _row(name, partial(_conv, name), product, partials, cost, is_conv=True, with_bias=with_bias)
 
 
 ROWS = [
-    _row(
-        "matmul",
+    *_with_quantized_row(
+        _row(
+            "matmul",
+            _matmul,
+            _matrix_product,
+            _matmul_partials,
+            _matmul_cost,
+            with_bias=_matmul_with_bias,
+            part=_matmul_part,
+        ),
         _matmul,
-        lambda c, a, b: a @ b,
-        _matmul_partials,
-        _matmul_cost,
-        with_bias=_matmul_with_bias,
-        part=_matmul_part,
+        _matrix_product,
     ),
-    _dot_row(_row("dot", _matmul, lambda c, a, b: a @ b, _matmul_partials, _matmul_cost)),
-    _conv_row("conv2d", _convolve, "xwy"),
+    _dot_row(_row("dot", _matmul, _matrix_product, _matmul_partials, _matmul_cost)),
+    *_with_quantized_row(_conv_row("conv2d", _convolve, "xwy"), partial(_conv, "conv2d"), _convolve),
     _conv_row("conv2d_backward_data", _data_gradient, "ywx"),
     _conv_row("conv2d_backward_filter", _filter_gradient, "yxw"),
     _row(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from pykernels import _native
-from pykernels._dtypes import kind_of, wide_type
+from pykernels._dtypes import INT8, kind_of, wide_type
 from scheduler.ops.row import (
     Call,
     Expression,
@@ -29,11 +29,14 @@ if TYPE_CHECKING:
     from scheduler.autodiff.backward import Backward
     from scheduler.commands import Command
 
+INT8_MOST = 127  # -128 is left out, so that the range is symmetric.
+
 
 def _same_type(kinds: str) -> Callable[[Call], Result]:
     def result(call: Call) -> Result:
         dtype = shared_dtype(call.op, call.inputs, kinds)
         if call.attributes.get("alpha", 1) != 1:
+            shared_dtype(call.op, call.inputs, kinds.replace("q", ""))
             _native.check_scalar(call.op, "alpha", call.attributes["alpha"], wide_type(dtype))
         return broadcast_shape(call.op, call.inputs), dtype
 
@@ -63,6 +66,7 @@ def _row(
     def kernel(command: Command) -> _native.Operation:
         return _native.map(working_type(command), expression(command))
 
+    properties.setdefault("precision", "either")
     rule = _same_type(result) if isinstance(result, str) else result
     properties |= {"elementwise": True, "in_place": slice(None), "expression": expression}
     return Op(name, rule, reference, kernel, gradient, elements_touched, **properties)
@@ -105,7 +109,7 @@ def _weighted_sum(name: str, sign: int) -> Op:
     def scaling(command: Command) -> tuple[View, complex] | None:
         return None if command.inputs[1:] else (command.inputs[0], factors(command)[0])
 
-    kinds = "bifc" if name == "copy" else "ifc"
+    kinds = "bqifc" if name == "copy" else "ifc"
     return _row(
         name,
         reference,
@@ -148,7 +152,7 @@ def _fill_result(call: Call) -> Result:
 
 def _cast_result(call: Call) -> Result:
     (a,), dtype = call.inputs, call.attributes["dtype"]
-    if a.dtype.kind == "c" and kind_of(dtype) in "if":
+    if a.dtype.kind == "c" and kind_of(dtype) in "qif":
         raise TypeError(f"cast: {a} is {a.dtype}, whose imaginary part {dtype} would lose")
     return a.shape, dtype
 
@@ -163,9 +167,17 @@ def _cast_reference(command: Command, a: Any) -> Any:
     return np.where(wide >= -float(least), most, inside)
 
 
+def _quantize_result(call: Call) -> Result:
+    return _same_type("f")(call)[0], INT8
+
+
+def quantized(values: Any) -> Any:
+    return np.rint(np.clip(np.nan_to_num(values), -INT8_MOST, INT8_MOST)).astype(INT8)
+
+
 def _where_result(call: Call) -> Result:
     shared_dtype("where", call.inputs[:1], "b")
-    return broadcast_shape("where", call.inputs), shared_dtype("where", call.inputs[1:], "bifc")
+    return broadcast_shape("where", call.inputs), shared_dtype("where", call.inputs[1:], "bqifc")
 
 
 def _gelu_slope(x: Any) -> Any:
@@ -191,6 +203,16 @@ ROWS = [
         lambda b: [lambda: b.p.cast(b.dy, b.command.inputs[0].dtype)],
         _cast_result,
         lambda c: [("load", 0)],
+        is_cast=True,
+        precision="wide",
+    ),
+    _row(
+        "quantize",
+        lambda c, x: quantized(c.alpha * x),
+        None,
+        _quantize_result,
+        lambda c: [("load", 0), ("scale", c.alpha), ("quantize", 0)],
+        precision="wide",
     ),
     _row(
         "mul",
@@ -206,13 +228,27 @@ ROWS = [
         lambda b: [lambda: b.dy / b.input(1), lambda: -(b.dy * b.output() / b.input(1))],
         "fc",
         scaling=_quotient_scaling,
+        precision="wide",
         simplified=_without_ones,
     ),
-    _row("sqrt", lambda c, x: np.sqrt(x), lambda b: [lambda: b.scaled(b.dy / b.output(), 0.5)]),
-    _row("exp", lambda c, x: np.exp(x), lambda b: [lambda: b.dy * b.output()]),
-    _row("log", lambda c, x: np.log(x), lambda b: [lambda: b.dy / b.input(0)]),
-    _row("isfinite", lambda c, x: np.isfinite(x), None, lambda call: (call.inputs[0].shape, np.dtype(bool))),
-    _row("equal", lambda c, x, y: x == y, lambda b: [None, None]),  # 1 or 0, in the operands' type.
+    _row(
+        "sqrt",
+        lambda c, x: np.sqrt(x),
+        lambda b: [lambda: b.scaled(b.dy / b.output(), 0.5)],
+        precision="wide",
+    ),
+    _row("exp", lambda c, x: np.exp(x), lambda b: [lambda: b.dy * b.output()], precision="wide"),
+    _row("log", lambda c, x: np.log(x), lambda b: [lambda: b.dy / b.input(0)], precision="wide"),
+    _row(
+        "isfinite",
+        lambda c, x: np.isfinite(x),
+        None,
+        lambda call: (call.inputs[0].shape, np.dtype(bool)),
+        precision="wide",
+    ),
+    _row(
+        "equal", lambda c, x, y: x == y, lambda b: [None, None], precision="wide"
+    ),  # 1 or 0, in the operands' type.
     _row(
         "where",
         lambda c, test, x, y: np.where(test, x, y),

@@ -18,7 +18,7 @@ _MOST_INPUTS, _MOST_INSTRUCTIONS, _DEEPEST = _native.MAP_LIMITS
 _ARITIES = _native.MAP_ARITIES
 _LINK: tuple[str, complex] = "link", 0
 _CHEAP = frozenset(("load", "constant", "scale", "square", "add", "sub", "mul", "relu"))
-_JUMPS = frozenset(("isfinite", "equal", "relu_backward"))
+_JUMPS = frozenset(("isfinite", "equal", "relu_backward", "quantize"))
 
 
 def expression_of(command: Command) -> Expression:

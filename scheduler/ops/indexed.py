@@ -113,6 +113,7 @@ ROWS = [
         lambda c: c.out.size,
         can_stop=True,
         simplified=_take_simplified,
+        precision="either",
     ),
     Op(
         "take_rows_backward",

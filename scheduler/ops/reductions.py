@@ -34,6 +34,7 @@ def _reduction(name: str, kinds: str, fold: Callable[..., Any], gradient: Callab
         lambda b: [lambda: gradient(b)],
         elements_touched,
         beta_kinds="" if name == "max" else "f",  # Only passes give it one.
+        reads_narrow=True,
     )
 
 

@@ -26,7 +26,7 @@ def _write_result(call: Call) -> Result:
     table, part, *counts = call.inputs
     if part.shape != table.shape[len(counts) :] or call.out is None or not is_same(call.out, table):
         raise ValueError(f"{call.op}: {part} is {part.shape}, but must be one round of out, the first input")
-    return table.shape, shared_dtype(call.op, [table, part], "bifc")
+    return table.shape, shared_dtype(call.op, [table, part], "bqifc")
 
 
 def _write_reference(command: Command, table: Any, part: Any, *counts: Any) -> Any:

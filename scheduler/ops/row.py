@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from pykernels import _native
-from pykernels._dtypes import kind_of, wide_type
+from pykernels._dtypes import INT8, kind_of, wide_type
 from scheduler.geometry import Shape, Slice
 from scheduler.views import View
 
@@ -67,9 +67,22 @@ class Op:
     )
     part: Callable[[Command, Slice], Command | None] | None = None  # Computes only that slice of `out`.
     takes_any_strides: bool = False  # It reads an input where it lies.
+    # What `convert` does with it: gives it 16-bit operands, lets it work in them, or keeps it in float32.
+    precision: Literal["narrow", "either", "wide"] = "wide"
+    quantized_as: str | None = None  # The op that does the same on int8 operands, with a scale.
+    is_cast: bool = False
+    reads_narrow: bool = False  # For a float32 result, it can read 16-bit inputs as they are.
+    # The command, changed to store its result as the second command would convert it, or else None.
+    with_conversion: Callable[[Command, Command], Command | None] | None = None
 
 
-_KIND_NAMES = {"b": "bool", "i": "an integer type", "f": "a floating type", "c": "a complex type"}
+_KIND_NAMES = {
+    "b": "bool",
+    "i": "an integer type",
+    "f": "a floating type",
+    "c": "a complex type",
+    "q": "int8",
+}
 
 
 def shared_dtype(op: str, operands: Sequence[View], kinds: str) -> np.dtype[Any]:
@@ -81,6 +94,7 @@ def shared_dtype(op: str, operands: Sequence[View], kinds: str) -> np.dtype[Any]
             )
     if kind_of(first.dtype) not in kinds:
         needed = " or ".join(_KIND_NAMES[kind] for kind in kinds)
+        needed = needed.replace("an integer type", "a wider integer type") if first.dtype == INT8 else needed
         raise TypeError(f"{op}: {first} is {first.dtype}, but must be of {needed}; convert it with cast")
     return first.dtype
 

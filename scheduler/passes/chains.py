@@ -11,6 +11,7 @@ from scheduler.commands import Command, Record
 from scheduler.history import Position
 from scheduler.ops.elementwise import working_type
 from scheduler.ops.fused import chained, expression_of, has_jump
+from scheduler.passes.casts import widens_to_float32
 from scheduler.passes.moves import fusion_record, join, only_read
 from scheduler.regions import overlaps, steps_between
 from scheduler.views import View
@@ -34,6 +35,8 @@ def _types_allow(first: Command, second: Command) -> bool:
     if first.is_assignment or second.is_assignment:
         return True
     dtype = working_type(second)
+    if widens_to_float32(first):
+        return dtype == first.out.dtype
     if working_type(first) != dtype:
         return False
     if first.out.dtype != dtype:  # A cast ends a chain. A test does not, since it gives 1 or 0.

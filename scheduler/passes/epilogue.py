@@ -11,8 +11,10 @@ from scheduler.views import View
 
 def with_epilogue(product: Command, reader: Command, read: View, adds_residuals: bool) -> Command | None:
     """The product, changed to leave in its own `out` what `reader` makes of it through the view `read`."""
-    if read.size != product.out.size or reader.out.dtype != read.dtype:
+    if read.size != product.out.size:
         return None
+    if reader.out.dtype != read.dtype:
+        return _converted(product, reader, read)
     row = reader.row
     if row.scaling and (scaling := row.scaling(reader)):
         return _scaled(product, scaling[1]) if is_same(scaling[0], read) else None
@@ -24,6 +26,13 @@ def with_epilogue(product: Command, reader: Command, read: View, adds_residuals:
     if row.factors and len(reader.inputs) == 2 and all(isinstance(step, Reshape) for step in steps):
         return _summed(product, reader, read, adds_residuals)
     return None
+
+
+def _converted(product: Command, reader: Command, read: View) -> Command | None:
+    """What beta scales must have the result's type."""
+    if not product.row.with_conversion or product.beta or product.residual or reader.out.size != read.size:
+        return None
+    return product.row.with_conversion(product, reader)
 
 
 def _scaled(product: Command, factor: complex) -> Command | None:

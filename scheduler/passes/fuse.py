@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from scheduler.analysis import Timeline
 from scheduler.commands import Command, Record
 from scheduler.history import Access, Position
+from scheduler.passes.casts import widens_to_float32
 from scheduler.passes.chains import extend_chain
 from scheduler.passes.epilogue import with_epilogue
 from scheduler.passes.moves import bypass, fusion_record, join, only_read
@@ -27,6 +28,8 @@ def fuse_products(uses: Timeline) -> list[Record]:
     for at in uses.positions(backwards=True):  # So that a copy of a copy goes too.
         if uses[at].is_assignment:
             records += _read_through(uses, at)
+        elif widens_to_float32(uses[at]):
+            records += _read_narrow(uses, at)
     for at in uses.positions():
         if uses[at].row.part:
             records += split(uses, at)
@@ -58,11 +61,18 @@ def _read_through(uses: Timeline, at: Position) -> Iterator[Record]:
         )
 
 
+def _read_narrow(uses: Timeline, at: Position) -> Iterator[Record]:
+    cast = uses[at]
+    reads = uses.readers(at) if cast.inputs[0].shape == cast.out.shape else None
+    if reads and all(uses[read.at].row.reads_narrow for read in reads):
+        yield fusion_record(cast, uses[reads[0].at], bypass(uses, at, reads))
+
+
 def _fill_epilogue(
     uses: Timeline, at: Position, before_addto: bool, adds_residuals: bool = False
 ) -> Iterator[Record]:
     """A product that moves to its reader's place is met again there."""
-    while at in uses and (read := only_read(uses, at)):
+    while at in uses and uses[at].takes_beta and (read := only_read(uses, at)):
         product, reader = uses[at], uses[read.at]
         if before_addto and _may_accumulate(reader, read.view):
             return
@@ -108,6 +118,8 @@ def _finish_in_place(uses: Timeline, at: Position, read: Access, finished: Comma
     """The product keeps its own `out`, and its reader is left as a copy."""
     reader = uses[read.at]
     terms = finished.inputs[finished.row.bias_at :] if len(finished.inputs) > len(uses[at].inputs) else ()
+    if reader.out.dtype != finished.out.dtype:
+        return False
     if reader.is_assignment or any(uses.write_between(term, at, read.at) for term in terms):
         return False
     uses.put(at, finished)

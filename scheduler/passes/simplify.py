@@ -8,6 +8,7 @@ from scheduler.analysis import Timeline
 from scheduler.buffers import encloses
 from scheduler.commands import Command, Record
 from scheduler.history import Position
+from scheduler.passes.casts import skip_widening, widens_to_float32
 from scheduler.passes.constants import Constants, Evaluator
 from scheduler.passes.dead import drop_idle_cycles, drop_if_dead
 from scheduler.passes.moves import bypass
@@ -20,6 +21,8 @@ def simplify(uses: Timeline, evaluate: Evaluator) -> list[Record]:
     constants, seen = Constants(uses, evaluate), dict[Hashable, Position]()
     for at in uses.positions():
         records += constants.simplify(at)
+        if record := skip_widening(uses, at):
+            records.append(record)
         if record := _share(uses, at, seen, peak):
             records.append(record)
     return records if uses.edits == edits else [*records, *_drop_dead(uses)]
@@ -37,6 +40,8 @@ def _share(uses: Timeline, at: Position, seen: dict[Hashable, Position], peak: i
     """
     command = uses[at]
     if not command.inputs or command.row.bracket or command.beta or command.is_assignment:
+        return None
+    if widens_to_float32(command):  # Its reader will most likely take the narrow value.
         return None
     work = _work_of(command)
     first_at, seen[work] = seen.get(work), at

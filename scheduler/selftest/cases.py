@@ -131,6 +131,20 @@ def _hopper_cases(kernel: str, dtype: str, fetch: str, layout: str) -> Iterator[
         yield layer("stride 2", side=7, stride=2)
 
 
+def _int8_matmul(p: Program, device: str) -> View:
+    a, b, bias = _array(p, (70, 133), "int8"), _array(p, (133, 90), "int8"), _array(p, (90,), "int32")
+    return p.matmul(a, b, _array(p, (70, 90), "int32"), bias=bias, alpha=2, beta=-1)
+
+
+def _requantized_layer(p: Program, device: str) -> View:
+    x, w = (_array(p, shape, "int8", _CHANNELS_LAST) for shape in ((2, 32, 9, 9), (24, 32, 3, 3)))
+    plain = p.conv2d(x, w, padding=1, activation="relu")
+    scaled = p._emit(
+        "quantized_conv2d", (x, w, _array(p, (24,), "float32")), None, None, **p._commands[-1].attributes
+    )
+    return p.cast(p._emit("quantize", (scaled,), None, None, alpha=0.25), "int32") + plain
+
+
 def _spmv(lengths: list[int], dtype: Any, p: Program, device: str) -> View:
     starts = np.cumsum([0, *lengths])
     parts = [_values((starts[-1],), dtype), np.arange(starts[-1]) * 7 % 50, starts]
@@ -189,6 +203,8 @@ def cases(architecture: int) -> Iterator[Case]:
         yield Case(f"add_parts_{dtype}", partial(_matmul, (1, 40000, 3), "kk", dtype.name))
         yield Case(f"depthwise_{dtype}", partial(_convolution, "mn", dtype.name, 24, 24))
         yield Case(f"softmax_{dtype}", _of_array((3, 1500), dtype, Program.log_softmax), is_exact=False)
+    yield Case("dp4a_int8", _int8_matmul)
+    yield Case("dp4a_int8", _requantized_layer, feature="a requantized layer")
     for dtype in NUMBERS:
         yield Case(f"map_{dtype}", _of_array((5, 37), dtype, lambda p, x: x * x[0] + x))
         yield Case(f"reduce_{dtype}", _of_array((300, 7), dtype, lambda p, x: p.sum(x, 0)))

@@ -20,6 +20,7 @@ CASES = {
     f"sub.f32 r, {INFINITY}, {INFINITY}": 0x7FFFFFFF,
     f"max.f32 r, {ONE}, {NAN}": 0x3F800000,
     f"max.NaN.f32 r, {ONE}, {NAN}": 0x7FFFFFFF,
+    "dp4a.s32.s32 r, 0x807F02FF, 0x80FF0305, 1000": 128 * 128 - 127 + 6 - 5 + 1000,
     "min.f32 r, 0f00000000, 0f80000000": 0x80000000,
     "div.rp.f64 d, 1.0, 3.0": 0x3FD5555555555556,
     "mov.b32 r, 0x40003C00; fma.rn.f16x2 r, r, r, r": 0x46004000,
@@ -89,7 +90,13 @@ def test_corner_cases(gpu):
 
 
 @pytest.mark.parametrize(
-    "code", ["dp4a.u32.u32 r, r, r, r", "add.sat.s32 r, r, r", "prmt.b32.f4e r, r, r, r"]
+    "code",
+    [
+        "dp2a.lo.u32.u32 r, r, r, r",
+        "dp4a.s32.u32 r, r, r, r",
+        "add.sat.s32 r, r, r",
+        "prmt.b32.f4e r, r, r, r",
+    ],
 )
 def test_unknown_instruction_or_modifier_is_named(gpu, code):
     with pytest.raises(DriverError, match="INVALID_PTX"):

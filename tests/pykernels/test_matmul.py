@@ -59,7 +59,7 @@ def test_out_may_overlap_any_input(backend, dtype):
         assert_close(out, expected, size)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@EACH_TYPE
 def test_few_rows_or_columns_in_every_layout_are_exact_on_whole_numbers(backend, dtype):
     for rng in backend.generators(30):
         few, k, many = rng.integers(1, 16), pick(rng, 40, 300, 2300) + rng.integers(20), rng.integers(50, 700)
@@ -69,7 +69,7 @@ def test_few_rows_or_columns_in_every_layout_are_exact_on_whole_numbers(backend,
             for shape in ((m, k), (k, n), (m, n))
         )
         bias = rng.integers(-3, 4, n).astype(dtype)
-        expected = np.maximum(a @ b - out + bias, 0)
+        expected = np.maximum(wide(a) @ wide(b) - wide(out) + wide(bias), 0).astype(dtype)
         np.testing.assert_array_equal(
             backend.matmul(a, b, out, beta=-1, bias=bias, activation="relu"), expected
         )
@@ -189,7 +189,7 @@ def test_interleaved_out_is_no_overlap_with_itself(backend):
         (
             {"a": A.astype("int64"), "b": B.astype("int64")},
             TypeError,
-            "must be float16, bfloat16, float32 or",
+            "must be int8, float16, bfloat16, float32 or",
         ),
         ({"a": A.astype(">f8")}, TypeError, "byte order"),
         ({"a": A.astype(object)}, TypeError, "a is object"),

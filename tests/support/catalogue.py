@@ -55,6 +55,11 @@ def layer(arithmetic, channels, side, groups=1, kernel="", *, stride=1):
         assert_close(out.numpy(), product + wide(old), 9 * channels + x[:, 0].size)
 
 
+def int8():
+    a, b = values((70, 200), "int8"), values((200, 90), "int8", (1, 0))
+    np.testing.assert_array_equal(pk.matmul(*map(pk.to_device, (a, b))).numpy(), wide(a) @ wide(b))
+
+
 def spmv(dtype, lengths):
     indptr = np.concatenate([[0], np.cumsum(lengths)])
     data, x = values((indptr[-1],), dtype), values((50,), dtype)
@@ -164,5 +169,6 @@ def other_cases():
         yield f"bands-{dtype}", partial(banded, dtype)
         yield f"even-rows-{dtype}", partial(spmv, dtype, [9] * 70)
         yield f"skewed-rows-{dtype}", partial(spmv, dtype, [0, 3, 2500, *[1, 0, 5] * 300, 900])
+    yield "int8", int8
     yield "misaligned", misaligned
     yield "loop", partial(plan, "float32", (5,), _doubled_in_a_loop, lambda x: 8 * x)

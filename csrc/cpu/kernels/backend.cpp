@@ -6,10 +6,11 @@
 namespace pk::cpu::PK_ISA {
 namespace {
 
-// The other kernels have no 16-bit form, and run on float32 copies.
-bool takes_narrow_types(const Operation& operation) {
+// These read their 16-bit operands many times, or add to out many times, so they work on float32 copies.
+bool wants_wide_copies(const Operation& operation) {
   const TakeRows* take = std::get_if<TakeRows>(&operation);
-  return std::holds_alternative<Map>(operation) || (take && !take->backward);
+  return std::holds_alternative<Spmv>(operation) || std::holds_alternative<Softmax>(operation) ||
+         (take && take->backward);
 }
 
 class CpuBackend final : public Backend {
@@ -19,7 +20,7 @@ class CpuBackend final : public Backend {
     if (conv && conv->engine == Engine::Cudnn)
       throw ValueError(name_of(operation),
                        ": engine is 'cudnn', which needs a GPU, but the work is on the CPU");
-    if (!takes_narrow_types(operation) && is_narrow(inputs[0].dtype)) {
+    if (wants_wide_copies(operation) && is_narrow(inputs[0].dtype)) {
       return stage(*this, operation, inputs, out, widened(inputs, out),
                    [&](const Tensors& wide, const Tensor& to) { return prepare(operation, wide, to); });
     }
@@ -34,7 +35,7 @@ class CpuBackend final : public Backend {
           if constexpr (std::is_same_v<Op, RoundCopy> || std::is_same_v<Op, Reserve>) {
             throw std::logic_error("a back end is not given this operation");
           } else if constexpr (std::is_same_v<Op, Matmul> || std::is_same_v<Op, Conv>) {
-            return prepare_gemm(lower(op, inputs, out), out.dtype, static_cast<int>(inputs.size()));
+            return prepare_gemm(lower(op, inputs, out), inputs, out.dtype);
           } else {
             return PK_ISA::prepare(op, inputs, out);
           }

@@ -73,8 +73,9 @@ class DotLaunch final : public Launch {
 
 LaunchPtr prepare_dot(const Matmul& matmul, const Tensors& inputs, const Tensor& out) {
   const Epilogue& epilogue = matmul.epilogue;
-  if (out.rank() != 0 || inputs.size() > 2 || inputs[0].elements() == 0 || epilogue.alpha.is_zero() ||
-      epilogue.activation != Activation::None || !inputs[0].is_contiguous() || !inputs[1].is_contiguous())
+  if (size_of(inputs[0].dtype) < 4 || out.rank() != 0 || inputs.size() > 2 || inputs[0].elements() == 0 ||
+      epilogue.alpha.is_zero() || epilogue.activation != Activation::None || !inputs[0].is_contiguous() ||
+      !inputs[1].is_contiguous())
     return nullptr;
   if (out.dtype == DType::Float32) return std::make_unique<DotLaunch<float>>(epilogue, inputs[0].elements());
   return std::make_unique<DotLaunch<double>>(epilogue, inputs[0].elements());

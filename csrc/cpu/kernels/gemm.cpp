@@ -18,17 +18,36 @@ Range share(int64_t total, int64_t unit, int64_t parts, int64_t index) {
 }
 
 template <class T>
+Ending<T> ending_for(DType operands, DType out, DType bias) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (out == DType::Float16) return {out, bias, finish_from_memory<Sums::Floats, Float16>, false};
+    if (out == DType::BFloat16) return {out, bias, finish_from_memory<Sums::Floats, BFloat16>, false};
+    if (out == DType::Int32) return {out, bias, finish_from_memory<Sums::Integers, float>, false};
+    if (out == DType::Int8) return {out, bias, finish_from_memory<Sums::Scaled, int8_t>, false};
+    if (operands == DType::Int8) return {out, bias, finish_from_memory<Sums::Scaled, float>, false};
+  }
+  return {out, bias, finish_from_memory<Sums::Floats, T>, true};
+}
+
+template <class T>
 class GemmLaunch final : public Launch {
  public:
-  GemmLaunch(std::vector<Contraction> problems, int out_index)
-      : problems_(std::move(problems)), out_index_(out_index) {
+  // `faster` may be null. It is used where it can be, which is on square tiles of a packed b.
+  GemmLaunch(std::vector<Contraction> problems, const Tensors& inputs, DType out, const Format<T>& format,
+             const Format<T>* faster = nullptr)
+      : problems_(std::move(problems)),
+        ending_(ending_for<T>(inputs[0].dtype, out, inputs.back().dtype)),
+        into_parts_(ending_for<T>(inputs[0].dtype, wide_type(inputs[0].dtype), wide_type(inputs[0].dtype))),
+        out_index_(static_cast<int>(inputs.size())) {
     problems_.erase(
         std::remove_if(problems_.begin(), problems_.end(), std::mem_fn(&Contraction::leaves_out_unchanged)),
         problems_.end());
-    tilings_.reserve(problems_.size());
+    ways_.reserve(problems_.size());
     for (Contraction& problem : problems_) {
-      const Tiling& tiling =
-          tilings_.emplace_back(choose_tiling(problem, {sizeof(T), kLanes<T>, kTileVectors}));
+      Way& way = ways_.emplace_back(Way{choose_tiling(problem, format.registers), &format});
+      if (faster && way.tiling.method == Method::Outer && way.tiling.b != Fetch::InPlace)
+        way = {choose_tiling(problem, faster->registers), faster};
+      const Tiling& tiling = way.tiling;
       if (tiling.k_parts > 1)
         workspace_bytes_ =
             std::max<int64_t>(workspace_bytes_, tiling.k_parts * part_step(problem) * sizeof(T));
@@ -41,16 +60,15 @@ class GemmLaunch final : public Launch {
 
   void run_with_residual(char* const* pointers, const char* residual, char* workspace,
                          const Stream&) const override {
-    T* const out = reinterpret_cast<T*>(pointers[out_index_]);
-    const int64_t shift = reinterpret_cast<const T*>(residual) - out;
-    T* const sums = reinterpret_cast<T*>(workspace);
+    char* const out = pointers[out_index_];
+    const int64_t shift = residual == out ? 0 : (residual - out) / size_of(ending_.out);
     for (size_t i = 0; i < problems_.size(); ++i) {
       const Contraction& problem = problems_[i];
-      if (tilings_[i].k_parts == 1) {
-        multiply(problem, tilings_[i], pointers, out, shift);
+      if (ways_[i].tiling.k_parts == 1) {
+        multiply(problem, ways_[i], ending_, pointers, out, shift);
       } else {
-        multiply(problem.into_dense(row_step(problem)), tilings_[i], pointers, sums, 0);
-        add_parts(problem, tilings_[i], pointers, sums, out, shift);
+        multiply(problem.into_dense(row_step(problem)), ways_[i], into_parts_, pointers, workspace, 0);
+        add_parts(problem, ways_[i], pointers, reinterpret_cast<T*>(workspace), out, shift);
       }
     }
   }
@@ -59,19 +77,25 @@ class GemmLaunch final : public Launch {
   int64_t workspace_bytes() const override { return workspace_bytes_; }
 
   std::string kernel() const override {
-    if (tilings_.empty()) return "nothing";
-    return tilings_.size() == 1 ? tilings_[0].describe()
-                                : text(tilings_[0].describe(), " in ", tilings_.size(), " phases");
+    if (ways_.empty()) return "nothing";
+    return ways_.size() == 1 ? ways_[0].tiling.describe()
+                             : text(ways_[0].tiling.describe(), " in ", ways_.size(), " phases");
   }
 
  private:
+  struct Way {
+    Tiling tiling;
+    const Format<T>* format;
+  };
+
   static int64_t row_step(const Contraction& problem) { return round_up(size_of(problem.n), kLanes<T>); }
   static int64_t part_step(const Contraction& problem) {
     return size_of(problem.batch) * size_of(problem.m) * row_step(problem);
   }
 
-  static void multiply(const Contraction& problem, const Tiling& tiling, char* const* inputs, T* out,
-                       int64_t residual_shift) {
+  static void multiply(const Contraction& problem, const Way& way, const Ending<T>& ending,
+                       char* const* inputs, char* out, int64_t residual_shift) {
+    const Tiling& tiling = way.tiling;
     const int64_t tasks = tiling.batch_parts * tiling.m_parts * tiling.n_parts * tiling.k_parts;
     parallel_for(tasks, tiling.threads, [&](int64_t task) {
       const auto next_index = [&](int64_t parts) {
@@ -83,18 +107,20 @@ class GemmLaunch final : public Launch {
       const int64_t k_part = next_index(tiling.k_parts);
       const Range k = share(size_of(problem.k), 1, tiling.k_parts, k_part);
       const Range batches = share(size_of(problem.batch), 1, tiling.batch_parts, task);
-      GemmTask<T> worker(problem, tiling, inputs, out + k_part * part_step(problem), residual_shift);
+      GemmTask<T> worker(problem, tiling, *way.format, ending, inputs,
+                         out + k_part * part_step(problem) * sizeof(T), residual_shift);
       worker.multiply(batches, m, n, k);
     });
   }
 
-  static void add_parts(const Contraction& problem, const Tiling& tiling, char* const* inputs, const T* sums,
-                        T* out, int64_t residual_shift) {
+  void add_parts(const Contraction& problem, const Way& way, char* const* inputs, const T* sums, char* out,
+                 int64_t residual_shift) const {
+    const Tiling& tiling = way.tiling;
     const int64_t rows = size_of(problem.m), step = row_step(problem);
     const int threads =
         std::min(tiling.threads, threads_worth(1.0 * tiling.k_parts * part_step(problem) / 2));
     parallel_ranges(size_of(problem.batch) * rows, threads, [&](int64_t first, int64_t end) {
-      GemmTask<T> worker(problem, tiling, inputs, out, residual_shift);
+      GemmTask<T> worker(problem, tiling, *way.format, ending_, inputs, out, residual_shift);
       for (int64_t batch = first / rows; batch * rows < end; ++batch) {
         const Range m{std::max<int64_t>(0, first - batch * rows), std::min(rows, end - batch * rows)};
         worker.finish_parts(batch, m, sums + batch * rows * step, step, tiling.k_parts, part_step(problem));
@@ -103,16 +129,23 @@ class GemmLaunch final : public Launch {
   }
 
   std::vector<Contraction> problems_;
-  std::vector<Tiling> tilings_;
+  std::vector<Way> ways_;
+  Ending<T> ending_, into_parts_;
   int out_index_;
   int64_t workspace_bytes_ = 0;
 };
 
 }  // namespace
 
-LaunchPtr prepare_gemm(std::vector<Contraction> problems, DType dtype, int out_index) {
-  if (dtype == DType::Float32) return std::make_unique<GemmLaunch<float>>(std::move(problems), out_index);
-  return std::make_unique<GemmLaunch<double>>(std::move(problems), out_index);
+LaunchPtr prepare_gemm(std::vector<Contraction> problems, const Tensors& inputs, DType out) {
+  const DType dtype = inputs[0].dtype;
+  if (dtype == DType::Float64)
+    return std::make_unique<GemmLaunch<double>>(std::move(problems), inputs, out, float64_format());
+  const Format<float>& format = dtype == DType::Float32 ? float32_format()
+                                : dtype == DType::Int8  ? int8_format()
+                                                        : widening_format(dtype);
+  return std::make_unique<GemmLaunch<float>>(std::move(problems), inputs, out, format,
+                                             dtype == DType::BFloat16 ? bfloat16_pair_format() : nullptr);
 }
 
 }  // namespace pk::cpu::PK_ISA

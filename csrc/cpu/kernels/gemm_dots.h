@@ -6,8 +6,8 @@
 namespace pk::cpu::PK_ISA {
 
 // One row of a against four columns of b, when all are contiguous along k.
-template <class T>
-void dot_kernel(const T* a, const T* const (&b)[4], int64_t depth, T* results) {
+template <class Stored, class T = Lane<Stored>>
+void float_dots(const Stored* a, const Stored* const (&b)[4], int64_t depth, T* results) {
   constexpr int64_t block = 256 * kLanes<T>;  // Summing in blocks bounds the rounding error.
   Vec<T> totals[4] = {};
   for (int64_t first = 0; first < depth; first += block) {
@@ -16,16 +16,39 @@ void dot_kernel(const T* a, const T* const (&b)[4], int64_t depth, T* results) {
     int64_t k = first;
     for (; k + kLanes<T> <= end; k += kLanes<T>) {
       PK_UNROLL
-      for (int j = 0; j < 4; ++j) sums[j] = multiply_add(load(a + k), load(b[j] + k), sums[j]);
+      for (int j = 0; j < 4; ++j) sums[j] = multiply_add(load_stored(a + k), load_stored(b[j] + k), sums[j]);
     }
     const LaneMask rest = first_lanes(static_cast<int>(end - k));
     PK_UNROLL
     for (int j = 0; j < 4; ++j)
       totals[j] +=
-          rest ? multiply_add(load_lanes(a + k, rest), load_lanes(b[j] + k, rest), sums[j]) : sums[j];
+          rest ? multiply_add(load_stored_lanes(a + k, rest), load_stored_lanes(b[j] + k, rest), sums[j])
+               : sums[j];
   }
   PK_UNROLL
   for (int j = 0; j < 4; ++j) results[j] = sum_lanes<T>(totals[j]);
+}
+
+template <class Stored>
+void dot_kernel(const void* row, const void* const (&columns)[4], int64_t depth, Lane<Stored>* results) {
+  const auto typed = [](const void* data) { return static_cast<const Stored*>(data); };
+  if constexpr (std::is_same_v<Stored, int8_t>) {
+    constexpr int64_t block = 1 << 16;  // Its sum fits int32.
+    for (int j = 0; j < 4; ++j) {
+      uint32_t total = 0;
+      for (int64_t first = 0; first < depth; first += block) {
+        const int8_t *a = typed(row) + first, *b = typed(columns[j]) + first;
+        int32_t sum = 0;
+        for (int64_t k = 0, count = std::min(block, depth - first); k < count; ++k)
+          sum += int16_t{a[k]} * int16_t{b[k]};
+        total += sum;
+      }
+      results[j] = bits_as<float>(total);
+    }
+  } else {
+    float_dots(typed(row), {typed(columns[0]), typed(columns[1]), typed(columns[2]), typed(columns[3])},
+               depth, results);
+  }
 }
 
 constexpr int kNarrowRows = narrow_tile_rows(kTileVectors);
@@ -37,15 +60,15 @@ template <class T, int Columns>
 void sum_narrow_columns(const Tile<T>& tile, int first, T (&results)[kNarrowRows][kLanes<T>]) {
   Vec<T> sums[kNarrowRows][Columns];
   for_each_sum(sums, [](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
-  const T* b = tile.b + first * tile.b_step;
-  for (const Run<T>* run = tile.runs; run != tile.runs_end; b += run++->length) {
+  const T* b = static_cast<const T*>(tile.b) + first * tile.b_step;
+  for (const Run* run = tile.runs; run != tile.runs_end; b += run++->length) {
     const auto step = [&](int64_t at, const auto& fetch) __attribute__((always_inline)) {
       Vec<T> b_parts[Columns];
       PK_UNROLL
       for (int j = 0; j < Columns; ++j) b_parts[j] = fetch(b + j * tile.b_step + at);
       PK_UNROLL
       for (int i = 0; i < kNarrowRows; ++i) {
-        const Vec<T> a_part = fetch(run->rows[i] + at);
+        const Vec<T> a_part = fetch(reinterpret_cast<const T*>(run->rows[i]) + at);
         PK_UNROLL
         for (int j = 0; j < Columns; ++j) sums[i][j] = multiply_add(a_part, b_parts[j], sums[i][j]);
       }
@@ -73,7 +96,7 @@ void narrow_kernel(const Tile<T>& tile, int rows, int columns) {
   Vec<T> sums[kNarrowRows];
   for (int i = 0; i < rows; ++i)
     sums[i] = tile.is_first_block ? load(results[i]) : load(results[i]) + tile.partial[i];
-  if (tile.finishes) return finish_tile(tile.to, sums, rows, 1);
+  if (tile.finishes) return tile.to.finish(sums, rows, 1);
   std::copy_n(sums, rows, tile.partial);
 }
 

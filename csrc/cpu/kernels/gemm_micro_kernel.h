@@ -9,28 +9,27 @@
 #include <array>
 
 #include "cpu/kernels/gemm_epilogue.h"
+#include "cpu/kernels/gemm_math.h"
 #include "cpu/kernels/gemm_prefetch.h"
 #include "cpu/tiling.h"
 
 namespace pk::cpu::PK_ISA {
 
-constexpr int kFullRows = tile_rows_for(kTileVectors, kTileVectors);
-
-template <class T>
 struct Run {
-  const T* rows[kMaxTileRows];
+  const char* rows[kMaxTileRows];
   int64_t length;
 };
 
 // Some rows of a, against `panels` panels of b that follow one another, as their columns do in out.
 template <class T>
 struct Tile {
-  const Run<T>* runs;
-  const Run<T>* runs_end;
+  const Run* runs;
+  const Run* runs_end;
   int64_t a_step;  // From one k to the next.
   bool a_is_packed;
-  const T* b;
+  const void* b;
   int64_t b_step;
+  const T* starts;  // What each column's sums start from, for the arithmetic that needs it.
   int64_t panels, panel_step;
   int64_t column;       // Lanewise only: where the first panel starts in each row of a.
   LaneMask last_lanes;  // The lanes of the last vector that exist.
@@ -46,28 +45,35 @@ struct Tile {
 template <class T>
 constexpr int kPackedRows = kLanes<T> <= kMaxTileRows ? kMaxTileRows : kStripRows;
 
+template <class T>
+constexpr int kRowsAPanel = kPackedRows<T> == kStripRows ? kStripRows : kFullRows;
+
 // How the inner loop finds a. The first two are for full tiles and packed panels, where constant steps save
 // instructions. That shows whenever another thread shares the core.
 enum class Walking { AlongRows, AlongPanel, AnySteps, Lanewise, LanewiseRagged };
 
-template <class T, int Rows, int Vectors, Walking How>
-PK_INLINE void multiply_run(Tile<T>& tile, const Run<T>& run, int64_t column, const T*& b,
+template <class Math, int Rows, int Vectors, Walking How, class T = typename Math::Word>
+PK_INLINE void multiply_run(Tile<T>& tile, const Run& run, int64_t column, const typename Math::B*& b,
                             Vec<T> (&sums)[Rows][Vectors]) {
   constexpr int lanes = kLanes<T>;
-  const T* a[Rows];
+  using A = typename Math::A;
+  const A* a[Rows];
   PK_UNROLL
-  for (int i = 0; i < Rows; ++i) a[i] = How == Walking::AlongPanel ? run.rows[0] + i : run.rows[i];
-  const auto step = [&](int64_t at, const T* b_line) __attribute__((always_inline)) {
+  for (int i = 0; i < Rows; ++i)
+    a[i] = How == Walking::AlongPanel ? reinterpret_cast<const A*>(run.rows[0]) + i
+                                      : reinterpret_cast<const A*>(run.rows[i]);
+  const auto step = [&](int64_t at, const auto* b_line) __attribute__((always_inline)) {
     Vec<T> b_row[Vectors];
     PK_UNROLL
-    for (int j = 0; j < Vectors; ++j) b_row[j] = load(b_line + j * lanes);
+    for (int j = 0; j < Vectors; ++j) b_row[j] = load_stored(b_line + j * lanes);
     for_each_sum(sums, [&](Vec<T>& sum, int i, int j) __attribute__((always_inline)) {
       if constexpr (How == Walking::Lanewise || How == Walking::LanewiseRagged) {
-        const T* from = a[i] + at + j * lanes;
+        const A* from = a[i] + at + j * lanes;
         const bool is_ragged = How == Walking::LanewiseRagged && j == Vectors - 1;
-        sum = multiply_add(is_ragged ? load_lanes(from, tile.last_lanes) : load(from), b_row[j], sum);
+        sum = multiply_add(is_ragged ? load_stored_lanes(from, tile.last_lanes) : load_stored(from), b_row[j],
+                           sum);
       } else {
-        add_product(splat(a[i][at]), b_row[j], sum);
+        Math::add_product(Math::spread(a[i] + at), b_row[j], sum);
       }
     });
   };
@@ -94,22 +100,26 @@ PK_INLINE void multiply_run(Tile<T>& tile, const Run<T>& run, int64_t column, co
   }
 }
 
-template <class T, int Rows, int Vectors, Walking How>
+template <class Math, int Rows, int Vectors, Walking How, class T = typename Math::Word>
 void micro_kernel(Tile<T>& tile) {
   for (int64_t panel = 0; panel < tile.panels; ++panel) {
     if constexpr (Rows > 2) tile.ahead.advance_between_panels();
     Vec<T> sums[Rows][Vectors];
-    for_each_sum(sums, [](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
-    const T* b = tile.b + panel * tile.panel_step;
-    for (const Run<T>* run = tile.runs; run != tile.runs_end; ++run)
-      multiply_run<T, Rows, Vectors, How>(tile, *run, tile.column + panel * Vectors * kLanes<T>, b, sums);
+    for_each_sum(sums, [&](Vec<T>& sum, int, int j) {
+      sum = Math::kIsOffset ? load(tile.starts + (panel * Vectors + j) * kLanes<T>) : Vec<T>{};
+    });
+    const auto* b = static_cast<const typename Math::B*>(tile.b) + panel * tile.panel_step;
+    for (const Run* run = tile.runs; run != tile.runs_end; ++run)
+      multiply_run<Math, Rows, Vectors, How>(tile, *run, tile.column + panel * Vectors * kLanes<T>, b, sums);
 
     Vec<T>* const partial = tile.partial + panel * Vectors;
     const int64_t row_step = tile.partial_step;
     if (!tile.is_first_block)
-      for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { sum += partial[i * row_step + j]; });
+      for_each_sum(sums, [&](Vec<T>& sum, int i, int j) {
+        sum = add_sums<T>(sum, partial[i * row_step + j], Math::kIsInteger);
+      });
     if (tile.finishes) {
-      finish_tile<T>(tile.to, panel * Vectors, sums);
+      finish_tile<!Math::kIsInteger>(tile.to, panel * Vectors, sums);
     } else {
       for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { partial[i * row_step + j] = sum; });
     }
@@ -119,39 +129,45 @@ void micro_kernel(Tile<T>& tile) {
 template <class T>
 using MicroKernel = void (*)(Tile<T>&);
 
-template <class T, Walking How, int... Index>
-constexpr std::array<MicroKernel<T>, sizeof...(Index)> micro_kernel_table(
-    std::integer_sequence<int, Index...>) {
-  return {
-      micro_kernel<T,
+template <class Math, Walking How, int... Index>
+constexpr auto micro_kernel_table(std::integer_sequence<int, Index...>) {
+  return std::array<MicroKernel<typename Math::Word>, sizeof...(Index)>{
+      micro_kernel<Math,
                    std::min(Index / kTileVectors + 1, tile_rows_for(Index % kTileVectors + 1, kTileVectors)),
                    Index % kTileVectors + 1, How>...};
 }
 
-// One or two rows against a b that is read in place take this many panels as one. Memory bounds them, but
-// only if few instructions come between the loads.
-constexpr int panels_at_once(int rows) { return rows == 1 ? 8 / kTileVectors : rows == 2 ? 2 : 1; }
-
-template <class T>
-MicroKernel<T> wide_kernel_for(int rows) {
-  return rows == 1 ? micro_kernel<T, 1, kTileVectors * panels_at_once(1), Walking::AnySteps>
-                   : micro_kernel<T, 2, kTileVectors * panels_at_once(2), Walking::AnySteps>;
+template <class Math, Walking How, int MostRows = kMaxTileRows>
+MicroKernel<typename Math::Word> kernel_of_shape(int rows, int vectors) {
+  static constexpr auto kernels =
+      micro_kernel_table<Math, How>(std::make_integer_sequence<int, MostRows * kTileVectors>{});
+  return kernels[(rows - 1) * kTileVectors + vectors - 1];
 }
 
-template <class T>
-MicroKernel<T> micro_kernel_for(int rows, int vectors, bool lanewise, const Tile<T>& tile) {
-  constexpr auto shapes = std::make_integer_sequence<int, kMaxTileRows * kTileVectors>{};
-  static constexpr auto outer_kernels = micro_kernel_table<T, Walking::AnySteps>(shapes);
-  static constexpr auto lanewise_kernels = micro_kernel_table<T, Walking::LanewiseRagged>(shapes);
-  if (rows == kFullRows && vectors == kTileVectors) {
-    if (lanewise) {
-      if (tile.last_lanes == kAllLanes<T>) return micro_kernel<T, kFullRows, kTileVectors, Walking::Lanewise>;
-    } else if (tile.b_step == kTileVectors * kLanes<T>) {
-      if (tile.a_step == 1) return micro_kernel<T, kFullRows, kTileVectors, Walking::AlongRows>;
-      if (tile.a_is_packed) return micro_kernel<T, kFullRows, kTileVectors, Walking::AlongPanel>;
-    }
+// One or two rows against a b that is read in place take this many panels as one. Memory bounds them, but
+// only if few instructions come between the loads.
+constexpr int kPanelsAtOnce = 2;
+
+template <class Math>
+MicroKernel<typename Math::Word> wide_kernel_for(int rows) {
+  return rows == 1 ? micro_kernel<Math, 1, kTileVectors * kPanelsAtOnce, Walking::AnySteps>
+                   : micro_kernel<Math, 2, kTileVectors * kPanelsAtOnce, Walking::AnySteps>;
+}
+
+template <class Math, class T = typename Math::Word>
+MicroKernel<T> outer_kernel_for(int rows, int vectors, const Tile<T>& tile) {
+  if (rows == kFullRows && vectors == kTileVectors && tile.b_step == kTileVectors * kLanes<T>) {
+    if (tile.a_step == 1) return micro_kernel<Math, kFullRows, kTileVectors, Walking::AlongRows>;
+    if (tile.a_is_packed) return micro_kernel<Math, kFullRows, kTileVectors, Walking::AlongPanel>;
   }
-  return (lanewise ? lanewise_kernels : outer_kernels)[(rows - 1) * kTileVectors + vectors - 1];
+  return kernel_of_shape<Math, Walking::AnySteps>(rows, vectors);
+}
+
+template <class Math, class T = typename Math::Word>
+MicroKernel<T> lanewise_kernel_for(int rows, int vectors, const Tile<T>& tile) {
+  if (rows == kFullRows && vectors == kTileVectors && tile.last_lanes == kAllLanes<T>)
+    return micro_kernel<Math, kFullRows, kTileVectors, Walking::Lanewise>;
+  return kernel_of_shape<Math, Walking::LanewiseRagged>(rows, vectors);
 }
 
 }  // namespace pk::cpu::PK_ISA

@@ -38,18 +38,16 @@ class Prefetcher {
 
   void clear() { count_ = lines_ = 0; }
 
-  template <class T>
-  void add(const T* first, int64_t length) {
+  void add(const char* first, int64_t length) {
     if (length <= 0) return;
-    const char* const end = reinterpret_cast<const char*>(first + length);
+    const char* const end = first + length;
     const char* const at = reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(first) & -kCacheLine);
     spans_[count_++] = {at, end, kCacheLine};
     lines_ += (end - at + kCacheLine - 1) / kCacheLine;
   }
 
-  // `rows` runs of `length` elements, `step` apart.
-  template <class T>
-  void add(const T* first, int64_t length, int64_t rows, int64_t step) {
+  // `rows` runs of `length` bytes, `step` apart.
+  void add(const char* first, int64_t length, int64_t rows, int64_t step) {
     if (step <= length && step >= 0) return add(first, length + (rows - 1) * step);
     for (int64_t row = 0; row < rows; ++row) add(first + row * step, length);
   }

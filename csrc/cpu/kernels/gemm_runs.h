@@ -9,22 +9,23 @@ namespace pk::cpu::PK_ISA {
 template <class T>
 class RunFinder {
  public:
-  RunFinder(const Contraction& problem, const Tiling& tiling) : window_(problem.a.window), tiling_(tiling) {}
+  RunFinder(const Contraction& problem, const Tiling& tiling, int64_t stored_bytes)
+      : window_(problem.a.window), tiling_(tiling), bytes_(stored_bytes) {}
 
   void carve(Carver& carver) {
-    zeros_ = carver.take<T>(zero_count());
+    zeros_ = carver.take<char>(zero_count() * bytes_);
     edge_stretches_ = carver.take<Stretch>(tiling_.block_depth);
     inner_stretches_ = carver.take<Stretch>(tiling_.block_depth);
-    runs_ = carver.take<Run<T>>(tiling_.block_depth);
+    runs_ = carver.take<Run>(tiling_.block_depth);
   }
 
   void prepare_padding() {
-    if (tiling_.a == Fetch::InPlace && window_.clips) std::fill_n(zeros_, zero_count(), T{});
+    if (tiling_.a == Fetch::InPlace && window_.clips) std::fill_n(zeros_, zero_count() * bytes_, 0);
   }
 
   // A tile at the image's edge needs a run for each tap. One inside it can run on across taps.
   void start_depths(const Place* depths, int64_t depth, int64_t a_step) {
-    edge_count_ = inner_count_ = 0;
+    a_step_ = a_step, edge_count_ = inner_count_ = 0;
     for (int64_t k = 0; k < depth; ++k) {
       const Place &place = depths[k], &before = depths[k ? k - 1 : 0];
       const bool runs_on = k > 0 && place.offset == before.offset + a_step;
@@ -37,24 +38,26 @@ class RunFinder {
     if (window_.clips) depth_bounds_ = Bounds::around(depths, static_cast<int>(depth));
   }
 
-  void point_at_panel(Tile<T>& tile, const T* panel, int count, int64_t depth) {
-    for (int i = 0; i < count; ++i) runs_->rows[i] = panel + i;
-    runs_->length = depth;
+  void point_at_words(Tile<T>& tile, const T* first, int64_t row_step, int count, int64_t words) {
+    for (int i = 0; i < kMaxTileRows; ++i)
+      runs_->rows[i] = reinterpret_cast<const char*>(first + std::min(i, count - 1) * row_step);
+    runs_->length = words;
     tile.runs = runs_, tile.runs_end = runs_ + 1;
   }
 
-  void point_at_rows(Tile<T>& tile, const T* a, const Place* rows, int count) {
+  void point_at_rows(Tile<T>& tile, const char* a, const Place* rows, int count) {
     tile.runs = runs_, tile.runs_end = runs_ + 1;
     if (inner_count_ == 1 && !window_.clips && tiling_.method == Method::Outer) {
-      for (int i = 0; i < count; ++i) runs_->rows[i] = a + rows[i].offset + inner_stretches_->start.offset;
+      for (int i = 0; i < count; ++i)
+        runs_->rows[i] = a + (rows[i].offset + inner_stretches_->start.offset) * bytes_;
       runs_->length = inner_stretches_->length;
       return;
     }
-    const T* starts[kMaxTileRows];
+    const char* starts[kMaxTileRows];
     bool at_edge = false;
     for (int i = 0; i < kMaxTileRows; ++i) {
       const Place& row = rows[std::min(i, count - 1)];
-      starts[i] = a + row.offset;
+      starts[i] = a + row.offset * bytes_;
       at_edge |= window_.clips && !depth_bounds_.inside(window_, row);
     }
     const Stretch* stretches = at_edge ? edge_stretches_ : inner_stretches_;
@@ -62,9 +65,9 @@ class RunFinder {
     const Bounds bounds = at_edge ? Bounds::around(rows, count) : Bounds{};
     for (int64_t r = 0; r < run_count; ++r) {
       const Place start = stretches[r].start;
-      Run<T>& run = runs_[r];
+      Run& run = runs_[r];
       run.length = stretches[r].length;
-      for (int i = 0; i < kMaxTileRows; ++i) run.rows[i] = starts[i] + start.offset;
+      for (int i = 0; i < kMaxTileRows; ++i) run.rows[i] = starts[i] + start.offset * bytes_;
       if (!at_edge || bounds.inside(window_, start)) continue;
       for (int i = 0; i < kMaxTileRows; ++i)
         run.rows[i] =
@@ -74,15 +77,17 @@ class RunFinder {
   }
 
   // The next tile most likely lies as far on as this one is long. Only its last run is new to the cache.
-  void prefetch_next_rows(Tile<T>& tile, const T* a, const Place* rows, int count, int64_t columns) const {
+  void prefetch_next_rows(Tile<T>& tile, const char* a, const Place* rows, int count, int64_t columns) const {
     const Stretch& newest = inner_stretches_[inner_count_ - 1];
     const int64_t step = rows[1].offset - rows[0].offset;
-    const T* const next = a + rows->offset + newest.start.offset + count * step;
+    const auto add = [&](int64_t from, int64_t length) {
+      tile.ahead.add(a + (rows->offset + newest.start.offset + count * step + from) * bytes_, length * bytes_,
+                     count, step * bytes_);
+    };
     if (is_lanewise()) {
-      tile.ahead.add(next + (newest.length - 1) * tile.a_step, columns, count, step);
-    } else if (tile.a_step == 1) {
-      tile.ahead.add(next + std::max<int64_t>(0, newest.length - step), std::min(newest.length, step), count,
-                     step);
+      add((newest.length - 1) * a_step_, columns);
+    } else if (a_step_ == 1) {
+      add(std::max<int64_t>(0, newest.length - step), std::min(newest.length, step));
     }
   }
 
@@ -98,11 +103,12 @@ class RunFinder {
 
   const Window& window_;
   const Tiling& tiling_;
+  int64_t bytes_, a_step_ = 0;
   Stretch *edge_stretches_, *inner_stretches_;
   int64_t edge_count_ = 0, inner_count_ = 0;
   Bounds depth_bounds_{};
-  Run<T>* runs_;
-  T* zeros_;
+  Run* runs_;
+  char* zeros_;
 };
 
 }  // namespace pk::cpu::PK_ISA

@@ -8,8 +8,8 @@
 // is touched only once.
 #pragma once
 
-#include "cpu/kernels/gemm_dots.h"
-#include "cpu/kernels/gemm_pack.h"
+#include "cpu/kernels/gemm_channels.h"
+#include "cpu/kernels/gemm_format.h"
 #include "cpu/kernels/gemm_runs.h"
 
 namespace pk::cpu::PK_ISA {
@@ -22,25 +22,48 @@ struct Range {
   bool operator==(const Range& other) const { return first == other.first && end == other.end; }
 };
 
+// The types at the far end of a task. Without an epilogue they are those of the sums.
+template <class T>
+struct Ending {
+  DType out, bias;
+  Finisher<T> finisher;
+  bool is_direct;  // As Destination has it.
+};
+
 template <class T>
 class GemmTask {
  public:
   // `inputs` are the launch's pointers; `out` is out, or the workspace for one part of k.
-  GemmTask(const Contraction& problem, const Tiling& tiling, char* const* inputs, T* out,
-           int64_t residual_shift)
-      : problem_(problem), tiling_(tiling), inputs_(inputs), out_(out + problem.out_origin) {
+  GemmTask(const Contraction& problem, const Tiling& tiling, const Format<T>& format, const Ending<T>& ending,
+           char* const* inputs, char* out, int64_t residual_shift)
+      : problem_(problem),
+        tiling_(tiling),
+        format_(format),
+        inputs_(inputs),
+        stored_bytes_(format.registers.stored_bytes),
+        out_bytes_(size_of(ending.out)),
+        out_(out + problem.out_origin * out_bytes_),
+        bias_(problem, problem.has_bias ? inputs[problem.epilogue.bias_input()] : nullptr, ending.bias),
+        scale_(problem, problem.epilogue.has_scale ? inputs[2] : nullptr, DType::Float32) {
     Carver sizing;
     carve(sizing);
     Carver carver(thread_scratch(sizing.used()));
     carve(carver);
-    tile_.to.alpha = problem.epilogue.alpha.as<T>();
-    tile_.to.beta = problem.epilogue.beta.as<T>();
-    tile_.to.residual_shift = residual_shift;
-    tile_.to.activation = problem.epilogue.activation;
-    tile_.to.is_bare = tile_.to.alpha == 1 && tile_.to.beta == 0 && !problem.has_bias &&
-                       tile_.to.activation == Activation::None;
+    const Epilogue& epilogue = problem.epilogue;
+    const auto factor = [&](const Scalar& scalar) {
+      if constexpr (sizeof(T) == 4) {
+        if (ending.out == DType::Int32) return bits_as<T>(scalar.as<int32_t>());
+      }
+      return scalar.as<T>();
+    };
+    Destination<T>& to = tile_.to;
+    to.alpha = factor(epilogue.alpha), to.beta = factor(epilogue.beta),
+    to.out_scale = static_cast<T>(epilogue.out_scale);
+    to.residual_shift = residual_shift, to.activation = epilogue.activation;
+    to.finisher = ending.finisher, to.is_direct = ending.is_direct;
+    to.is_bare = epilogue.alpha.is_one() && epilogue.beta.is_zero() && !problem.has_bias &&
+                 !epilogue.has_scale && epilogue.activation == Activation::None;
     tile_.a_is_packed = tiling.a != Fetch::InPlace;
-    for (const Level& level : problem.m) bias_on_rows_ |= problem.has_bias && level.step[kBias].offset != 0;
     runs_.prepare_padding();
   }
 
@@ -71,10 +94,10 @@ class GemmTask {
           const T* from = sums + row * row_step + columns_.first + column;
           const LaneMask lanes = out_groups_[column / kLanes<T>].lanes();
           Vec<T> total = load_lanes(from, lanes);
-          for (int64_t part = 1; part < parts; ++part) total += load_lanes(from + part * part_step, lanes);
-          aim_at_rows(in_strip);
-          aim_at_columns(column);
-          finish_tile(tile_.to, &total, 1, 1);
+          for (int64_t part = 1; part < parts; ++part)
+            total = add_sums<T>(total, load_lanes(from + part * part_step, lanes), format_.sums_are_integers);
+          aim_at(in_strip, column);
+          tile_.to.finish(&total, 1, 1);
         }
       }
     });
@@ -93,14 +116,26 @@ class GemmTask {
   bool is_narrow() const { return tiling_.method == Method::Narrow; }
   bool is_lanewise() const { return tiling_.method == Method::Lanewise; }
 
+  bool gathers_rows() const {
+    return tiling_.a == Fetch::InPlace && stored_bytes_ != sizeof(T) && !is_lanewise();
+  }
+  int64_t words_in(int64_t depth) const {
+    return format_.registers.group == 1 ? depth : ceil_div(depth, format_.registers.group);
+  }
+  // With room for gather_rows to overrun, which also keeps the rows out of one another's cache sets.
+  int64_t gathered_step() const { return round_up(words_in(tiling_.block_depth), kLanes<T>) + kLanes<T>; }
+
   void carve(Carver& carver) {
-    const int64_t columns = tiling_.block_columns, depth = tiling_.block_depth;
+    const int64_t columns = tiling_.block_columns, depth = tiling_.block_depth, words = words_in(depth);
     const bool in_blocks =
         ceil_div(size_of(problem_.k), tiling_.k_parts) > depth && tiling_.method != Method::Dot;
-    packed_b_ = carver.take<T>(round_up(depth, kLanes<T>) *
+    packed_b_ = carver.take<T>(round_up(words, kLanes<T>) *
                                (tiling_.b == Fetch::InPlace ? tiling_.tile_columns : columns));
-    packed_a_ = carver.take<T>(tiling_.a == Fetch::InPlace ? 0 : depth * kMostPackedRows);
-    column_bias_ = carver.take<T>(columns);
+    packed_a_ = carver.take<T>(tiling_.a != Fetch::InPlace ? words * kMostPackedRows
+                               : gathers_rows()            ? kMaxTileRows * gathered_step()
+                                                           : 0);
+    starts_ = carver.take<T>(format_.find_starts ? columns : 0);
+    bias_.carve(carver, columns), scale_.carve(carver, columns);
     b_columns_ = carver.take<Place>(columns);
     out_columns_ = carver.take<Place>(columns);
     a_depths_ = carver.take<Place>(depth);
@@ -117,16 +152,13 @@ class GemmTask {
                                    columns / kLanes<T>);
   }
 
-  const T* input(int index, Role role, int64_t batch) const {
-    return reinterpret_cast<const T*>(inputs_[index]) + place_at(problem_.batch, role, {}, batch).offset;
-  }
-
   template <class Body>
   void for_each_column_block(int64_t batch, Range n, const Body& body) {
-    a_ = input(problem_.a.input, kA, batch);
-    b_ = input(problem_.b.input, kB, batch);
-    bias_ = problem_.has_bias ? input(2, kBias, batch) : nullptr;
-    tile_.to.out = out_ + place_at(problem_.batch, kOut, {}, batch).offset;
+    const auto offset = [&](Role role) { return place_at(problem_.batch, role, {}, batch).offset; };
+    a_ = inputs_[problem_.a.input] + offset(kA) * stored_bytes_;
+    b_ = inputs_[problem_.b.input] + offset(kB) * stored_bytes_;
+    tile_.to.out = out_ + offset(kOut) * out_bytes_;
+    bias_.start_batch(batch), scale_.start_batch(batch);
     for (int64_t column = n.first; column < n.end; column += tiling_.block_columns) {
       start_columns(n.piece(column, tiling_.block_columns));
       body();
@@ -135,15 +167,7 @@ class GemmTask {
 
   void start_columns(Range columns) {
     const int64_t count = columns.size();
-    if (bias_ && !bias_on_rows_) {
-      Place places[kLanes<T>];
-      for (int64_t first = 0; first < count; first += kLanes<T>) {
-        const int64_t lanes = std::min<int64_t>(kLanes<T>, count - first);
-        tabulate(problem_.n, kBias, {}, columns.first + first, lanes, places);
-        for (int lane = 0; lane < kLanes<T>; ++lane)
-          column_bias_[first + lane] = lane < lanes ? bias_[places[lane].offset] : T{};
-      }
-    }
+    bias_.start_columns(columns.first, count), scale_.start_columns(columns.first, count);
     if (columns == columns_) return;  // As in the last batch.
     columns_ = columns;
     tabulate(problem_.n, kB, problem_.b.origin, columns.first, count, b_columns_);
@@ -175,24 +199,16 @@ class GemmTask {
   }
 
   void start_strip(Range rows, bool finishes = true) {
-    if (rows == strip_ && !bias_on_rows_) return;  // As in the last batch, or the last block of depth.
+    if (finishes) bias_.start_rows(rows.first, rows.size()), scale_.start_rows(rows.first, rows.size());
+    if (rows == strip_) return;  // As in the last batch, or the last block of depth.
     strip_ = finishes ? rows : Range{0, 0};
-    if (bias_on_rows_) {
-      tabulate(problem_.m, kBias, {}, rows.first, rows.size(), a_rows_);
-      for (int64_t i = 0; i < rows.size(); ++i) row_bias_[i] = bias_[a_rows_[i].offset];
-    }
     tabulate(problem_.m, kA, problem_.a.origin, rows.first, rows.size(), a_rows_);
     if (finishes) tabulate(problem_.m, kOut, {}, rows.first, rows.size(), out_rows_);
   }
 
-  void aim_at_rows(int64_t row_in_strip) {
-    tile_.to.rows = out_rows_ + row_in_strip;
-    tile_.to.row_bias = bias_on_rows_ ? row_bias_ + row_in_strip : nullptr;
-  }
-
-  void aim_at_columns(int64_t column) {
-    tile_.to.columns = out_groups_ + column / kLanes<T>;
-    tile_.to.column_bias = bias_ && !bias_on_rows_ ? column_bias_ + column : nullptr;
+  void aim_at(int64_t row_in_strip, int64_t column) {
+    tile_.to.rows = out_rows_ + row_in_strip, tile_.to.columns = out_groups_ + column / kLanes<T>;
+    tile_.to.bias = bias_.at(row_in_strip, column), tile_.to.scale = scale_.at(row_in_strip, column);
   }
 
   void multiply_block(Range rows, Range depths, bool is_last) {
@@ -207,9 +223,8 @@ class GemmTask {
       for (int row = 0, tile = 0, count; row < strip.size(); row += count, ++tile) {
         count = rows_of_next_tile(strip.size() - row);
         point_at_rows(tile, row, count);
-        aim_at_rows(row);
         if (tiling_.prefetches && count > 2) prefetch_next_tile(row, count);
-        sweep_panels(count, sums + row * tile_.partial_step);
+        sweep_panels(row, count, sums + row * tile_.partial_step);
       }
       if (is_last && tiling_.turns_out) finish_turned(strip.size(), sums);
     }
@@ -231,10 +246,9 @@ class GemmTask {
     for (int64_t column = 0; column < columns_.size(); column += lanes) {
       const int width = static_cast<int>(std::min<int64_t>(lanes, columns_.size() - column));
       to.rows = out_columns_ + column;
-      to.row_bias = bias_ && !bias_on_rows_ ? column_bias_ + column : nullptr;
       for (int64_t ahead = column + lanes; ahead < std::min(columns_.size(), column + 2 * lanes); ++ahead)
-        for (int64_t row = 0; row < rows; row += 64 / sizeof(T))
-          __builtin_prefetch(to.out + out_columns_[ahead].offset + out_rows_[row].offset, 1);
+        for (int64_t row = 0; row < rows; row += kCacheLine / sizeof(T))
+          __builtin_prefetch(to.out + (out_columns_[ahead].offset + out_rows_[row].offset) * out_bytes_, 1);
       for (int64_t row = 0; row < rows; row += lanes) {
         Vec<T> square[lanes], turned[lanes][1];
         PK_UNROLL
@@ -242,57 +256,69 @@ class GemmTask {
           square[i] = sums[std::min(row + i, rows - 1) * tile_.partial_step + column / lanes];
         transpose<T>(square);
         to.columns = groups + row / lanes;
-        to.column_bias = bias_on_rows_ ? row_bias_ + row : nullptr;
+        to.bias = bias_.at(row, column).turned(), to.scale = scale_.at(row, column).turned();
         to.is_plain = width == lanes && to.columns->is_plain() && to.activation != Activation::Gelu;
         for_each_sum(turned, [&](Vec<T>& sum, int i, int) { sum = square[i]; });
-        to.is_plain ? finish_tile<T>(to, 0, turned) : finish_tile(to, square, width, 1);
+        to.is_plain ? finish_tile<true>(to, 0, turned) : to.finish(square, width, 1);
       }
     }
   }
 
   void start_depths(Range depths) {
-    depth_ = depths.size();
-    if (depth_ == 0) return;
-    if (!(depths == depths_)) {  // Or else as in the last batch.
+    depth_ = depths.size(), words_ = words_in(depth_);
+    if (depth_ > 0 && !(depths == depths_)) {  // Or else as in the last batch.
       depths_ = depths;
       tabulate(problem_.k, kA, {}, depths.first, depth_, a_depths_);
       tabulate(problem_.k, kB, {}, depths.first, depth_, b_depths_);
-      tile_.a_step = tiling_.a == Fetch::InPlace ? problem_.k.back().step[kA].offset : kPackedRows<T>;
-      if (tiling_.a == Fetch::InPlace) runs_.start_depths(a_depths_, depth_, tile_.a_step);
+      const int64_t step = problem_.k.back().step[kA].offset;
+      tile_.a_step = tiling_.a != Fetch::InPlace ? kPackedRows<T> : gathers_rows() ? 1 : step;
+      if (tiling_.a == Fetch::InPlace) runs_.start_depths(a_depths_, depth_, step);
     }
     const int64_t width = columns_.size() - first_packed_;
     if (is_narrow()) {
-      pack<T>(tiling_.b, {b_, problem_.b.window, b_depths_, depth_, b_columns_, width, packed_b_,
-                          static_cast<int>(round_up(depth_, kLanes<T>)), pack_groups_});
+      format_.pack_b(tiling_.b, {b_, problem_.b.window, b_depths_, depth_, b_columns_, width, width,
+                                 packed_b_, static_cast<int>(round_up(depth_, kLanes<T>)), pack_groups_});
     } else if (width > 0) {
-      pack<T>(tiling_.b, {b_, problem_.b.window, b_columns_ + first_packed_, width, b_depths_, depth_,
-                          packed_b_, tiling_.tile_columns, pack_groups_,
-                          problem_.n.size() == 1 && problem_.n[0].step[kB].offset == 1});
+      const PackJob<T> job{b_,
+                           problem_.b.window,
+                           b_columns_ + first_packed_,
+                           width,
+                           b_depths_,
+                           depth_,
+                           words_,
+                           packed_b_,
+                           tiling_.tile_columns,
+                           pack_groups_,
+                           problem_.n.size() == 1 && problem_.n[0].step[kB].offset == 1};
+      if (depth_ > 0) format_.pack_b(tiling_.b, job);
+      if (format_.find_starts) format_.find_starts(job, starts_);
     }
   }
 
-  const T* a_in_place() const { return a_ + (is_lanewise() ? columns_.first : 0); }
+  const char* a_in_place() const { return a_ + (is_lanewise() ? columns_.first * stored_bytes_ : 0); }
 
   void point_at_rows(int64_t tile, int64_t first, int count) {
     if (depth_ == 0) {
       tile_.runs = tile_.runs_end = nullptr;
     } else if (tiling_.a == Fetch::InPlace) {
       runs_.point_at_rows(tile_, a_in_place(), a_rows_ + first, count);
+      if (!gathers_rows()) return;
+      format_.gather_rows(tile_, count, depth_, packed_a_, gathered_step());
+      runs_.point_at_words(tile_, packed_a_, gathered_step(), count, words_);
     } else {
-      const int64_t start = kPackedRows<T> == kStripRows ? first : tile * kPackedRows<T> * depth_;
-      runs_.point_at_panel(tile_, packed_a_ + start, count, depth_);
+      const int64_t start = kPackedRows<T> == kStripRows ? first : tile * kPackedRows<T> * words_;
+      runs_.point_at_words(tile_, packed_a_ + start, 1, count, words_);
     }
   }
 
   void pack_strip(Range strip) {
-    PackJob<T> job{a_,     problem_.a.window, a_rows_,        strip.size(), a_depths_,
-                   depth_, packed_a_,         kPackedRows<T>, pack_groups_};
-    constexpr int advance = kPackedRows<T> == kStripRows ? kStripRows : kFullRows;
+    PackJob<T> job{a_,     problem_.a.window, a_rows_,        strip.size(), a_depths_, depth_,
+                   words_, packed_a_,         kPackedRows<T>, pack_groups_};
     const Level& inner = problem_.m.back();
     if (tiling_.a == Fetch::Copied && tiling_.tile_rows == kFullRows && !problem_.a.window.clips &&
-        depth_ >= 4 && inner.step[kA].offset == 1 &&
-        strip.first % inner.size + kStripRows + kPackedRows<T> - advance <= inner.size)
-      return pack_whole_panels<T, kPackedRows<T>, advance>(job, ceil_div(strip.size(), advance));
+        suits_whole_panels(depth_, format_.registers.group) && inner.step[kA].offset == 1 &&
+        strip.first % inner.size + kStripRows + kPackedRows<T> - kRowsAPanel<T> <= inner.size)
+      return format_.pack_whole_tiles(job, ceil_div(strip.size(), kRowsAPanel<T>));
     Place padded[kMostPackedRows];
     if constexpr (kPackedRows<T> != kStripRows) {
       // A panel is padded with the rows after its tile, which keeps its loads whole.
@@ -308,7 +334,7 @@ class GemmTask {
         job.width += std::min<int64_t>(kMaxTileRows, known - row);
       }
     }
-    pack<T>(tiling_.a, job);
+    format_.pack_a(tiling_.a, job);
   }
 
   void prefetch_next_tile(int64_t row, int count) {
@@ -317,18 +343,19 @@ class GemmTask {
       runs_.prefetch_next_rows(tile_, a_in_place(), a_rows_ + row, count, columns_.size());
     if (tile_.finishes && sweeps_->is_plain) {
       const int64_t step = out_rows_[row + 1].offset - out_rows_[row].offset;
-      tile_.ahead.add(tile_.to.out + out_rows_[row].offset + out_columns_->offset + count * step,
-                      sweeps_->panels * sweeps_->width, count, step);
+      tile_.ahead.add(
+          tile_.to.out + (out_rows_[row].offset + out_columns_->offset + count * step) * out_bytes_,
+          sweeps_->panels * sweeps_->width * out_bytes_, count, step * out_bytes_);
     }
     const bool asks_inside = !is_lanewise() && count == kFullRows &&
                              sweeps_->width == kTileVectors * kLanes<T> && tiling_.b != Fetch::InPlace;
-    tile_.ahead.start(sweeps_->panels, asks_inside ? depth_ / kStepsALine : 0);
+    tile_.ahead.start(sweeps_->panels, asks_inside ? words_ / kStepsALine : 0);
   }
 
-  void sweep_panels(int rows, Vec<T>* sums) {
+  void sweep_panels(int first_row, int rows, Vec<T>* sums) {
     if (is_narrow()) {
       tile_.partial = sums, tile_.b = packed_b_, tile_.b_step = round_up(depth_, kLanes<T>);
-      aim_at_columns(0);
+      aim_at(first_row, 0);
       return narrow_kernel(tile_, rows, sweeps_->width);
     }
     for (const Sweep* sweep = sweeps_; sweep != sweeps_end_; ++sweep) {
@@ -336,25 +363,29 @@ class GemmTask {
       const bool is_packed = sweep->column >= first_packed_;
       int64_t column = sweep->column;
       const auto aim_at_panels = [&](int64_t panels, int width) {
-        tile_.b = is_packed ? packed_b_ + (column - first_packed_) * depth_
-                            : b_ + b_columns_[column].offset + b_depths_->offset;
+        tile_.b = is_packed ? static_cast<const void*>(packed_b_ + (column - first_packed_) * words_)
+                            : b_ + (b_columns_[column].offset + b_depths_->offset) * stored_bytes_;
         tile_.b_step = is_packed ? tiling_.tile_columns : problem_.k.back().step[kB].offset;
-        tile_.panels = panels, tile_.panel_step = is_packed ? tiling_.tile_columns * depth_ : width;
+        tile_.panels = panels, tile_.panel_step = is_packed ? tiling_.tile_columns * words_ : width;
         tile_.column = column, tile_.partial = sums + column / kLanes<T>;
-        aim_at_columns(column);
+        tile_.starts = starts_ + (format_.find_starts ? column : 0);
+        aim_at(first_row, column);
         column += panels * width;
       };
       tile_.last_lanes = first_lanes(sweep->width - (vectors - 1) * kLanes<T>);
       tile_.to.is_plain = sweep->is_plain;
       int64_t left = sweep->panels;
       if (rows <= 2 && !is_packed && !is_lanewise() && vectors == kTileVectors) {
-        aim_at_panels(left / panels_at_once(rows), sweep->width * panels_at_once(rows));
-        wide_kernel_for<T>(rows)(tile_);
-        left %= panels_at_once(rows);
+        aim_at_panels(left / kPanelsAtOnce, sweep->width * kPanelsAtOnce);
+        format_.wide_kernel(rows)(tile_);
+        left %= kPanelsAtOnce;
       }
       if (left == 0) continue;
       aim_at_panels(left, sweep->width);
-      micro_kernel_for<T>(rows, vectors, is_lanewise(), tile_)(tile_);
+      const auto kernel_for = is_lanewise() ? format_.lanewise
+                              : is_packed   ? format_.over_packed_b
+                                            : format_.over_b_in_place;
+      kernel_for(rows, vectors, tile_)(tile_);
     }
   }
 
@@ -366,18 +397,17 @@ class GemmTask {
       const int count = static_cast<int>(std::min<int64_t>(group, columns_.size() - column));
       T sums[kMaxTileRows][group] = {};
       for (int j = 0; j < count; j += 4) {
-        const T* b[4];
+        const void* b[4];
         for (int i = 0; i < 4; ++i)
-          b[i] = b_ + b_columns_[column + std::min(j + i, count - 1)].offset + k.first;
+          b[i] = b_ + (b_columns_[column + std::min(j + i, count - 1)].offset + k.first) * stored_bytes_;
         for (int64_t i = 0; i < m.size(); ++i)
-          dot_kernel(a_ + a_rows_[i].offset + k.first, b, k.size(), sums[i] + j);
+          format_.dot(a_ + (a_rows_[i].offset + k.first) * stored_bytes_, b, k.size(), sums[i] + j);
       }
       for (int64_t i = 0; i < m.size(); ++i) {
         for (int j = 0; j < count; j += kLanes<T>) {
           const Vec<T> vector = load(sums[i] + j);
-          aim_at_rows(i);
-          aim_at_columns(column + j);
-          finish_tile(tile_.to, &vector, 1, 1);
+          aim_at(i, column + j);
+          tile_.to.finish(&vector, 1, 1);
         }
       }
     }
@@ -385,32 +415,33 @@ class GemmTask {
 
   const Contraction& problem_;
   const Tiling& tiling_;
+  const Format<T>& format_;
   char* const* inputs_;
-  T* out_;
-  bool bias_on_rows_ = false, in_blocks_;
+  int64_t stored_bytes_, out_bytes_;
+  char* out_;
+  Channels<T> bias_, scale_;
+  bool in_blocks_;
   Tile<T> tile_{};
 
   // This batch.
-  const T *a_, *b_, *bias_;
+  const char *a_, *b_;
   // This block of columns.
   Range columns_{0, 0};
   Place *b_columns_, *out_columns_;
   LaneGroup<T>* out_groups_;
   Sweep *sweeps_, *sweeps_end_;
-  T* column_bias_;
   int64_t first_packed_ = 0;
   // This block of depth.
   Range depths_{0, 0};
-  int64_t depth_ = 0;
+  int64_t depth_ = 0, words_ = 0;
   Place *a_depths_, *b_depths_;
-  T* packed_b_;
+  T *packed_b_, *starts_;
   // This strip of rows.
   Range strip_{0, 0};
   Place a_rows_[kStripRows], out_rows_[kStripRows];
-  T row_bias_[kStripRows] = {};
   T* packed_a_;
 
-  RunFinder<T> runs_{problem_, tiling_};
+  RunFinder<T> runs_{problem_, tiling_, stored_bytes_};
   LaneGroup<T>* pack_groups_;
   Vec<T>* partial_;
 };

@@ -8,8 +8,8 @@ namespace pk::cpu::PK_ISA {
 
 const Backend& backend();
 
-LaunchPtr prepare_gemm(std::vector<Contraction> problems, DType dtype, int out_index);
-// Null unless it is a product of two contiguous vectors, with no bias or activation.
+LaunchPtr prepare_gemm(std::vector<Contraction> problems, const Tensors& inputs, DType out);
+// Null unless it is a product of two contiguous float32 or float64 vectors, with no bias or activation.
 LaunchPtr prepare_dot(const Matmul& matmul, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(const Spmv& spmv, const Tensors& inputs, const Tensor& out);
 // For these two alpha is not zero, and x has a unit step along one of its axes.

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "core/contraction.h"
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/stored.h"
 
 namespace pk::cpu::PK_ISA {
 
@@ -60,29 +60,34 @@ class LaneGroup {
   }
 
   // Copies all its lanes from each of `rows`, and works out each run's mask only once.
-  PK_INLINE void copy_rows(const T* base, const Place* rows, int64_t count, T* to, int64_t step) const {
-    if (is_scattered_) {
+  template <class Stored>
+  PK_INLINE void copy_rows(const Stored* base, const Place* rows, int64_t count, T* to, int64_t step) const {
+    if (is_scattered_ || (kIsShort<Stored> && !kHasShortMaskedLoads)) {
       for (int64_t k = 0; k < count; ++k) store(to + k * step, read_runs(base + rows[k].offset, lanes_));
       return;
     }
     for_each_run([&](int64_t offset, LaneMask run) {
       for (int64_t k = 0; k < count; ++k)
-        store(to + k * step,
-              load_lanes(base + offset + rows[k].offset, run, run & 1 ? Vec<T>{} : load(to + k * step)));
+        store(to + k * step, load_stored_lanes(base + offset + rows[k].offset, run,
+                                               run & 1 ? Vec<T>{} : load(to + k * step)));
     });
   }
 
   // Lanes that are not wanted are zero.
-  PK_INLINE Vec<T> read(const T* base, LaneMask wanted) const {
-    return is_one_run() ? load_lanes(base + offset_, wanted) : read_runs(base, wanted);
+  template <class Stored>
+  PK_INLINE Vec<T> read(const Stored* base, LaneMask wanted) const {
+    return is_one_run() ? load_stored_lanes(base + offset_, wanted) : read_runs(base, wanted);
   }
 
-  PK_INLINE void write(T* base, Vec<T> vector) const {
-    if (is_one_run()) return store_lanes(base + offset_, lanes_, vector);
+  template <class Stored>
+  PK_INLINE void write(Stored* base, Vec<T> vector) const {
+    if (is_one_run()) return store_stored_lanes(base + offset_, lanes_, vector);
     if (is_scattered_) {
-      for (int lane = 0; lane < count_; ++lane) base[places_[lane].offset] = vector[lane];
+      Stored all[kLanes<T>];
+      store_stored(all, vector);
+      for (int lane = 0; lane < count_; ++lane) base[places_[lane].offset] = all[lane];
     } else {
-      for_each_run([&](int64_t offset, LaneMask run) { store_lanes(base + offset, run, vector); });
+      for_each_run([&](int64_t offset, LaneMask run) { store_stored_lanes(base + offset, run, vector); });
     }
   }
 
@@ -117,20 +122,30 @@ class LaneGroup {
     }
   }
 
-  __attribute__((noinline)) Vec<T> read_runs(const T* base, LaneMask wanted) const {
-    if (!is_scattered_) {
+  template <class Stored>
+  __attribute__((noinline)) Vec<T> read_runs(const Stored* base, LaneMask wanted) const {
+    if (!is_scattered_ && (!kIsShort<Stored> || kHasShortMaskedLoads)) {
       Vec<T> vector{};
-      for_each_run(
-          [&](int64_t offset, LaneMask run) { vector = load_lanes(base + offset, run & wanted, vector); });
+      for_each_run([&](int64_t offset, LaneMask run) {
+        vector = load_stored_lanes(base + offset, run & wanted, vector);
+      });
       return vector;
     }
     return gather(base, wanted, std::make_integer_sequence<int, kLanes<T>>{});
   }
 
-  template <int... Lane>
-  PK_INLINE Vec<T> gather(const T* base, LaneMask wanted, std::integer_sequence<int, Lane...>) const {
-    if (wanted == kAllLanes<T>) return Vec<T>{base[places_[Lane].offset]...};
-    return Vec<T>{(wanted >> Lane & 1 ? base[places_[Lane].offset] : T{})...};
+  template <class Stored, int... Lane>
+  PK_INLINE Vec<T> gather(const Stored* base, LaneMask wanted, std::integer_sequence<int, Lane...>) const {
+    using Raw = std::conditional_t<kIsShort<Stored>, Shorts<Stored>, Vec<T>>;
+    using Item = std::decay_t<decltype(Raw{}[0])>;
+    const auto at = [&](int lane) { return bits_as<Item>(base[places_[lane].offset]); };
+    const Raw raw =
+        wanted == kAllLanes<T> ? Raw{at(Lane)...} : Raw{(wanted >> Lane & 1 ? at(Lane) : Item{})...};
+    if constexpr (kIsShort<Stored>) {
+      return widened<Stored>(raw);
+    } else {
+      return raw;
+    }
   }
 
   const Place* places_;

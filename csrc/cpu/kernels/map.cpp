@@ -56,13 +56,12 @@ class MapLaunch final : public Launch {
 
   static const T* fetch(const Operand& input, char* base, int64_t first, int64_t count, T* spare) {
     if (const T* in_place = input.in_place(base, first, count)) return in_place;
-    if constexpr (std::is_same_v<T, float>) {
-      if (input.dtype == DType::Float16) input.walk.template read<Float16>(base, first, count, spare);
-      if (input.dtype == DType::BFloat16) input.walk.template read<BFloat16>(base, first, count, spare);
-      if (is_narrow(input.dtype)) return spare;
+    if constexpr (std::is_same_v<T, int32_t>) {
+      if (input.dtype == DType::Int8)
+        return input.walk.template read<int8_t>(base, first, count, spare), spare;
     }
     input.dtype == DType::Bool ? input.walk.template read<Bool>(base, first, count, spare)
-                               : input.walk.template read<T>(base, first, count, spare);
+                               : input.walk.read_wide(base, first, count, spare);
     return spare;
   }
 

@@ -126,7 +126,7 @@ class FlatLaunch final : public Launch {
 
 LaunchPtr prepare_flat(const Map& map, const Tensors& inputs, const Tensor& out) {
   const DType dtype = map.dtype;
-  if (is_narrow(dtype) || dtype == DType::Bool) return nullptr;
+  if (size_of(dtype) < 4) return nullptr;
   const Axes order = out.axes_by_stride();
   std::vector<bool> is_single;
   for (size_t i = 0; i <= inputs.size(); ++i) {

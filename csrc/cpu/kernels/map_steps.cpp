@@ -39,6 +39,7 @@ void float_step(int64_t count, T* to, const T* a, const T* b, const T*, T) {
   if constexpr (Code == Opcode::Log) each_by_formula(count, to, [](auto x) { return log(x); }, a);
   if constexpr (Code == Opcode::Tanh) each_by_formula(count, to, [](auto x) { return tanh(x); }, a);
   if constexpr (Code == Opcode::Relu) each_vector(count, to, [](V x) { return relu(x); }, a);
+  if constexpr (Code == Opcode::Quantize) each_vector(count, to, [](V x) { return quantized(x); }, a);
   if constexpr (Code == Opcode::Sigmoid) each_vector(count, to, [](V x) { return sigmoid(x); }, a);
   if constexpr (Code == Opcode::ReluBackward)
     each_vector(count, to, [](V dy, V y) { return y <= 0 ? V{} : dy; }, a, b);

@@ -1,4 +1,5 @@
-// The one reduction kernel: sum, mean and max over any axes. Sums of float32 are kept in float64.
+// The one reduction kernel: sum, mean and max over any axes. Sums of float32 and 16-bit floats are kept in
+// float64.
 //
 // It reads in memory's order. When the innermost axis is reduced, each result is folded along a row; when
 // it is kept, a tile of results is folded down the rows. Few results over much data are cut into pieces,
@@ -35,7 +36,8 @@ class ReduceLaunch final : public Launch {
   using Total = typename Rule::Total;
 
  public:
-  ReduceLaunch(const Reduce& reduce, const Tensor& in, const Tensor& out) : reduce_(reduce) {
+  ReduceLaunch(const Reduce& reduce, const Tensor& in, const Tensor& out)
+      : reduce_(reduce), out_type_(out.dtype) {
     Axes kept, reduced;
     for (int axis : in.axes_by_stride()) {
       if (in.shape[axis] == 1) continue;
@@ -45,7 +47,8 @@ class ReduceLaunch final : public Launch {
     kept_ = Walk(in, kept), reduced_ = Walk(in, reduced), out_ = Walk(out, kept);
     threads_ = threads_worth(in.elements() / 4.0);
     const int64_t units = along_rows_ ? kept_.size() : ceil_div(kept_.size(), kTile);
-    is_one_run_ = threads_ == 1 && kept_.size() == 1 && reduced_.is_contiguous(sizeof(T));
+    is_one_run_ =
+        threads_ == 1 && kept_.size() == 1 && !is_narrow(in.dtype) && reduced_.is_contiguous(sizeof(T));
     pieces_ = units >= 4 * threads_ ? 1 : std::clamp<int64_t>(reduced_.size() / 16, 1, threads_);
   }
 
@@ -163,11 +166,16 @@ class ReduceLaunch final : public Launch {
         for (int64_t i = 0; i < length; ++i) totals[done + i] += reduce_.beta * old[i];
       }
     }
+    if constexpr (std::is_same_v<T, float>) {
+      if (out_type_ == DType::Float16) return out_.write<Float16>(out, first, count, totals);
+      if (out_type_ == DType::BFloat16) return out_.write<BFloat16>(out, first, count, totals);
+    }
     out_.write<T>(out, first, count, totals);
   }
 
   Walk kept_, reduced_, out_;
   Reduce reduce_;
+  DType out_type_;
   bool along_rows_ = true, is_one_run_;
   int threads_;
   int64_t pieces_;

@@ -29,6 +29,12 @@ constexpr int kVectorBytes = 16, kTileVectors = 4;
 constexpr int kVectorBytes = 16, kTileVectors = 2;
 #endif
 
+#if defined(PK_GENERIC)
+constexpr bool kIsGeneric = true;
+#else
+constexpr bool kIsGeneric = false;
+#endif
+
 template <class T>
 struct VectorOf {
   typedef T Type __attribute__((vector_size(kVectorBytes)));
@@ -62,6 +68,22 @@ PK_INLINE void store(T* to, Vec<T> vector) {
 template <class T>
 PK_INLINE Vec<T> splat(T value) {
   return value - Vec<T>{};  // Subtracting, unlike adding, keeps the sign of a zero.
+}
+
+// For a value that only carries bits, which arithmetic might change.
+template <class T>
+PK_INLINE Vec<T> splat_bits(const T& value) {
+  std::conditional_t<sizeof(T) == 4, int32_t, int64_t> bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return (Vec<T>)(IntVec<T>{} + bits);
+}
+
+// NaN gives 0.
+template <class T>
+PK_INLINE Vec<T> clamped(Vec<T> x, T least, T most) {
+  x = x == x ? x : Vec<T>{};
+  x = x < least ? splat(least) : x;
+  return x > most ? splat(most) : x;
 }
 
 // a * b + c, in one rounding where the instruction set can.
@@ -131,20 +153,6 @@ PK_INLINE void store_lanes(T* to, LaneMask lanes, Vec<T> vector) {
 }
 
 #endif
-
-// sum += a * b. With all 16 registers in use, GCC's own choice of instruction copies and spills the sums.
-template <class V>
-PK_INLINE void add_product(V a, V b, V& sum) {
-#if defined(PK_AVX2)
-  if constexpr (sizeof a[0] == 4) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  } else {
-    asm volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  }
-#else
-  sum = multiply_add(a, b, sum);
-#endif
-}
 
 // The lanes of a and then b, picked by index.
 template <class T, int... Index>

@@ -23,6 +23,14 @@ PK_INLINE V relu(V x) {
   return x < 0 ? V{} : x;  // This way round, NaN stays NaN.
 }
 
+// The nearest whole number that int8 holds, with ties to even.
+template <class V>
+PK_INLINE V quantized(V x) {
+  using T = std::decay_t<decltype(x[0])>;
+  constexpr T rounder = T{1.5} / std::numeric_limits<T>::epsilon();
+  return (clamped(x, T{-127}, T{127}) + rounder) - rounder;
+}
+
 template <class V>
 PK_INLINE V magnitude(V x) {
   return x < 0 ? -x : x;

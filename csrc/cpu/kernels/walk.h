@@ -4,6 +4,7 @@
 
 #include "core/tensor.h"
 #include "cpu/kernels/arithmetic.h"
+#include "cpu/kernels/stored.h"
 
 namespace pk::cpu::PK_ISA {
 
@@ -23,7 +24,7 @@ class Walk {
   Walk() = default;
 
   // `axes` are outermost first.
-  Walk(const Tensor& tensor, const Axes& axes) {
+  Walk(const Tensor& tensor, const Axes& axes) : dtype_(tensor.dtype) {
     for (int axis : axes) {
       const int64_t size = tensor.shape[axis], stride = tensor.strides[axis];
       size_ *= size;
@@ -55,7 +56,7 @@ class Walk {
   // Where these elements are, if they lie one after another. Otherwise null.
   template <class T>
   T* contiguous(char* base, int64_t first, int64_t count) const {
-    if (strides_.back() != sizeof(T)) return nullptr;
+    if (strides_.back() != sizeof(T) || size_of(dtype_) != sizeof(T)) return nullptr;
     if (sizes_.size() > 1 && first % sizes_.back() + count > sizes_.back()) return nullptr;
     return reinterpret_cast<T*>(base + offset(first));
   }
@@ -63,9 +64,14 @@ class Walk {
   template <class Stored, class T>
   void read(const char* base, int64_t first, int64_t count, T* to) const {
     for_each_run(first, count, [&](int64_t offset, int64_t stride, int64_t done, int64_t run) {
-      const auto copy = [&](auto step) {
+      int64_t i = 0;
+      if constexpr (kIsNarrow<Stored> && std::is_same_v<T, float>) {
+        for (; stride == sizeof(Stored) && i + kLanes<T> <= run; i += kLanes<T>)
+          store(to + done + i, load_stored(reinterpret_cast<const Stored*>(base + offset) + i));
+      }
+      const auto copy = [&, rest = i](auto step) {
         T* const target = to + done;
-        for (int64_t i = 0; i < run; ++i) {
+        for (int64_t i = rest; i < run; ++i) {
           Stored value;
           std::memcpy(&value, base + offset + i * step, sizeof value);
           target[i] = convert<T>(value);
@@ -82,8 +88,13 @@ class Walk {
     for_each_run(first, count, [&](int64_t offset, int64_t stride, int64_t done, int64_t run) {
       char* const target = base + offset;
       const T* const source = from + done;
+      int64_t rest = 0;
+      if constexpr (kIsShort<Stored> && !std::is_same_v<Stored, Bool> && std::is_same_v<T, float>) {
+        for (; stride == sizeof(Stored) && rest + kLanes<T> <= run; rest += kLanes<T>)
+          store_stored(reinterpret_cast<Stored*>(target) + rest, load(source + rest));
+      }
       const auto copy = [=](auto step) {
-        for (int64_t i = 0; i < run; ++i) {
+        for (int64_t i = rest; i < run; ++i) {
           const Stored value = convert<Stored>(source[i]);
           std::memcpy(target + i * step, &value, sizeof value);
         }
@@ -92,11 +103,21 @@ class Walk {
     });
   }
 
+  // The tensor is of type T, or of a 16-bit type if T is float.
+  template <class T>
+  void read_wide(const char* base, int64_t first, int64_t count, T* to) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (dtype_ == DType::Float16) return read<Float16>(base, first, count, to);
+      if (dtype_ == DType::BFloat16) return read<BFloat16>(base, first, count, to);
+    }
+    read<T>(base, first, count, to);
+  }
+
   // The elements where they are, or else copied to `spare`. The tensor must be aligned.
   template <class T>
   const T* fetch(char* base, int64_t first, int64_t count, T* spare) const {
     if (const T* in_place = contiguous<T>(base, first, count)) return in_place;
-    read<T>(base, first, count, spare);
+    read_wide(base, first, count, spare);
     return spare;
   }
 
@@ -125,6 +146,7 @@ class Walk {
 
   Dims sizes_, strides_;
   int64_t size_ = 1;
+  DType dtype_ = DType::Float32;
 };
 
 }  // namespace pk::cpu::PK_ISA

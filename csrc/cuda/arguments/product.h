@@ -74,4 +74,13 @@ struct ProductArguments {
   bool is_lanewise;  // Whether a has an element for each column, side by side, as in a depthwise layer.
 };
 
+constexpr int kInt8TileSide = 64;
+
+// Here a_along_k and b_along_k say that four neighbours in k can be read as one aligned word.
+struct Int8Arguments : ProductArguments {
+  const char* scale;  // Null if out is int32. It has the bias's steps.
+  float out_scale;    // If out is int8.
+  DType out_dtype;
+};
+
 }  // namespace pk::cuda

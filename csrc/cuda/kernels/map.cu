@@ -89,6 +89,12 @@ class Evaluation {
       case Opcode::Load: {
         const MapOperand& input = map_.inputs[instruction.input];
         if (input.dtype == DType::Bool) return read<Bool>(input);
+        if constexpr (std::is_same_v<Stored, int32_t>) {
+          if (input.dtype == DType::Int8) return read<int8_t>(input);
+        } else if constexpr (std::is_same_v<Stored, float>) {
+          if (input.dtype == DType::Float16) return read<Half>(input);
+          if (input.dtype == DType::BFloat16) return read<BFloat>(input);
+        }
         // The earlier part of a long expression leaves its result unrounded.
         return kIsNarrow<Stored> && input.dtype == DType::Float32 ? read<T>(input) : read<Stored>(input);
       }
@@ -136,6 +142,8 @@ class Evaluation {
         return unary([](T x) { return tanh(x); });
       case Opcode::Sigmoid:
         return unary([](T x) { return sigmoid(x); });
+      case Opcode::Quantize:
+        return unary([](T x) { return quantized(x); });
       case Opcode::ReluBackward:
         return binary([](T dy, T y) { return y <= 0 ? T{} : dy; });
       case Opcode::TanhBackward:

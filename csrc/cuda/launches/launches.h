@@ -1,12 +1,15 @@
 // Each kernel's `prepare`. The operands are as Backend::prepare describes them, and out is not empty.
 #pragma once
 
+#include "core/contraction.h"
 #include "cuda/runtime/kernel.h"
 
 namespace pk::cuda {
 
 LaunchPtr prepare_product(Context& context, const Wish& wish, const Operation& operation,
                           const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare_int8_product(Context& context, std::vector<Contraction> problems, const Tensors& inputs,
+                               const Tensor& out);
 LaunchPtr prepare_cudnn(Context& context, const Conv& conv, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Spmv& spmv, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Map& map, const Tensors& inputs, const Tensor& out);

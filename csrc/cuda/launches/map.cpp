@@ -8,7 +8,7 @@ namespace {
 
 static_assert(kMaxMapInputs < Nest::kMaxArrays);
 
-DType kernel_type(const Map& map) { return map.dtype == DType::Bool ? DType::Int32 : map.dtype; }
+DType kernel_type(const Map& map) { return size_of(map.dtype) == 1 ? DType::Int32 : map.dtype; }
 
 class MapLaunch final : public Launch {
  public:

@@ -11,6 +11,12 @@ PK_DEVICE T relu(T x) {
   return x < 0 ? T{} : x;  // This way round, NaN stays NaN.
 }
 
+// The nearest whole number that int8 holds, with ties to even. NaN gives 0.
+template <class T>
+PK_DEVICE T quantized(T x) {
+  return x != x ? T{} : rint(fmin(fmax(x, T{-127}), T{127}));
+}
+
 template <class T>
 PK_DEVICE T sigmoid(T x) {
   const T small = exp(-fabs(x));

@@ -101,6 +101,7 @@ PK_DEVICE To convert(From value) {
     return narrow;
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
     if (value != value) return 0;
+    if (sizeof(To) == 1) return max(-128, min(127, __double2int_rz(value)));
     return sizeof(To) == 4 ? __double2int_rz(value) : __double2ll_rz(value);
   } else {
     return static_cast<To>(value);
@@ -130,6 +131,7 @@ PK_DEVICE void with_type(DType dtype, const Function& function) {
     case DType::Float64: return function(double{});
     case DType::Complex64: return function(Complex<float>{});
     case DType::Complex128: return function(Complex<double>{});
+    case DType::Int8: return function(int8_t{});
     case DType::Float16: return function(Half{});
     default: return function(BFloat{});
   }

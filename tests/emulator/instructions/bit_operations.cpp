@@ -69,6 +69,11 @@ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
   return result;
 }
 
+uint32_t dot_of_signed_bytes(uint32_t a, uint32_t b, uint32_t sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+  return sum;
+}
+
 uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t count, bool left, bool clamps) {
   const uint64_t both = uint64_t(high) << 32 | low;
   count = clamps ? std::min(count, 32u) : count & 31;
@@ -154,6 +159,11 @@ void decode_prmt(Decoder& decoder) {
   decoder.emit_typed(uniform<permute_bytes, uint32_t, 3>, type, {type, type, type});
 }
 
+void decode_dp4a(Decoder& decoder) {
+  decoder.take("s32"), decoder.take("s32");  // An unsigned form is left over, and so refused.
+  decoder.emit_typed(uniform<dot_of_signed_bytes, uint32_t, 3>, Type::s32, {Type::s32, Type::s32, Type::s32});
+}
+
 void decode_shf(Decoder& decoder) {
   const Type type = decoder.take_type();
   const Slot left = decoder.constant(decoder.take_one_of({"l", "r"}) == 0, Type::pred);
@@ -182,6 +192,7 @@ OpcodeTable bit_opcodes() {
       {"bfind", decode_bfind},
       {"lop3", decode_lop3},
       {"prmt", decode_prmt},
+      {"dp4a", decode_dp4a},
   };
 }
 

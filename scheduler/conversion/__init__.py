@@ -1,0 +1,7 @@
+"""Whole programs in other types, and what that costs."""
+
+from scheduler.conversion.choice import convert
+from scheduler.conversion.comparison import compare
+from scheduler.conversion.converter import Converter
+
+__all__ = ["Converter", "compare", "convert"]

@@ -1,0 +1,61 @@
+"""`scheduler.convert`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pykernels._arrays import Array
+from pykernels._dtypes import BFLOAT16, INT8, as_dtype
+from scheduler.conversion.converter import check_program
+from scheduler.conversion.int8 import Int8
+from scheduler.conversion.loss_scaling import with_loss_scaling
+from scheduler.conversion.sixteen_bits import SixteenBits, is_narrowed_product
+from scheduler.ops import OPS
+from scheduler.program import Program
+
+_FLOAT16 = np.dtype("float16")
+
+
+def convert(
+    p: Program,
+    dtype: DTypeLike,
+    *,
+    keep: str | Iterable[str] = (),
+    calibration: Iterable[Mapping[str, Array]] | None = None,
+    clip: bool = False,
+) -> Program:
+    """A new program that multiplies in float16, bfloat16 or int8. Inputs and outputs keep their types.
+
+    `keep` names ops or commands to leave as they are, with their gradients. int8 takes its ranges from running
+    on each dict of inputs in `calibration`. `clip` limits a constant that is too large for a 16-bit type,
+    which is otherwise an error.
+    """
+    check_program("convert", "p", p)
+    target = as_dtype("convert", "dtype", dtype, (_FLOAT16, BFLOAT16, INT8))
+    kept = _checked_names(p, keep)
+    if target == INT8:
+        return Int8(p, kept, calibration).convert()
+    if target == _FLOAT16:
+        p = with_loss_scaling(p, {each for each in p._commands if is_narrowed_product(p, each, target, kept)})
+    return SixteenBits(p, target, kept, clip).convert()
+
+
+def _checked_names(p: Program, keep: str | Iterable[str]) -> frozenset[str]:
+    if not isinstance(keep, Iterable):
+        raise TypeError(f"convert: keep is a {type(keep).__name__}, but must be names of ops or commands")
+    given = [keep] if isinstance(keep, str) else list(keep)
+    names = dict.fromkeys(command.name for command in p._commands if command.name)
+    for name in given:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"convert: keep holds a {type(name).__name__}, but must hold names of ops or commands"
+            )
+        if name not in OPS and name not in names:
+            raise ValueError(
+                f"convert: keep holds {name!r}, which is neither an op nor the name= of a command; "
+                f"the program has the names {list(names)}"
+            )
+    return frozenset(given)

@@ -1,0 +1,270 @@
+"""The general way to convert a program: a copy of it is made, and a subclass decides at each step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from numpy.typing import DTypeLike, NDArray
+
+from pykernels import SparseMatrix
+from pykernels._dtypes import DType, as_dtype
+from pykernels._transfer import host_copy
+from scheduler.buffers import Buffer
+from scheduler.commands import Command
+from scheduler.conversion.fitting import why_unfit
+from scheduler.conversion.lineage import inherited
+from scheduler.program import Program
+from scheduler.provenance import Counterpart
+from scheduler.regions import known_values
+from scheduler.views import View
+
+
+class _Types(NamedTuple):
+    """Those that a command is to work in."""
+
+    inputs: tuple[DType, ...]
+    out: DType
+
+
+class Converter:
+    """Override any of the hooks, and call `convert()`. With none overridden, it copies the program.
+
+    `source` is never changed. During `convert()`, `program` is the new program, to which hooks add commands
+    as usual, and `original` is the command of `source` that is being converted.
+    """
+
+    program: Program
+    original: Command
+
+    def __init__(self, source: Program) -> None:
+        check_program("Converter", "source", source)
+        self.source = source
+        self._declared: dict[Buffer, DType] = {}
+        self._is_converting = False
+
+    # Hooks that are asked about the commands of `source`.
+
+    def can_convert(self, command: Command) -> bool:
+        """If not, it reads and writes the types that it always did."""
+        return True
+
+    def input_type(self, command: Command, index: int) -> DTypeLike | None:
+        """The type in which it is to read `command.inputs[index]`. None is the one that it had."""
+        return None
+
+    def output_type(self, command: Command) -> DTypeLike | None:
+        """The type of its result. A temporary takes that type if all its writers agree."""
+        return None
+
+    # Hooks that build `program`.
+
+    def make_conversion(self, view: View, out: View, index: int | None) -> None:
+        """Adds commands that write `view` to `out`, which has another type.
+
+        It is for input `index` of `original`, or with None for a result.
+        """
+        values = known_values(view)
+        if values is None:
+            self.program.cast(view, out.dtype, out=out)
+        else:
+            self.program.copy(self.convert_array(view.buffer.name, values, out.dtype), out=out)
+
+    def convert_array(self, name: str, array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+        """The stored values of a constant, of state or of a sparse matrix, in another type."""
+        if reason := why_unfit(array, dtype):
+            raise ValueError(f"convert: {name!r} {reason}")
+        return array.astype(dtype)
+
+    def morph(self, command: Command) -> None:
+        """Adds `command`, whose views are converted. An override may add others that write `command.out`."""
+        if _is_structure(command):
+            self.program._commands.append(command)
+            return
+        attributes = dict(command.attributes)
+        for key in attributes.keys() & {"dtype", "out_dtype"}:
+            attributes[key] = command.out.dtype
+        try:
+            self.program._emit(command.op, command.inputs, command.out, command.name, **attributes)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"convert: {command.label} cannot take its new types: {error}") from None
+
+    def after_command(self, command: Command) -> None:
+        """Called with what `morph` was given, once its result is where it belongs."""
+
+    def finish(self) -> None:
+        """Called last, when `program` has all its commands and outputs."""
+
+    # What users and hooks call.
+
+    def convert_buffer(self, name: str | View, dtype: DTypeLike | None = None) -> None:
+        """Declares one input, constant or state with another type, in what `convert()` then gives.
+
+        By default that is the type that its readers are to take it in.
+        """
+        if self._is_converting:
+            raise RuntimeError("convert_buffer: call it before convert(), for instance in __init__")
+        buffer = self._stored_buffer(name)
+        wanted = self._types_read(buffer) if dtype is None else {as_dtype("convert_buffer", "dtype", dtype)}
+        if len(wanted) != 1:
+            found = " and ".join(sorted(map(str, wanted))) or "no other type"
+            raise ValueError(f"convert_buffer: {buffer.name!r} is to be read as {found}, so give a dtype")
+        self._declared[buffer] = wanted.pop()
+
+    def view(self, view: View) -> View:
+        """During or after `convert()`, the view of the new program that stands for one of `source`."""
+        if not isinstance(view, View) or view.buffer.program is not self.source:
+            raise ValueError(f"view: {view} must be a view of the source program")
+        if view.buffer not in self._buffers:
+            self._buffers[view.buffer] = View(self._copy_of(view.buffer))
+        return self._buffers[view.buffer].through(view.steps)
+
+    def convert(self) -> Program:
+        """The new program, which shares nothing that can change with the source."""
+        check_program("convert", "source", self.source)
+        self._is_converting = True
+        try:
+            types = [self._types_of(command) for command in self.source._commands]
+            self._start(types)
+            became = [self._convert_command(*each) for each in zip(self.source._commands, types, strict=True)]
+            self._end(became)
+            self.finish()
+        finally:
+            self._is_converting = False
+        return self.program
+
+    # The steps.
+
+    def _stored_buffer(self, name: str | View) -> Buffer:
+        if isinstance(name, View):
+            found = [name.buffer] if name.buffer.program is self.source else []
+        else:
+            views = (view for command in self.source._commands for view in command.inputs)
+            everything = (*self.source._named.values(), *(view.buffer for view in views))
+            found = [buffer for buffer in everything if buffer.name == name]
+        if not found or not found[0].is_filled_before_run:
+            raise ValueError(
+                f"convert_buffer: the program has no input, constant or state named {str(name)!r}"
+            )
+        return found[0]
+
+    def _types_read(self, buffer: Buffer) -> set[DType]:
+        return {
+            self._types_of(command).inputs[index]
+            for command in self.source._commands
+            for index, view in enumerate(command.inputs)
+            if view.buffer is buffer
+        } - {buffer.dtype}
+
+    def _types_of(self, command: Command) -> _Types:
+        own = _Types(tuple(view.dtype for view in command.inputs), command.out.dtype)
+        if command.counts:  # A table is read and written as it is stored, since only one round of it is used.
+            table = self._declared.get(command.inputs[0].buffer, own.inputs[0])
+            first = len(command.inputs) - len(command.counts)
+            return _Types((table,) * first + own.inputs[first:], table)
+        if _is_structure(command) or not self.can_convert(command):
+            return own
+
+        def checked(hook: str, given: DTypeLike | None, otherwise: DType) -> DType:
+            return otherwise if given is None else as_dtype("convert", f"{hook} for {command.label}", given)
+
+        inputs = (checked("input_type", self.input_type(command, i), t) for i, t in enumerate(own.inputs))
+        return _Types(tuple(inputs), checked("output_type", self.output_type(command), own.out))
+
+    def _start(self, types: Sequence[_Types]) -> None:
+        source = self.source
+        written_as: dict[Buffer, set[DType]] = defaultdict(set)
+        for command, wanted in zip(source._commands, types, strict=True):
+            written_as[command.out.buffer].add(wanted.out)
+        outputs = {view.buffer for view, _ in source._outputs.values()}
+        self._stored_types = self._declared | {
+            buffer: found.pop()
+            for buffer, found in written_as.items()
+            if len(found) == 1 and buffer.role == "temporary" and buffer not in outputs
+        }
+        self._buffers: dict[Buffer, View] = {}
+        self._matrices: dict[tuple[SparseMatrix, DType], SparseMatrix] = {}
+        self.program = source._blank_successor()
+        self.program._named = {name: self.view(View(each)).buffer for name, each in source._named.items()}
+
+    def _copy_of(self, buffer: Buffer) -> Buffer:
+        dtype, values = self._stored_types.get(buffer, buffer.dtype), buffer.initial
+        if values is not None:
+            values = values if dtype == buffer.dtype else self.convert_array(buffer.name, values, dtype)
+            values = host_copy("convert_array", "the result", values)
+            if (values.shape, values.dtype) != (buffer.shape, dtype):
+                raise TypeError(
+                    f"convert_array: for {buffer.name!r} it gave {values.shape} {values.dtype}, "
+                    f"but must give {buffer.shape} {dtype}"
+                )
+        return replace(buffer, dtype=dtype, initial=values, program=self.program)
+
+    def _convert_command(self, original: Command, types: _Types) -> Counterpart:
+        p, self.original = self.program, original
+        p._scope, p._phase, p._source, first = (
+            original.scope,
+            original.phase,
+            original.source,
+            len(p._commands),
+        )
+        views = enumerate(zip(original.inputs, types.inputs, strict=True))
+        inputs = tuple(self._as_type(self.view(view), dtype, index) for index, (view, dtype) in views)
+        out = result = self.view(original.out)
+        if out.dtype != types.out:
+            result = self._as_type(out, types.out, None) if original.beta else self._beside(out, types.out)
+        command = original.on(inputs, result)
+        if "matrix" in command.attributes:
+            command = command.with_attributes(
+                matrix=self._matrix(command.attributes["matrix"], inputs[0].dtype)
+            )
+        self.morph(command)
+        if result is not out:
+            self.make_conversion(result, out, None)
+        became = Counterpart(tuple(p._commands[first:]), out)
+        if original.row.bracket:
+            is_open = original.row.bracket == "open"
+            p._scope = (*original.scope, original.attributes["loop"]) if is_open else original.scope[:-1]
+        self.after_command(command)
+        return became
+
+    def _beside(self, view: View, dtype: DType) -> View:
+        return self.program.buffer(view.shape, dtype, name=f"{view.buffer.name}:{dtype}")
+
+    def _as_type(self, view: View, dtype: DType, index: int | None) -> View:
+        if view.dtype == dtype:
+            return view
+        out = self._beside(view, dtype)
+        self.make_conversion(view, out, index)
+        return out
+
+    def _matrix(self, matrix: SparseMatrix, dtype: DType) -> SparseMatrix:
+        if matrix.dtype != dtype and (matrix, dtype) not in self._matrices:
+            data, indices, indptr = matrix._rows.arrays()
+            data = self.convert_array(f"the matrix of {self.original.label}", data, dtype)
+            self._matrices[matrix, dtype] = SparseMatrix.from_csr(
+                data, indices, indptr, matrix.shape, dtype=dtype, **matrix._choice._asdict()
+            )
+        return self._matrices.get((matrix, dtype), matrix)
+
+    def _end(self, became: list[Counterpart]) -> None:
+        p = self.program
+        p._scope, p._phase = (), self.source._phase
+        for name, (view, line) in self.source._outputs.items():
+            p._source = line
+            p._outputs[name] = self._as_type(self.view(view), view.dtype, None), line
+        p._source = None
+        p._provenance = inherited(self.source, became, self.view)
+
+
+def _is_structure(command: Command) -> bool:
+    """The ends of a loop, and the commands behind `loop.index`."""
+    return bool(command.row.bracket or command.counts)
+
+
+def check_program(op: str, argument: str, program: object) -> None:
+    if not isinstance(program, Program):
+        raise TypeError(f"{op}: {argument} is a {type(program).__name__}, but must be a scheduler.Program")
+    if program._scope:
+        raise ValueError(f"{op}: a loop of {argument} is still open; call it after the `with` block")

@@ -1,0 +1,165 @@
+"""The converter to int8. A value is a whole number from -127 to 127, times a scale."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykernels._arrays import Array
+from pykernels._dtypes import FLOAT32, FLOATS, INT8, DType, wide_type
+from scheduler.buffers import Buffer
+from scheduler.commands import Command
+from scheduler.conversion.calibration import Operand, ranges_of
+from scheduler.conversion.converter import Converter
+from scheduler.conversion.lineage import live_derivatives
+from scheduler.ops.contractions import flipped
+from scheduler.ops.elementwise import INT8_MOST, quantized
+from scheduler.program import Program
+from scheduler.views import View
+
+_LONGEST_SUM = (2**31 - 1) // INT8_MOST**2
+# Between these, the product of two scales is a normal float32.
+_LEAST_RANGE, _MOST_RANGE = 1e-16, 1e19
+
+
+class Int8(Converter):
+    def __init__(
+        self, source: Program, keep: frozenset[str], calibration: Iterable[Mapping[str, Array]] | None
+    ) -> None:
+        super().__init__(source)
+        if live_derivatives(source):
+            raise ValueError(
+                "convert: int8 is for inference, but the program has gradients; convert one without them"
+            )
+        if isinstance(calibration, Mapping) or not isinstance(calibration, Iterable):
+            raise (ValueError if calibration is None else TypeError)(
+                "convert: int8 needs calibration=, a list of dicts of typical inputs such as [{'x': batch}]"
+            )
+        varying = _varying_buffers(source)
+        self._axes: dict[Operand, int | None] = {}
+        for command in source._commands:
+            if _gains_from_int8(command) and keep.isdisjoint(source._provenance.labels_of(command)):
+                self._axes |= _channel_axes(command, varying)
+        ranges = ranges_of(source, self._axes, calibration)
+        unusable = {
+            command for (command, _), found in ranges.items() if not _LEAST_RANGE < found.max() < _MOST_RANGE
+        }
+        self._scales = {
+            operand: np.where(found > _LEAST_RANGE, found, found.max()) / INT8_MOST
+            for operand, found in ranges.items()
+            if operand[0] not in unusable
+        }
+        self._stored_as: dict[int, list[tuple[View, NDArray[np.float64]]]] = {}  # By the array's identity.
+        self._store_weights(varying)
+
+    def can_convert(self, command: Command) -> bool:
+        return (command, 0) in self._scales
+
+    def input_type(self, command: Command, index: int) -> DType:
+        return INT8 if index < 2 else FLOAT32
+
+    def output_type(self, command: Command) -> DType:
+        return FLOAT32
+
+    def make_conversion(self, view: View, out: View, index: int | None) -> None:
+        if index is None or out.dtype != INT8 or not self.can_convert(self.original):
+            super().make_conversion(view, out, index)
+            return
+        p, factor = self.program, 1 / self._scales[self.original, index]
+        if factor.size > 1:
+            wide = p.cast(view, wide_type(view.dtype))
+            view, factor = wide * factor.astype(wide.dtype), np.ones(1)
+        p._emit("quantize", (view,), out, None, alpha=factor.item())
+
+    def convert_array(self, name: str, array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+        if id(array) not in self._stored_as:
+            return super().convert_array(name, array, dtype)
+        scales = _scale_of_each_element(self._stored_as[id(array)])
+        assert scales is not None
+        return np.asarray(quantized(array.astype(scales.dtype) / scales))
+
+    def morph(self, command: Command) -> None:
+        original = self.original
+        if not self.can_convert(original):
+            super().morph(command)
+            return
+        (a, b, *bias), out = command.inputs, command.out
+        if self._axes[original, 0] is not None:  # Channels run along the second operand.
+            a, b, out = (flipped(b), flipped(a), flipped(out)) if b.ndim > 1 else (b, flipped(a), out)
+        channels = len(b) if command.row.channels_last else b.shape[-1] if b.ndim > 1 else 1
+        both = self._scales[original, 0].ravel() * self._scales[original, 1].ravel()
+        scale = self.program.constant(
+            np.broadcast_to(both, channels).astype(FLOAT32), name=f"{b.buffer.name}.scale"
+        )
+        attributes = {
+            **command.attributes,
+            **({"engine": "native"} if "engine" in command.attributes else {}),
+        }
+        assert command.row.quantized_as is not None
+        super().morph(command.doing(command.row.quantized_as, (a, b, scale, *bias), out, attributes))
+
+    def _store_weights(self, varying: set[Buffer]) -> None:
+        """Those of which every use has the same scales."""
+        uses: dict[Buffer, list[Operand]] = defaultdict(list)
+        for command in self.source._commands:
+            for index, view in enumerate(command.inputs):
+                if view.buffer.initial is not None and view.buffer not in varying:
+                    uses[view.buffer].append((command, index))
+        outputs = {view.buffer for view, _ in self.source._outputs.values()}
+        for buffer, operands in uses.items():
+            if buffer not in outputs and all(each in self._scales for each in operands):
+                scaled = [
+                    (command.inputs[index], self._scales[command, index]) for command, index in operands
+                ]
+                if _scale_of_each_element(scaled) is not None:
+                    self._stored_as[id(buffer.initial)] = scaled
+                    self.convert_buffer(View(buffer), INT8)
+
+
+def _varying_buffers(p: Program) -> set[Buffer]:
+    """Those that can differ from run to run, or from round to round."""
+    varying = {buffer for buffer in p._named.values() if buffer.role == "input"}
+    varying |= {each.out.buffer for each in p._commands if each.scope or each.out.buffer.role == "state"}
+    for command in p._commands:
+        if any(view.buffer in varying for view in command.reads):
+            varying.add(command.out.buffer)
+    return varying
+
+
+def _gains_from_int8(command: Command) -> bool:
+    """Its sums must fit int32. A depthwise layer has too few neighbours along them for the instructions."""
+    if not command.row.quantized_as or command.inputs[0].dtype not in FLOATS:
+        return False
+    if not all(view.size for view in (*command.inputs, command.out)):
+        return False
+    is_depthwise = command.attributes.get("groups", 1) > 1 and command.inputs[1].shape[1] == 1
+    return not is_depthwise and command.row.cost(command) // (2 * command.out.size) <= _LONGEST_SUM
+
+
+def _channel_axes(command: Command, varying: set[Buffer]) -> dict[Operand, int | None]:
+    """The axis along which each operand has its own scales. Only a weight has one."""
+    a, b = command.inputs[:2]
+    axes: dict[Operand, int | None] = {(command, 0): None, (command, 1): None}
+    if b.buffer not in varying and b.ndim > 1:
+        axes[command, 1] = 0 if command.row.channels_last else b.ndim - 1
+    elif a.buffer not in varying and a.ndim > 1 and not command.row.channels_last and not command.has_bias:
+        axes[command, 0] = a.ndim - 2
+    return axes
+
+
+def _scale_of_each_element(uses: list[tuple[View, NDArray[np.float64]]]) -> NDArray[np.float64] | None:
+    """In their one buffer. None if two uses disagree."""
+    buffer = uses[0][0].buffer
+    scales = np.full(buffer.size, np.inf)
+    for view, own in uses:
+        numbers = np.arange(buffer.size).reshape(buffer.shape)
+        for step in view.steps:
+            numbers = step.of(numbers)
+        if np.any(np.isfinite(scales[numbers]) & (scales[numbers] != own)):
+            return None
+        scales[numbers] = own
+    return scales.reshape(buffer.shape)

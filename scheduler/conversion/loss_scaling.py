@@ -1,0 +1,139 @@
+"""Dynamic loss scaling, which keeps small gradients from vanishing in float16.
+
+The seed is multiplied by a scale, and the results are divided by it again. If one is not finite, the scale
+is halved and the writes to state that follow are skipped. After enough good steps the scale is doubled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from scheduler.buffers import Scope
+from scheduler.commands import Command
+from scheduler.conversion.converter import Converter
+from scheduler.conversion.lineage import edition_of, live_derivatives
+from scheduler.program import Program
+from scheduler.provenance import Derivative
+from scheduler.regions import moved
+from scheduler.views import View
+
+_FIRST_SCALE = 2.0**12  # Gradients up to 16 fit, so a first step is seldom skipped.
+_LEAST_SCALE, _MOST_SCALE = 2.0**-14, 2.0**24
+_STEPS_TO_GROW = 500
+
+
+def with_loss_scaling(p: Program, narrowed: set[Command]) -> Program:
+    """For the gradients that go through `narrowed` commands, if state is written after them."""
+    last_update = max(
+        (at for at, each in enumerate(p._commands) if each.out.buffer.role == "state"), default=-1
+    )
+    before_updates = set(p._commands[: max(last_update, 0)])
+    scaled = [
+        each
+        for each in live_derivatives(p)
+        if narrowed.intersection(each.commands)
+        and each.commands[-1] in before_updates
+        and _is_private(p, each)
+    ]
+    return _LossScaler(p, scaled).convert() if scaled else p
+
+
+def _is_private(p: Program, derivative: Derivative) -> bool:
+    """If it is differentiated again, the values inside it are read, and must be the true ones."""
+    own = set(derivative.commands)
+    inner = {command.out.buffer for command in own} - {view.buffer for view in derivative.results}
+    return not any(view.buffer in inner for each in p._commands if each not in own for view in each.reads)
+
+
+class _LossScaler(Converter):
+    def __init__(self, source: Program, derivatives: Sequence[Derivative]) -> None:
+        super().__init__(source)
+        self._derivatives = derivatives
+        self._number_of = {command: n for n, each in enumerate(derivatives) for command in each.commands}
+        scopes = (each.commands[0].scope for each in derivatives)
+        self._watched = {prefix for scope in scopes for prefix in _prefixes(scope)}
+        self._all_finite: dict[Scope, View] = {}  # Since that loop's round, or the run, began.
+        self._checked: set[Scope] = set()
+
+    def morph(self, command: Command) -> None:
+        p, number = self.program, self._number_of.get(self.original)
+        if command.scope in self._watched and command.scope not in self._all_finite:
+            self._all_finite[command.scope] = p.fill(p.buffer((), bool, name="all_finite"), True)
+        if number is not None:
+            super().morph(self._with_scaled_seed(command, number))
+        elif command.out.buffer.role == "state" and self._checked:
+            scope = max(self._checked.intersection(_prefixes(command.scope)), key=len)
+            self._add_unless_skipped(command, self._all_finite[scope])
+        else:
+            super().morph(command)
+
+    def after_command(self, command: Command) -> None:
+        number = self._number_of.get(self.original)
+        if number is None or self.original is not self._derivatives[number].commands[-1]:
+            return
+        p, totals = self.program, []
+        for result in map(self.view, self._derivatives[number].results):
+            totals.append(p.cast(p.sum(result), "float32"))
+            result /= p.cast(self._scale, result.dtype)
+        is_finite = p.isfinite(sum(totals[1:], totals[0]))
+        for scope in _prefixes(command.scope):
+            p.where(is_finite, self._all_finite[scope], False, out=self._all_finite[scope])
+            self._checked.add(scope)
+        self._adjust_scale(_name(number), is_finite)
+
+    def finish(self) -> None:
+        provenance = self.program._provenance
+        became = provenance.ancestors[edition_of(self.source)]
+        scale_of = {
+            each: _name(self._number_of[original])
+            for original, counterpart in zip(self.source._commands, became, strict=True)
+            if original in self._number_of
+            for each in counterpart.commands
+        }
+        for counterparts in provenance.ancestors.values():
+            for at, counterpart in enumerate(counterparts):
+                if counterpart.commands and (name := scale_of.get(counterpart.commands[-1])):
+                    counterparts[at] = counterpart._replace(loss_scale=name)
+        provenance.derivatives = [each for each in provenance.derivatives if each.commands[0] not in scale_of]
+
+    def _with_scaled_seed(self, command: Command, number: int) -> Command:
+        p, derivative = self.program, self._derivatives[number]
+        seed = self.view(derivative.seed)
+        if self.original is derivative.commands[0]:
+            self._scale = p.state(_name(number), np.array(_FIRST_SCALE, np.float32))
+            self._scaled_seed = seed * p.cast(self._scale, seed.dtype)
+        inputs = (moved(v, seed, self._scaled_seed) if v.buffer is seed.buffer else v for v in command.inputs)
+        return command.on(tuple(inputs), command.out)
+
+    def _add_unless_skipped(self, command: Command, is_finite: View) -> None:
+        p, out = self.program, command.out
+        if command.counts:
+            table, part, *counts = command.inputs
+            old = p.buffer(part.shape, part.dtype)
+            super().morph(command.doing("read_round", (table, *counts), old, {}))
+            super().morph(command.on((table, p.where(is_finite, part, old), *counts), out))
+            return
+        new = p.copy(out) if command.beta else p.buffer(out.shape, out.dtype)
+        super().morph(command.on(command.inputs, new))
+        p.where(is_finite, new, out, out=out)
+
+    def _adjust_scale(self, name: str, is_finite: View) -> None:
+        p, scale = self.program, self._scale
+        good = p.state(f"{name}.good_steps", np.array(0, np.float32))
+        skipped = p.state(f"{name}.skipped_steps", np.array(0, np.int64))
+        p.where(is_finite, skipped, skipped + 1, out=skipped)
+        count = p.where(is_finite, good + 1, 0)
+        grows = p.relu(count - (_STEPS_TO_GROW - 1))  # 1 or 0.
+        p.mul(count, 1 - grows, out=good)
+        wanted = scale * p.where(is_finite, 1 + grows, 0.5)
+        p.add(wanted - p.relu(wanted - _MOST_SCALE), p.relu(_LEAST_SCALE - wanted), out=scale)
+
+
+def _prefixes(scope: Scope) -> list[Scope]:
+    return [scope[:depth] for depth in range(len(scope) + 1)]
+
+
+def _name(number: int) -> str:
+    return f"loss_scale{number + 1}" if number else "loss_scale"

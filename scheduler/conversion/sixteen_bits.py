@@ -1,0 +1,175 @@
+"""The converter to float16 or bfloat16.
+
+Every op computes in float32 whatever it reads, so the choice is which values are stored in 16 bits.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykernels._dtypes import FLOAT32, FLOATS, DType
+from scheduler.buffers import Buffer
+from scheduler.commands import Command
+from scheduler.conversion.converter import Converter
+from scheduler.conversion.fitting import clipped, why_unfit
+from scheduler.program import Program
+from scheduler.regions import known_number
+from scheduler.views import View
+
+
+def is_narrowed_product(p: Program, command: Command, dtype: DType, keep: frozenset[str]) -> bool:
+    if command.row.precision != "narrow" or command.inputs[0].dtype not in set(FLOATS) - {dtype}:
+        return False
+    return keep.isdisjoint(p._provenance.labels_of(command))
+
+
+class SixteenBits(Converter):
+    def __init__(self, source: Program, dtype: DType, keep: frozenset[str], clip: bool) -> None:
+        super().__init__(source)
+        self._dtype, self._keep, self._clip = dtype, keep, clip
+        self._products = {each for each in source._commands if is_narrowed_product(source, each, dtype, keep)}
+        self._readers: dict[Buffer, list[tuple[Command, int]]] = defaultdict(list)
+        for command in source._commands:
+            for index, view in enumerate(command.inputs):
+                self._readers[view.buffer].append((command, index))
+        self._outputs = {view.buffer for view, _ in source._outputs.values()}
+        self._narrow = self._candidates()
+        self._drop_candidates_from_wide_values()
+        self._checked_state: set[str] = set()
+        for buffer, reads in list(self._readers.items()):
+            if buffer.role == "constant" and buffer not in self._outputs and buffer.dtype != dtype:
+                if all(
+                    self.can_convert(each) and self.input_type(each, index) == dtype for each, index in reads
+                ):
+                    self.convert_buffer(View(buffer), dtype)
+
+    # The hooks.
+
+    def can_convert(self, command: Command) -> bool:
+        return not command.counts and self._keep.isdisjoint(self.source._provenance.labels_of(command))
+
+    def input_type(self, command: Command, index: int) -> DType | None:
+        if command in self._products:
+            return self._dtype if self._is_operand(command, index) else FLOAT32
+        is_float = command.inputs[index].dtype in FLOATS
+        return self._dtype if is_float and self._works_in_16_bits(command) else None
+
+    def output_type(self, command: Command) -> DType | None:
+        if command.out.buffer in self._narrow:
+            return self._dtype
+        return FLOAT32 if command in self._products else None
+
+    def morph(self, command: Command) -> None:
+        original = self.original
+        if (
+            original.out.buffer not in self._narrow
+            or original in self._products
+            or self._works_in_16_bits(original)
+        ):
+            super().morph(command)
+            return
+        wide = self.program.buffer(command.out.shape, original.out.dtype)
+        super().morph(command.on(command.inputs, wide))
+        self.program.cast(wide, self._dtype, out=command.out)
+
+    def make_conversion(self, view: View, out: View, index: int | None) -> None:
+        name, initial = view.buffer.name, view.buffer.initial
+        if view.buffer.role == "state" and out.dtype == self._dtype and name not in self._checked_state:
+            assert initial is not None
+            if reason := why_unfit(initial, self._dtype):
+                raise ValueError(f"convert: the state {name!r} {reason}; name {self.original.label} in keep=")
+            self._checked_state.add(name)
+        super().make_conversion(view, out, index)
+
+    def convert_array(self, name: str, array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+        if self._clip and dtype == self._dtype:
+            return clipped(array, dtype)
+        try:
+            return super().convert_array(name, array, dtype)
+        except ValueError as error:
+            raise ValueError(f"{error}; name the commands that read it in keep=, or pass clip=True") from None
+
+    # Which temporaries are narrow.
+
+    def _is_operand(self, command: Command, index: int) -> bool:
+        return command in self._products and index != command.row.bias_at
+
+    def _candidates(self) -> set[Buffer]:
+        """Those on the way to a product. What is carried round a loop would gather its rounding errors."""
+        barred = self._outputs | {
+            view.buffer for each in self.source._provenance.derivatives for view in each.results
+        }
+        for command in self.source._commands:
+            if command.scope != command.out.buffer.scope or not self.can_convert(command):
+                barred.add(command.out.buffer)
+            elif command.beta and command not in self._products:
+                barred.add(command.out.buffer)
+        leading: set[Buffer] = set()
+        for command in reversed(self.source._commands):
+            passes_on = command.out.buffer in leading and (
+                command.row.elementwise or command.row.precision == "either"
+            )
+            for index, view in enumerate(command.inputs):
+                if view.buffer.role == "temporary" and (passes_on or self._is_operand(command, index)):
+                    leading.add(view.buffer)
+        return {buffer for buffer in leading - barred if buffer.dtype in FLOATS[2:]}
+
+    def _drop_candidates_from_wide_values(self) -> None:
+        is_settled = False
+        while not is_settled:
+            is_settled = True
+            for command in self.source._commands:
+                buffer = command.out.buffer
+                if buffer in self._narrow and not (
+                    self._has_narrow_source(command) or self._is_only_multiplied(buffer)
+                ):
+                    self._narrow.remove(buffer)
+                    is_settled = False
+
+    def _has_narrow_source(self, command: Command) -> bool:
+        """Whether its result has no more than 16 bits' worth of accuracy anyway."""
+        if command in self._products:
+            return True
+        if command.row.constant:
+            return self._is_exact(command.row.constant(command))
+        out, floats = command.out, [view for view in command.inputs if view.dtype in FLOATS]
+        wide = [view for view in floats if view.buffer not in self._narrow]
+        # A small temporary is a statistic, as in a norm.
+        if command.row.precision == "wide" or any(
+            v.buffer.role == "temporary" and v.size < out.size for v in wide
+        ):
+            return False
+        others = [view for view in floats if view.buffer is not out.buffer and view.size >= out.size]
+        return any(view.buffer in self._narrow for view in others or floats)
+
+    def _is_only_multiplied(self, buffer: Buffer) -> bool:
+        """Apart from by an activation's gradient."""
+        others = [command for command, index in self._readers[buffer] if not self._is_operand(command, index)]
+        return len(others) < len(self._readers[buffer]) and all(
+            each.phase == "backward" and each.row.precision == "either" and each.out.buffer is not buffer
+            for each in others
+        )
+
+    def _works_in_16_bits(self, command: Command) -> bool:
+        """Then `fuse` and `addto` can give it to a product. Otherwise its casts are fused with it."""
+
+        def may_be_narrow(view: View) -> bool:
+            if view.dtype not in FLOATS or view.buffer in self._narrow:
+                return True
+            if (number := known_number(view)) is not None:
+                return self._is_exact(number)
+            is_bias = (
+                command.row.factors is not None and len(command.inputs) > 1 and view.size < command.out.size
+            )
+            return is_bias and view.size > 1 and view.buffer.role in ("constant", "state")
+
+        is_eligible = command.row.precision == "either" and command.out.buffer in self._narrow
+        return is_eligible and all(map(may_be_narrow, command.inputs))
+
+    def _is_exact(self, number: complex) -> bool:
+        with np.errstate(over="ignore"):
+            return bool(float(np.array(number.real, np.float64).astype(self._dtype)) == number)

@@ -1,0 +1,46 @@
+"""Where a program's commands came from. Converters need it; passes and plans do not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+from uuid import UUID, uuid4
+
+from scheduler.commands import Command
+from scheduler.views import View
+
+Edition: TypeAlias = tuple[UUID, int]  # A program, when it had this many commands.
+
+
+class Derivative(NamedTuple):
+    """One call of `gradients`. Within its commands, the seed's buffer is read only as the seed."""
+
+    seed: View
+    results: tuple[View, ...]
+    commands: tuple[Command, ...]
+
+
+class Counterpart(NamedTuple):
+    """What one command became in a converted program."""
+
+    commands: tuple[Command, ...]
+    result: View
+    loss_scale: str | None = None  # The state that the result is multiplied by.
+
+
+@dataclass
+class Provenance:
+    identity: UUID = field(default_factory=uuid4)
+    derivatives: list[Derivative] = field(default_factory=list)
+    # For each program that this one was converted from, what became of each of its commands.
+    ancestors: dict[Edition, list[Counterpart]] = field(default_factory=dict)
+    # The ops and names of the commands that each is part of the gradient of.
+    inherited_labels: dict[Command, frozenset[str]] = field(default_factory=dict)
+
+    def labels_of(self, command: Command) -> frozenset[str]:
+        own = frozenset(filter(None, (command.op, command.name)))
+        return own.union(self.inherited_labels.get(command, ()))
+
+    def note_gradient(self, forward: Command, backward: Iterable[Command]) -> None:
+        self.inherited_labels.update(dict.fromkeys(backward, self.labels_of(forward)))
