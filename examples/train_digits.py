@@ -69,6 +69,31 @@ def evaluation_program(weights: Weights, count: int) -> Program:
     return p
 
 
+def load_data() -> list[NDArray[Any]]:
+    """Training images, held-out images, and the labels of each."""
+    pixels, digits = load_digits(return_X_y=True)
+    images = (pixels / 8 - 0.6).astype(np.float32).reshape(-1, 1, 8, 8)
+    return list(
+        train_test_split(images, digits.astype(np.int64), test_size=0.25, stratify=digits, random_state=0)
+    )
+
+
+def train(
+    plan: scheduler.Plan, images: NDArray[Any], labels: NDArray[Any], epochs: int, rng: np.random.Generator
+) -> dict[str, Any]:
+    """Returns the last step's inputs."""
+    usable = len(images) // BATCH * BATCH
+    batches = np.concatenate([rng.permutation(len(images))[:usable] for _ in range(epochs)])
+    with tqdm(batches.reshape(-1, BATCH), desc=f"training on {plan.device}", unit="step") as progress:
+        for step, chosen in enumerate(progress):
+            done = step / len(progress)
+            rate = LEARNING_RATE * min(10 * done, 1 - done)  # A short warm-up, then a linear decay.
+            inputs = {"images": images[chosen], "labels": labels[chosen], "rate": rate}
+            loss = scheduler.run(plan, inputs)["loss"]
+            progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
+    return inputs
+
+
 def milliseconds(step: Callable[[], object]) -> float:
     """The median of a few calls."""
     times = []
@@ -91,14 +116,7 @@ def main() -> None:
 
     device = options.device or ("cuda" if "cuda:0" in pk.devices() else "cpu")
     rng = np.random.default_rng(options.seed)
-    pixels, digits = load_digits(return_X_y=True)
-    images, test_images, labels, test_labels = train_test_split(
-        (pixels / 8 - 0.6).astype(np.float32).reshape(-1, 1, 8, 8),
-        digits.astype(np.int64),
-        test_size=0.25,
-        stratify=digits,
-        random_state=0,
-    )
+    images, test_images, labels, test_labels = load_data()
     weights = initial_weights(rng)
     program = training_program(weights)
     try:
@@ -111,16 +129,7 @@ def main() -> None:
     if options.explain:
         print(training.explain())
 
-    usable = len(images) // BATCH * BATCH
-    batches = np.concatenate([rng.permutation(len(images))[:usable] for _ in range(options.epochs)])
-    with tqdm(batches.reshape(-1, BATCH), desc=f"training on {training.device}", unit="step") as progress:
-        for step, chosen in enumerate(progress):
-            done = step / len(progress)
-            rate = LEARNING_RATE * min(10 * done, 1 - done)  # A short warm-up, then a linear decay.
-            inputs = {"images": images[chosen], "labels": labels[chosen], "rate": rate}
-            loss = scheduler.run(training, inputs)["loss"]
-            progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
-
+    inputs = train(training, images, labels, options.epochs, rng)
     right = scheduler.run(evaluation, {"images": test_images})["logits"].argmax(axis=1) == test_labels
     print(f"held-out accuracy: {right.mean():.2%} ({right.sum()} of {len(right)})\n")
     print(f"{'':16}{'time a step':>12}{'commands':>10}{'arena':>12}{'all memory':>13}")

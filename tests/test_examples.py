@@ -11,7 +11,7 @@ from hmmlearn.hmm import CategoricalHMM
 
 import pykernels as pk
 import scheduler
-from examples import conjugate_gradients, hmm_forward, pagerank, train_digits
+from examples import conjugate_gradients, convert_digits, hmm_forward, pagerank, train_digits
 from tests.support.digits import pytorch_loss
 
 
@@ -44,6 +44,15 @@ def test_the_digits_example_reaches_its_accuracy(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["train_digits.py", "--device", "cpu"])
     train_digits.main()
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 97
+
+
+def test_the_digits_network_keeps_its_accuracy_in_narrow_types():
+    found = convert_digits.outcomes("cpu", seed=0)
+    exact = found["float32 training"]
+    for dtype in ("float16", "bfloat16"):
+        assert found[f"{dtype} training"].accuracy >= exact.accuracy - 0.005
+        assert found[f"{dtype} training"].arena <= 0.6 * exact.arena
+    assert found["int8 inference"].accuracy >= exact.accuracy - 0.01
 
 
 def test_pagerank_agrees_with_networkx(device, tmp_path, monkeypatch, capsys):

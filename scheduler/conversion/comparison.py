@@ -184,4 +184,8 @@ class _Tracer(Probe):
         if command.op == "quantize":
             wanted = self.program.cast(command.inputs[0], "float64") * command.alpha
             return self.program.sqrt((_INT8_SLACK * INT8_MOST) ** 2 - wanted * wanted)
-        return command.out if kind_of(command.out.dtype) in "fc" else None
+        if kind_of(command.out.dtype) not in "fc":
+            return None
+        if command.row.is_cast and kind_of(command.inputs[0].dtype) == "f":  # It may only pass an infinity on.
+            return self.program.where(self.program.isfinite(command.inputs[0]), command.out, 0)
+        return command.out

@@ -156,7 +156,8 @@ def test_values_and_gradients_in_sixteen_bits(device, name, dtype):
 def test_the_cases_reach_every_op():
     reached = {command.op for name in CASES for command in differentiated(name, "float32")[0]._commands}
     of_loops = {"loop", "end_loop", "read_round", "write_round", "reserve"}
-    assert OPS.keys() - reached == {"cast", "isfinite", "fill", "fused", *of_loops} - reached
+    of_int8 = {"quantize", "quantized_matmul", "quantized_conv2d"}  # Tested with their converter.
+    assert OPS.keys() - reached == {"cast", "isfinite", "fill", "fused", *of_loops, *of_int8} - reached
 
 
 def evaluate(backend, build, *arrays):

@@ -42,8 +42,11 @@ class Interpreter:
                 self.run_loop(command, commands[at + 1 : end], commands[end])
                 at = end
             else:
-                self.write(command.out, command.row.reference(command, *map(self.read, command.reads)))
+                self.run_command(command)
             at += 1
+
+    def run_command(self, command):
+        self.write(command.out, command.row.reference(command, *map(self.read, command.reads)))
 
     def run_loop(self, begin, body, end):
         self.write(begin.out, 0)
