@@ -13,7 +13,7 @@ class Bar(NamedTuple):
 class Gate(NamedTuple):
     title: str
     target: Bar
-    # Where the target is not met in every run, the gate holds what has been reached, less the machine's noise.
+    # Where the target is not met in every run: what has been reached, less the machine's noise.
     floor: Bar | None = None
 
     def faults(self, ratios: dict[str, float]) -> list[str]:

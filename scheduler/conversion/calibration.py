@@ -35,8 +35,8 @@ def ranges_of(
     for (command, index), found in ranges.items():
         if not np.isfinite(found).all():
             raise ValueError(
-                f"convert: in calibration, {command.label} read an infinity or NaN in {command.inputs[index]}, "
-                "which int8 cannot hold; mend the data, or name the command in keep="
+                f"convert: in calibration, {command.label} read an infinity or NaN in "
+                f"{command.inputs[index]}, which int8 cannot hold; mend the data, or name the command in keep="
             )
     return ranges
 

@@ -29,9 +29,9 @@ def convert(
 ) -> Program:
     """A new program that multiplies in float16, bfloat16 or int8. Inputs and outputs keep their types.
 
-    `keep` names ops or commands to leave as they are, with their gradients. int8 takes its ranges from running
-    on each dict of inputs in `calibration`. `clip` limits a constant that is too large for a 16-bit type,
-    which is otherwise an error.
+    `keep` names ops or commands to leave as they are, with their gradients. int8 takes its ranges from
+    running on each dict of inputs in `calibration`. `clip` limits a constant that is too large for a 16-bit
+    type, which is otherwise an error.
     """
     check_program("convert", "p", p)
     target = as_dtype("convert", "dtype", dtype, (_FLOAT16, BFLOAT16, INT8))

@@ -51,9 +51,8 @@ class Comparison(list[Row]):
         lines = [f"{'':>4} {'command':<{width}}  {'type':<10}{'largest':>10}{'error':>10}"]
         for row, label in zip(self, labels, strict=True):
             mark = "  <- first overflow" if row is self.first_overflow else ""
-            lines.append(
-                f"{row.number:>4} {label:<{width}}  {row.dtype!s:<10}{row.largest:>10.3g}{row.error:>10.1e}{mark}"
-            )
+            figures = f"{row.dtype!s:<10}{row.largest:>10.3g}{row.error:>10.1e}"
+            lines.append(f"{row.number:>4} {label:<{width}}  {figures}{mark}")
         return "\n".join(lines)
 
 
@@ -168,7 +167,7 @@ class _Tracer(Probe):
             return
         commands, result, loss_scale = self._watched[number]
         if number not in self.records:
-            initial = np.zeros(result.shape, result.dtype), np.float32(1), nan
+            initial = np.zeros(result.shape, result.dtype), np.ones((), np.float32), np.array(nan)
             self.records[number] = _Records(*map(self.new_record, initial))
         values, scale, trouble_at = self.records[number]
         if (witness := self._witness(command)) is not None:
@@ -186,6 +185,8 @@ class _Tracer(Probe):
             return self.program.sqrt((_INT8_SLACK * INT8_MOST) ** 2 - wanted * wanted)
         if kind_of(command.out.dtype) not in "fc":
             return None
-        if command.row.is_cast and kind_of(command.inputs[0].dtype) == "f":  # It may only pass an infinity on.
+        if (
+            command.row.is_cast and kind_of(command.inputs[0].dtype) == "f"
+        ):  # It may only pass an infinity on.
             return self.program.where(self.program.isfinite(command.inputs[0]), command.out, 0)
         return command.out

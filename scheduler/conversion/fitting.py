@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,6 +31,6 @@ def why_unfit(array: NDArray[Any], dtype: DType) -> str | None:
 
 def clipped(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """Infinities stay."""
-    most = float(ml_dtypes.finfo(dtype).max)
+    most = float(np.nextafter(np.array(np.inf, dtype), np.zeros((), dtype)))
     wide = array.astype(np.promote_types(np.float32, np.dtype(f"f{array.itemsize}")))
     return np.where(np.isfinite(wide), np.clip(wide, -most, most), wide).astype(dtype)

@@ -41,11 +41,11 @@ class SixteenBits(Converter):
         self._drop_candidates_from_wide_values()
         self._checked_state: set[str] = set()
         for buffer, reads in list(self._readers.items()):
-            if buffer.role == "constant" and buffer not in self._outputs and buffer.dtype != dtype:
-                if all(
-                    self.can_convert(each) and self.input_type(each, index) == dtype for each, index in reads
-                ):
-                    self.convert_buffer(View(buffer), dtype)
+            is_own = buffer.role == "constant" and buffer not in self._outputs
+            if is_own and all(
+                self.can_convert(each) and self.input_type(each, i) == dtype for each, i in reads
+            ):
+                self.convert_buffer(View(buffer), dtype)
 
     # The hooks.
 
@@ -104,9 +104,12 @@ class SixteenBits(Converter):
             view.buffer for each in self.source._provenance.derivatives for view in each.results
         }
         for command in self.source._commands:
-            if command.scope != command.out.buffer.scope or not self.can_convert(command):
-                barred.add(command.out.buffer)
-            elif command.beta and command not in self._products:
+            is_carried = command.scope != command.out.buffer.scope
+            if (
+                is_carried
+                or not self.can_convert(command)
+                or (command.beta and command not in self._products)
+            ):
                 barred.add(command.out.buffer)
         leading: set[Buffer] = set()
         for command in reversed(self.source._commands):

@@ -64,7 +64,7 @@ def test_a_separate_bias_and_relu_join_the_epilogue(device, tmp_path):
     np.testing.assert_allclose(
         scheduler.run(plan, {"x": X})["y"], np.maximum(X @ W + W[0], 0) @ W.T, atol=0.1
     )
-    with pytest.raises(TypeError, match="'w' is .* int8 here"):
+    with pytest.raises(TypeError, match=r"'w' is .* int8 here"):
         device.compile(in_int8(p, x=X), share_state=device.compile(p))
 
 
@@ -146,5 +146,5 @@ def test_int8_is_stored_and_cast_but_not_added(device):
         lambda: p.sum(small),
         lambda: p.take_rows(x, small),
     ):
-        with pytest.raises(TypeError, match="is int8, but must be of .*wider integer type"):
+        with pytest.raises(TypeError, match=r"is int8, but must be of .*wider integer type"):
             action()
