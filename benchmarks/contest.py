@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 
 ROUNDS = 10
 ROUND_SECONDS = 0.01
 HOPELESS = 1.6  # A peer that is this much slower than another after three rounds is timed no more.
-CLEAR_LOSS = 0.95  # Under this ratio all get more rounds, so that one lucky round does not fail a gate.
+LUCKY = 1.08  # A best round this far ahead of the next may be luck, so all contenders get more rounds.
 OURS = "pykernels"
 
 Call = Callable[[], object]
@@ -75,32 +76,30 @@ def seconds_per_call(call: Call, repeats: int) -> float:
 
 def time_in_turn(calls: dict[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
     """Each contender's best round. A round is at least two calls, unless one takes several rounds' time."""
-    best = dict.fromkeys(calls, float("inf"))
-    for done in range(rounds):
-        for name, call in calls.items():
-            if (
-                done >= 3
-                and name != OURS
-                and best[name] > HOPELESS * min(t for n, t in best.items() if n != OURS)
-            ):
-                continue
+    times = {name: [inf, inf] for name in calls}  # The two best.
+    running = list(calls)
+    for done in range(1, 3 * rounds + 1):
+        for name in running:
             wait_for_idle_threads()
-            first = seconds_per_call(call, 1)
-            repeats = max(1, round(ROUND_SECONDS / min(first, best[name])))
-            best[name] = min(
-                best[name], first if first > 4 * ROUND_SECONDS else seconds_per_call(call, repeats)
-            )
-    return best
+            first = seconds_per_call(calls[name], 1)
+            repeats = max(1, round(ROUND_SECONDS / min(first, times[name][0])))
+            taken = first if first > 4 * ROUND_SECONDS else seconds_per_call(calls[name], repeats)
+            times[name] = sorted([*times[name], taken])[:2]
+        leader = min((name for name in calls if name != OURS), key=times.__getitem__)
+        if done >= 3:
+            running = [
+                name for name in calls if name == OURS or times[name][0] <= HOPELESS * times[leader][0]
+            ]
+        if done >= rounds and all(
+            times[name][1] < LUCKY * times[name][0] for name in {OURS, leader} & {*calls}
+        ):
+            break
+    return {name: best for name, (best, _) in times.items()}
 
 
 def compete(case: Case, rounds: int = ROUNDS) -> Outcome:
     check(case)
-    calls = {OURS: case.ours, **case.peers}
-    seconds = time_in_turn(calls, rounds)
-    if min(seconds.values()) < CLEAR_LOSS * seconds[OURS]:
-        again = time_in_turn(calls, 2 * rounds)
-        seconds = {name: min(seconds[name], again[name]) for name in calls}
-    return Outcome(case.name, seconds, case.work, case.kinds)
+    return Outcome(case.name, time_in_turn({OURS: case.ours, **case.peers}, rounds), case.work, case.kinds)
 
 
 def geometric_mean(ratios: Iterable[float]) -> float:

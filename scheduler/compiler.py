@@ -57,6 +57,11 @@ def compile(
         if value is not None:
             raise NotImplementedError(f"compile: {argument} is not in this version")
     lender = share_state._residence if share_state else None
+    if lender and (frozen := program._provenance.frozen_state.intersection(lender.state)):
+        raise ValueError(
+            f"compile: converting to int8 made constants of the state {sorted(frozen)}, so it cannot come "
+            "from share_state; build the program from the trained arrays, and convert that"
+        )
     return compile_listing(program._listing(), _device(device, lender), options, lender)
 
 

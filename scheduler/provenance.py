@@ -37,6 +37,7 @@ class Provenance:
     ancestors: dict[Edition, list[Counterpart]] = field(default_factory=dict)
     # The ops and names of the commands that each is part of the gradient of.
     inherited_labels: dict[Command, frozenset[str]] = field(default_factory=dict)
+    frozen_state: frozenset[str] = frozenset()  # The names of state that has become constants.
 
     def labels_of(self, command: Command) -> frozenset[str]:
         own = frozenset(filter(None, (command.op, command.name)))

@@ -15,7 +15,7 @@ import numpy as np
 from pykernels import _native
 from pykernels._cuda import LEGACY_STREAM, has_cudnn
 from pykernels._device_array import copy_on_device, download, new_view, upload
-from pykernels._dtypes import epsilon_of
+from pykernels._dtypes import INT8, epsilon_of
 from scheduler.buffers import Buffer
 from scheduler.commands import Command, Record
 from scheduler.devices.gpu import PLAIN, Gpu, Wish
@@ -83,7 +83,7 @@ class Tuner:
         ]
         launches = filter(None, (self._prepared(command, guard_out, wish) for wish in wishes))
         yield from ((launch, 0) for launch in {launch.kernel: launch for launch in launches}.values())
-        if command.attributes.get("engine") != "auto" or not has_cudnn():
+        if command.attributes.get("engine") != "auto" or command.inputs[0].dtype == INT8 or not has_cudnn():
             return
         if launch := self._prepared(command.with_attributes(engine="cudnn"), guard_out, None):
             operands = np.dtype("float16") if command.attributes["tf32"] else command.inputs[0].dtype

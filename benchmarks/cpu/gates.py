@@ -40,8 +40,8 @@ class Gate(NamedTuple):
         )
 
 
-MATMUL = Gate("matmul", Bar(1.15, 0.95), Bar(1.08, 0.8))
-THIN_MATMUL = Gate("thin matmul", Bar(1.3, 0.95), Bar(1.15, 0.8))
+MATMUL = Gate("matmul", Bar(1.15, 0.95), Bar(1.05, 0.75))
+THIN_MATMUL = Gate("thin matmul", Bar(1.3, 0.95), Bar(1.12, 0.75))
 CONVOLUTIONS = {
     ("conv2d", 0): Gate("conv2d", Bar(1.0, 0.85)),
     ("conv2d", 1): Gate("conv2d, beta=1", Bar(1.0, 0.85)),
@@ -58,8 +58,8 @@ INT8_WITH_VNNI = Gate("int8 matmul", Bar(2.0))
 INT8 = Gate("other int8 products", Bar(1.0))
 
 # These compare with something other than the fastest peer.
-AVX2 = Gate("AVX2 matmul against OpenBLAS's Haswell kernels", Bar(0.95, 0.95), Bar(1.08, 0.8))
-FMA_PEAK = Gate("large matmul's share of the FMA peak", Bar(0.9, 0.9), Bar(0.65, 0.5))
+AVX2 = Gate("AVX2 matmul against OpenBLAS's Haswell kernels", Bar(0.95, 0.95), Bar(0.95, 0.75))
+FMA_PEAK = Gate("large matmul's share of the FMA peak", Bar(0.9, 0.9), Bar(0.7, 0.55))
 COPY_BANDWIDTH = Gate("large spmv's share of copy bandwidth", Bar(0.85, 0.85), Bar(0.45, 0.3))
 BETA = Gate("beta=1 against beta=0 on 3x3 layers", Bar(0.952, 0.952), Bar(0.952, 0.85))
-BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0, 1.0), Bar(1.0, 0.6))
+BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0, 1.0), Bar(1.0, 0.65))

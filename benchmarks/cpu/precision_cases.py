@@ -55,10 +55,10 @@ def matmuls(dtype: str, peer: str, small: bool) -> Iterator[Case]:
 
 
 def convolutions(dtype: str, peer: str, small: bool) -> Iterator[Case]:
-    """int8 has only the forward one, and no depthwise kernel of its own."""
+    """int8 has only the forward one."""
     for op, layer in itertools.product(["conv2d"] if dtype == "int8" else CONVOLUTIONS, layers()):
         shapes = layer._replace(side=2).shapes(1) if small else layer.shapes(8)
-        if (dtype == "int8" and layer.groups > 1) or (small and np.prod(shapes[1]) > 2**16):
+        if small and np.prod(shapes[1]) > 2**16:
             continue
         x, w, y = tensors = [
             random_tensor(s, dtype).contiguous(memory_format=torch.channels_last) for s in shapes

@@ -28,11 +28,9 @@ Contraction over_window(const Conv& conv, const Tensor& image, int image_input) 
   return problem;
 }
 
-// With one channel a group, a vector holds neighbouring groups instead of one group's channels. Not so
-// for int8, whose instructions add neighbours along k.
-void add_groups(Contraction& problem, const Level& groups, bool may_be_lanewise = true) {
-  problem.lanewise =
-      may_be_lanewise && groups.size > 1 && size_of(problem.n) == 1 && groups.step[kA].offset == 1;
+// With one channel a group, a vector holds neighbouring groups instead of one group's channels.
+void add_groups(Contraction& problem, const Level& groups) {
+  problem.lanewise = groups.size > 1 && size_of(problem.n) == 1 && groups.step[kA].offset == 1;
   (problem.lanewise ? problem.n : problem.batch).push_back(groups);
   problem.simplify();
 }
@@ -52,11 +50,9 @@ Contraction forward(const Conv& conv, const Tensors& inputs, const Tensor& y) {
   }
   problem.k.push_back({channels, {along(x, kChannels), along(w, kChannels), {}, {}}});
   problem.n.push_back({filters, {{}, along(w, kFilters), along(y, kChannels), bias}});
-  add_groups(problem,
-             {conv.groups,
-              {along(x, kChannels, channels), along(w, kFilters, filters), along(y, kChannels, filters),
-               bias * filters}},
-             x.dtype != DType::Int8);
+  add_groups(problem, {conv.groups,
+                       {along(x, kChannels, channels), along(w, kFilters, filters),
+                        along(y, kChannels, filters), bias * filters}});
   return problem;
 }
 

@@ -41,7 +41,9 @@ LentCore::LentCore(pthread_t thread) : thread_(thread), core_(sched_getcpu()) {
 }
 
 LentCore::~LentCore() {
-  if (is_lent_) send_away(thread_, core_, allowed_);
+  cpu_set_t now;  // If someone has set another affinity meanwhile, that stands.
+  if (is_lent_ && may_run_on(thread_, core_, now) && CPU_COUNT(&now) == 1)
+    send_away(thread_, core_, allowed_);
 }
 
 }  // namespace pk::cpu

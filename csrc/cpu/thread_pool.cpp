@@ -113,6 +113,7 @@ class Pool {
  private:
   struct alignas(64) Worker {
     pthread_t thread;
+    int64_t had_run;  // When the caller last looked.
     std::atomic<bool> is_working{false};
   };
 
@@ -148,13 +149,14 @@ class Pool {
     const auto is_finished = [&] { return unfinished_ == 0; };
     if (spin_until(is_finished, kPatience)) return;
     std::optional<LentCore> lent;
-    const auto late = std::find_if(workers_.begin(), workers_.end(),
-                                   [](const auto& each) { return each->is_working.load(); });
-    if (late != workers_.end() && helpers_ < cores_) {
-      const pthread_t thread = (*late)->thread;
-      const int64_t before = nanoseconds_run(thread);
+    if (helpers_ < cores_) {
+      for (auto& worker : workers_)
+        worker->had_run = worker->is_working ? nanoseconds_run(worker->thread) : -1;
       if (spin_until(is_finished, kPatience)) return;
-      if (before >= 0 && nanoseconds_run(thread) == before && (*late)->is_working) lent.emplace(thread);
+      for (const auto& worker : workers_)
+        if (!lent && worker->had_run >= 0 && worker->is_working &&
+            nanoseconds_run(worker->thread) == worker->had_run)
+          lent.emplace(worker->thread);
     }
     caller_room_.wait(true, is_finished);
   }

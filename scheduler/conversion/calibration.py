@@ -25,8 +25,9 @@ def ranges_of(
     probe = _RangeProbe(p, axes)
     plan, runs = compile(probe.convert()), 0
     for runs, inputs in enumerate(calibration, 1):
+        given = private_inputs("convert", f"item {runs - 1} of calibration", inputs)
         try:
-            run(plan, private_inputs("convert", "it", inputs))
+            run(plan, given)
         except (TypeError, ValueError) as error:
             raise type(error)(f"convert: item {runs - 1} of calibration: {error}") from None
     if not runs:
@@ -36,7 +37,7 @@ def ranges_of(
         if not np.isfinite(found).all():
             raise ValueError(
                 f"convert: in calibration, {command.label} read an infinity or NaN in "
-                f"{command.inputs[index]}, which int8 cannot hold; mend the data, or name the command in keep="
+                f"{command.inputs[index]}, which int8 cannot hold; mend the data, or name it in keep="
             )
     return ranges
 

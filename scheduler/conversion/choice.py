@@ -11,9 +11,9 @@ from pykernels._arrays import Array
 from pykernels._dtypes import BFLOAT16, INT8, as_dtype
 from scheduler.conversion.converter import check_program
 from scheduler.conversion.int8 import Int8
+from scheduler.conversion.keeping import checked_names
 from scheduler.conversion.loss_scaling import with_loss_scaling
 from scheduler.conversion.sixteen_bits import SixteenBits, is_narrowed_product
-from scheduler.ops import OPS
 from scheduler.program import Program
 
 _FLOAT16 = np.dtype("float16")
@@ -35,27 +35,11 @@ def convert(
     """
     check_program("convert", "p", p)
     target = as_dtype("convert", "dtype", dtype, (_FLOAT16, BFLOAT16, INT8))
-    kept = _checked_names(p, keep)
+    kept = checked_names(p, keep)
+    if not isinstance(clip, (bool, np.bool_)):
+        raise TypeError(f"convert: clip is {clip!r}, but must be True or False")
     if target == INT8:
         return Int8(p, kept, calibration).convert()
     if target == _FLOAT16:
         p = with_loss_scaling(p, {each for each in p._commands if is_narrowed_product(p, each, target, kept)})
     return SixteenBits(p, target, kept, clip).convert()
-
-
-def _checked_names(p: Program, keep: str | Iterable[str]) -> frozenset[str]:
-    if not isinstance(keep, Iterable):
-        raise TypeError(f"convert: keep is a {type(keep).__name__}, but must be names of ops or commands")
-    given = [keep] if isinstance(keep, str) else list(keep)
-    names = dict.fromkeys(command.name for command in p._commands if command.name)
-    for name in given:
-        if not isinstance(name, str):
-            raise TypeError(
-                f"convert: keep holds a {type(name).__name__}, but must hold names of ops or commands"
-            )
-        if name not in OPS and name not in names:
-            raise ValueError(
-                f"convert: keep holds {name!r}, which is neither an op nor the name= of a command; "
-                f"the program has the names {list(names)}"
-            )
-    return frozenset(given)

@@ -71,7 +71,7 @@ def compare(
     if theirs is None:
         raise ValueError("compare: converted must have been converted from program, as that now stands")
     rows, times = [], []
-    for chosen in _batches(program._commands):
+    for chosen in _batches(program._commands, theirs):
         expected = _traced(program, [own[at] for at in chosen], given, device)
         actual = _traced(
             converted, [theirs[at] for at in chosen], _retyped(given, program, converted), device
@@ -86,7 +86,7 @@ def compare(
     return Comparison(rows, rows[times.index(min(times))] if min(times, default=inf) < inf else None)
 
 
-def _batches(commands: Sequence[Command]) -> Iterator[list[int]]:
+def _batches(commands: Sequence[Command], theirs: Sequence[Counterpart]) -> Iterator[list[int]]:
     """There is at least one, so that the inputs are always checked."""
     batch: list[int] = []
     size = 0
@@ -94,7 +94,8 @@ def _batches(commands: Sequence[Command]) -> Iterator[list[int]]:
         if size > _BYTES_AT_ONCE:
             yield batch
             batch, size = [], 0
-        if not command.row.bracket:
+        stores_a_round = command.counts and command.row.in_place  # The rest of its table may be unwritten.
+        if theirs[at].commands and not command.row.bracket and not stores_a_round:
             batch.append(at)
             size += command.out.size * command.out.dtype.itemsize
     yield batch

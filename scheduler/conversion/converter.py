@@ -89,7 +89,9 @@ class Converter:
         try:
             self.program._emit(command.op, command.inputs, command.out, command.name, **attributes)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"convert: {command.label} cannot take its new types: {error}") from None
+            raise type(error)(
+                f"convert: {command.label} cannot take the types from input_type and output_type: {error}"
+            ) from None
 
     def after_command(self, command: Command) -> None:
         """Called with what `morph` was given, once its result is where it belongs."""
@@ -117,6 +119,8 @@ class Converter:
         """During or after `convert()`, the view of the new program that stands for one of `source`."""
         if not isinstance(view, View) or view.buffer.program is not self.source:
             raise ValueError(f"view: {view} must be a view of the source program")
+        if not hasattr(self, "program"):
+            raise RuntimeError("view: there is no new program until convert() is called")
         if view.buffer not in self._buffers:
             self._buffers[view.buffer] = View(self._copy_of(view.buffer))
         return self._buffers[view.buffer].through(view.steps)

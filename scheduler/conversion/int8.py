@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from scheduler.buffers import Buffer
 from scheduler.commands import Command
 from scheduler.conversion.calibration import Operand, ranges_of
 from scheduler.conversion.converter import Converter
+from scheduler.conversion.keeping import may_convert
 from scheduler.conversion.lineage import live_derivatives
 from scheduler.ops.contractions import flipped
 from scheduler.ops.elementwise import INT8_MOST, quantized
@@ -39,10 +41,10 @@ class Int8(Converter):
             raise (ValueError if calibration is None else TypeError)(
                 "convert: int8 needs calibration=, a list of dicts of typical inputs such as [{'x': batch}]"
             )
-        varying = _varying_buffers(source)
+        self._varying = varying = _varying_buffers(source)
         self._axes: dict[Operand, int | None] = {}
         for command in source._commands:
-            if _gains_from_int8(command) and keep.isdisjoint(source._provenance.labels_of(command)):
+            if _gains_from_int8(command) and may_convert(source, command, keep):
                 self._axes |= _channel_axes(command, varying)
         ranges = ranges_of(source, self._axes, calibration)
         unusable = {
@@ -102,6 +104,19 @@ class Int8(Converter):
         assert command.row.quantized_as is not None
         super().morph(command.doing(command.row.quantized_as, (a, b, scale, *bias), out, attributes))
 
+    def finish(self) -> None:
+        named = self.program._named
+        frozen = {name for name, buffer in named.items() if buffer.role == "constant"}
+        self.program._provenance.frozen_state |= frozen
+        self.program._named = {name: buffer for name, buffer in named.items() if name not in frozen}
+
+    def _copy_of(self, buffer: Buffer) -> Buffer:
+        """Scales hold only for the weights that calibration saw, so unwritten state becomes constant."""
+        copy = super()._copy_of(buffer)
+        return (
+            replace(copy, role="constant") if buffer.role == "state" and buffer not in self._varying else copy
+        )
+
     def _store_weights(self, varying: set[Buffer]) -> None:
         """Those of which every use has the same scales."""
         uses: dict[Buffer, list[Operand]] = defaultdict(list)
@@ -131,7 +146,7 @@ def _varying_buffers(p: Program) -> set[Buffer]:
 
 
 def _gains_from_int8(command: Command) -> bool:
-    """Its sums must fit int32. A depthwise layer has too few neighbours along them for the instructions."""
+    """Its sums must fit int32. A depthwise layer cannot use the instructions that make int8 fast."""
     if not command.row.quantized_as or command.inputs[0].dtype not in FLOATS:
         return False
     if not all(view.size for view in (*command.inputs, command.out)):

@@ -1,7 +1,7 @@
 """Dynamic loss scaling, which keeps small gradients from vanishing in float16.
 
 The seed is multiplied by a scale, and the results are divided by it again. If one is not finite, the scale
-is halved and the writes to state that follow are skipped. After enough good steps the scale is doubled.
+is halved and the updates that follow are skipped. After enough good steps the scale is doubled.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from scheduler.conversion.converter import Converter
 from scheduler.conversion.lineage import edition_of, live_derivatives
 from scheduler.program import Program
 from scheduler.provenance import Derivative
-from scheduler.regions import moved
+from scheduler.regions import is_same, is_whole, moved
 from scheduler.views import View
 
 _FIRST_SCALE = 2.0**12  # Gradients up to 16 fit, so a first step is seldom skipped.
@@ -25,19 +25,39 @@ _STEPS_TO_GROW = 500
 
 
 def with_loss_scaling(p: Program, narrowed: set[Command]) -> Program:
-    """For the gradients that go through `narrowed` commands, if state is written after them."""
-    last_update = max(
-        (at for at, each in enumerate(p._commands) if each.out.buffer.role == "state"), default=-1
-    )
-    before_updates = set(p._commands[: max(last_update, 0)])
-    scaled = [
-        each
-        for each in live_derivatives(p)
-        if narrowed.intersection(each.commands)
-        and each.commands[-1] in before_updates
-        and _is_private(p, each)
+    """For the gradients that go through `narrowed` commands, and that train something."""
+    candidates = [
+        each for each in live_derivatives(p) if narrowed.intersection(each.commands) and _is_private(p, each)
     ]
+    scaled = [each for each in candidates if _trains(p, each)]
     return _LossScaler(p, scaled).convert() if scaled else p
+
+
+def _updates(p: Program, derivative: Derivative) -> list[Command]:
+    """The later commands that put what comes of it over values which outlast the step."""
+    end, scope = p._commands.index(derivative.commands[-1]) + 1, derivative.commands[-1].scope
+    filled = {each.out.buffer for each in p._commands[:end] if is_whole(each.out) and not each.counts}
+    affected, updates = {view.buffer for view in derivative.results}, []
+    for command in p._commands[end:]:
+        if affected.isdisjoint(view.buffer for view in command.reads) or command.row.bracket:
+            continue
+        buffer = command.out.buffer
+        affected.add(buffer)
+        depth = len(buffer.scope) + 1
+        is_carried = depth <= len(scope) and command.scope[:depth] == scope[:depth]
+        has_values = buffer in filled or (
+            not command.counts and any(is_same(v, command.out) for v in command.reads)
+        )
+        if buffer.is_filled_before_run or (is_carried and has_values):
+            updates.append(command)
+    return updates
+
+
+def _trains(p: Program, derivative: Derivative) -> bool:
+    """It changes state, or what it was itself computed from. A mere total must leave no step out."""
+    before = p._commands[: p._commands.index(derivative.commands[-1])]
+    read = {view.buffer for command in before for view in command.reads}
+    return any(each.out.buffer.role == "state" or each.out.buffer in read for each in _updates(p, derivative))
 
 
 def _is_private(p: Program, derivative: Derivative) -> bool:
@@ -52,6 +72,11 @@ class _LossScaler(Converter):
         super().__init__(source)
         self._derivatives = derivatives
         self._number_of = {command: n for n, each in enumerate(derivatives) for command in each.commands}
+        self._updates = {command for each in derivatives for command in _updates(source, each)}
+        if taken := [name for name in source._named if name.startswith(_name(0))]:
+            raise ValueError(
+                f"convert: loss scaling needs the names that start with {_name(0)!r}; rename {taken}"
+            )
         scopes = (each.commands[0].scope for each in derivatives)
         self._watched = {prefix for scope in scopes for prefix in _prefixes(scope)}
         self._all_finite: dict[Scope, View] = {}  # Since that loop's round, or the run, began.
@@ -63,7 +88,7 @@ class _LossScaler(Converter):
             self._all_finite[command.scope] = p.fill(p.buffer((), bool, name="all_finite"), True)
         if number is not None:
             super().morph(self._with_scaled_seed(command, number))
-        elif command.out.buffer.role == "state" and self._checked:
+        elif self._checked and (command.out.buffer.role == "state" or self.original in self._updates):
             scope = max(self._checked.intersection(_prefixes(command.scope)), key=len)
             self._add_unless_skipped(command, self._all_finite[scope])
         else:
@@ -77,7 +102,7 @@ class _LossScaler(Converter):
         for result in map(self.view, self._derivatives[number].results):
             totals.append(p.cast(p.sum(result), "float32"))
             result /= p.cast(self._scale, result.dtype)
-        is_finite = p.isfinite(sum(totals[1:], totals[0]))
+        is_finite = p.isfinite(sum(totals[1:], totals[0]) / self._scale)
         for scope in _prefixes(command.scope):
             p.where(is_finite, self._all_finite[scope], False, out=self._all_finite[scope])
             self._checked.add(scope)
@@ -128,6 +153,7 @@ class _LossScaler(Converter):
         grows = p.relu(count - (_STEPS_TO_GROW - 1))  # 1 or 0.
         p.mul(count, 1 - grows, out=good)
         wanted = scale * p.where(is_finite, 1 + grows, 0.5)
+        wanted = p.where(p.isfinite(wanted), wanted, _FIRST_SCALE)
         p.add(wanted - p.relu(wanted - _MOST_SCALE), p.relu(_LEAST_SCALE - wanted), out=scale)
 
 

@@ -16,15 +16,18 @@ from scheduler.buffers import Buffer
 from scheduler.commands import Command
 from scheduler.conversion.converter import Converter
 from scheduler.conversion.fitting import clipped, why_unfit
+from scheduler.conversion.keeping import may_convert
 from scheduler.program import Program
 from scheduler.regions import known_number
 from scheduler.views import View
+
+_MOST_ROUNDED_ADDITIONS = 4  # Enough for a bias and the branches of a residual block.
 
 
 def is_narrowed_product(p: Program, command: Command, dtype: DType, keep: frozenset[str]) -> bool:
     if command.row.precision != "narrow" or command.inputs[0].dtype not in set(FLOATS) - {dtype}:
         return False
-    return keep.isdisjoint(p._provenance.labels_of(command))
+    return may_convert(p, command, keep)
 
 
 class SixteenBits(Converter):
@@ -50,7 +53,7 @@ class SixteenBits(Converter):
     # The hooks.
 
     def can_convert(self, command: Command) -> bool:
-        return not command.counts and self._keep.isdisjoint(self.source._provenance.labels_of(command))
+        return not command.counts and may_convert(self.source, command, self._keep)
 
     def input_type(self, command: Command, index: int) -> DType | None:
         if command in self._products:
@@ -99,23 +102,22 @@ class SixteenBits(Converter):
         return command in self._products and index != command.row.bias_at
 
     def _candidates(self) -> set[Buffer]:
-        """Those on the way to a product. What is carried round a loop would gather its rounding errors."""
+        """Those on the way to a product. A running total would gather its rounding errors."""
         barred = self._outputs | {
             view.buffer for each in self.source._provenance.derivatives for view in each.results
         }
+        terms: dict[Buffer, int] = defaultdict(int)  # How many additions in a row have led to each.
         for command in self.source._commands:
-            is_carried = command.scope != command.out.buffer.scope
-            if (
-                is_carried
-                or not self.can_convert(command)
-                or (command.beta and command not in self._products)
-            ):
-                barred.add(command.out.buffer)
+            out, is_sum = command.out, bool(command.beta or (command.row.factors and command.inputs[1:]))
+            if is_sum or command.row.scaling:
+                addends = [command.out] if command.beta else command.inputs
+                terms[out.buffer] = is_sum + max(terms[view.buffer] for view in addends)
+            is_total = command.scope != out.buffer.scope or terms[out.buffer] > _MOST_ROUNDED_ADDITIONS
+            if is_total or not self.can_convert(command) or (command.beta and command not in self._products):
+                barred.add(out.buffer)
         leading: set[Buffer] = set()
         for command in reversed(self.source._commands):
-            passes_on = command.out.buffer in leading and (
-                command.row.elementwise or command.row.precision == "either"
-            )
+            passes_on = command.out.buffer in leading and command.row.precision == "either"
             for index, view in enumerate(command.inputs):
                 if view.buffer.role == "temporary" and (passes_on or self._is_operand(command, index)):
                     leading.add(view.buffer)
@@ -139,13 +141,9 @@ class SixteenBits(Converter):
             return True
         if command.row.constant:
             return self._is_exact(command.row.constant(command))
-        out, floats = command.out, [view for view in command.inputs if view.dtype in FLOATS]
-        wide = [view for view in floats if view.buffer not in self._narrow]
-        # A small temporary is a statistic, as in a norm.
-        if command.row.precision == "wide" or any(
-            v.buffer.role == "temporary" and v.size < out.size for v in wide
-        ):
+        if command.row.precision == "wide":
             return False
+        out, floats = command.out, [view for view in command.inputs if view.dtype in FLOATS]
         others = [view for view in floats if view.buffer is not out.buffer and view.size >= out.size]
         return any(view.buffer in self._narrow for view in others or floats)
 

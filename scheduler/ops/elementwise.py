@@ -66,7 +66,6 @@ def _row(
     def kernel(command: Command) -> _native.Operation:
         return _native.map(working_type(command), expression(command))
 
-    properties.setdefault("precision", "either")
     rule = _same_type(result) if isinstance(result, str) else result
     properties |= {"elementwise": True, "in_place": slice(None), "expression": expression}
     return Op(name, rule, reference, kernel, gradient, elements_touched, **properties)
@@ -119,6 +118,7 @@ def _weighted_sum(name: str, sign: int) -> Op:
         factors=factors,
         simplified=without_zeros,
         scaling=scaling,
+        precision="either",
     )
 
 
@@ -196,6 +196,7 @@ ROWS = [
         _fill_result,
         lambda c: [("constant", c.attributes["value"])],
         constant=lambda c: c.attributes["value"],
+        precision="either",
     ),
     _row(
         "cast",
@@ -204,7 +205,6 @@ ROWS = [
         _cast_result,
         lambda c: [("load", 0)],
         is_cast=True,
-        precision="wide",
     ),
     _row(
         "quantize",
@@ -212,7 +212,6 @@ ROWS = [
         None,
         _quantize_result,
         lambda c: [("load", 0), ("scale", c.alpha), ("quantize", 0)],
-        precision="wide",
     ),
     _row(
         "mul",
@@ -221,6 +220,7 @@ ROWS = [
         "ifc",
         scaling=_product_scaling,
         simplified=_without_ones,
+        precision="either",
     ),
     _row(
         "div",
@@ -228,54 +228,59 @@ ROWS = [
         lambda b: [lambda: b.dy / b.input(1), lambda: -(b.dy * b.output() / b.input(1))],
         "fc",
         scaling=_quotient_scaling,
-        precision="wide",
         simplified=_without_ones,
     ),
     _row(
         "sqrt",
         lambda c, x: np.sqrt(x),
         lambda b: [lambda: b.scaled(b.dy / b.output(), 0.5)],
-        precision="wide",
     ),
-    _row("exp", lambda c, x: np.exp(x), lambda b: [lambda: b.dy * b.output()], precision="wide"),
-    _row("log", lambda c, x: np.log(x), lambda b: [lambda: b.dy / b.input(0)], precision="wide"),
+    _row("exp", lambda c, x: np.exp(x), lambda b: [lambda: b.dy * b.output()]),
+    _row("log", lambda c, x: np.log(x), lambda b: [lambda: b.dy / b.input(0)]),
     _row(
         "isfinite",
         lambda c, x: np.isfinite(x),
         None,
         lambda call: (call.inputs[0].shape, np.dtype(bool)),
-        precision="wide",
     ),
-    _row(
-        "equal", lambda c, x, y: x == y, lambda b: [None, None], precision="wide"
-    ),  # 1 or 0, in the operands' type.
+    _row("equal", lambda c, x, y: x == y, lambda b: [None, None]),  # 1 or 0, in the operands' type.
     _row(
         "where",
         lambda c, test, x, y: np.where(test, x, y),
         lambda b: [None, lambda: b.p.where(b.input(0), b.dy, 0), lambda: b.p.where(b.input(0), 0, b.dy)],
         _where_result,
+        precision="either",
     ),
     _row(
         "relu",
         lambda c, x: np.maximum(x, 0),
         lambda b: [lambda: b.p.relu_backward(b.dy, b.output())],
         activation="relu",
+        precision="either",
     ),
-    _row("tanh", lambda c, x: np.tanh(x), lambda b: [lambda: b.p.tanh_backward(b.dy, b.output())]),
+    _row(
+        "tanh",
+        lambda c, x: np.tanh(x),
+        lambda b: [lambda: b.p.tanh_backward(b.dy, b.output())],
+        precision="either",
+    ),
     _row(
         "sigmoid",
         lambda c, x: np.exp(-np.logaddexp(0, -x)),
         lambda b: [lambda: b.p.sigmoid_backward(b.dy, b.output())],
+        precision="either",
     ),
     _row(
         "relu_backward",
         lambda c, dy, y: np.where(y <= 0, 0, dy),
         lambda b: [lambda: b.p.relu_backward(b.dy, b.input(1)), None],
+        precision="either",
     ),
     _row(
         "tanh_backward",
         lambda c, dy, y: dy * (1 - y * y),
         lambda b: [lambda: b.p.tanh_backward(b.dy, b.input(1)), lambda: -2 * b.input(1) * b.input(0) * b.dy],
+        precision="either",
     ),
     _row(
         "sigmoid_backward",
@@ -284,6 +289,7 @@ ROWS = [
             lambda: b.p.sigmoid_backward(b.dy, b.input(1)),
             lambda: (1 - 2 * b.input(1)) * b.input(0) * b.dy,
         ],
+        precision="either",
     ),
-    _row("gelu_backward", lambda c, dy, x: dy * _gelu_slope(x), None),
+    _row("gelu_backward", lambda c, dy, x: dy * _gelu_slope(x), None, precision="either"),
 ]

@@ -60,6 +60,8 @@ def test_random_layers(backend):
         x_shape, w_shape, geometry = random_layer(
             rng, channels, filters, pick(rng, 1, 1, 3), pick(rng, 1, 2), 10
         )
+        if rng.random() < 0.2:
+            x_shape, w_shape, geometry = random_layer(rng, 1, 1, pick(rng, 2, 16, 70), 2, 10)
         order = pick(rng, CHANNELS_LAST, CHANNELS_LAST, None)
         x, w = bytes_like(rng, x_shape, order), bytes_like(rng, w_shape, order)
         product = convolutions.forward(x, w, **geometry).astype(np.int64)

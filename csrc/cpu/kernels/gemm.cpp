@@ -142,7 +142,7 @@ LaunchPtr prepare_gemm(std::vector<Contraction> problems, const Tensors& inputs,
   if (dtype == DType::Float64)
     return std::make_unique<GemmLaunch<double>>(std::move(problems), inputs, out, float64_format());
   const Format<float>& format = dtype == DType::Float32 ? float32_format()
-                                : dtype == DType::Int8  ? int8_format()
+                                : dtype == DType::Int8  ? int8_format(problems[0].lanewise)
                                                         : widening_format(dtype);
   return std::make_unique<GemmLaunch<float>>(std::move(problems), inputs, out, format,
                                              dtype == DType::BFloat16 ? bfloat16_pair_format() : nullptr);

@@ -26,6 +26,12 @@ struct Pairs {
 
 constexpr Format<float> kPairFormat = make_format<Int16PairMath, Pairs>();
 
+constexpr Format<float> kLanewiseFormat = [] {
+  Format<float> format = make_format<Int32Math, Singles<int8_t>>(nullptr);
+  format.lanewise = lanewise_kernel_for<Int32Math>;
+  return format;
+}();
+
 #if !defined(PK_AVX2)
 
 constexpr uint32_t kOffset = Int8QuadMath::kIsOffset ? 0x80808080 : 0;
@@ -63,7 +69,8 @@ constexpr Format<float> kQuadFormat = [] {
 
 }  // namespace
 
-const Format<float>& int8_format() {
+const Format<float>& int8_format(bool is_lanewise) {
+  if (is_lanewise) return kLanewiseFormat;
 #if !defined(PK_AVX2)
   if (kIsGeneric || multiplies_int8_quads()) return kQuadFormat;
 #endif

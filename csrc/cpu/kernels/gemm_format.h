@@ -45,6 +45,6 @@ const Format<double>& float64_format();
 const Format<float>& widening_format(DType dtype);
 // Null unless the processor multiplies such pairs.
 const Format<float>* bfloat16_pair_format();
-const Format<float>& int8_format();
+const Format<float>& int8_format(bool is_lanewise);
 
 }  // namespace pk::cpu::PK_ISA

@@ -71,6 +71,11 @@ struct BFloat16PairMath : PackedMath {
   }
 };
 
+// int8 widened to int32, for a depthwise layer, whose neighbours in memory are not neighbours along k.
+struct Int32Math : PackedMath {
+  using A = int8_t;
+};
+
 // int8 widened to int16, two to a word.
 struct Int16PairMath : PackedMath {
   static PK_INLINE void add_product(Vec<float> a, Vec<float> b, Vec<float>& sum) {

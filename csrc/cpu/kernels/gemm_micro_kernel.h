@@ -70,8 +70,9 @@ PK_INLINE void multiply_run(Tile<T>& tile, const Run& run, int64_t column, const
       if constexpr (How == Walking::Lanewise || How == Walking::LanewiseRagged) {
         const A* from = a[i] + at + j * lanes;
         const bool is_ragged = How == Walking::LanewiseRagged && j == Vectors - 1;
-        sum = multiply_add(is_ragged ? load_stored_lanes(from, tile.last_lanes) : load_stored(from), b_row[j],
-                           sum);
+        const Vec<T> a_part = is_ragged ? load_stored_lanes(from, tile.last_lanes) : load_stored(from);
+        sum = Math::kIsInteger ? (Vec<T>)((Bits)sum + (Bits)a_part * (Bits)b_row[j])
+                               : multiply_add(a_part, b_row[j], sum);
       } else {
         Math::add_product(Math::spread(a[i] + at), b_row[j], sum);
       }

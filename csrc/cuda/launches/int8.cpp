@@ -1,4 +1,4 @@
-// The launch for int8 matmul and convolution, which have one kernel.
+// The launch for int8 matmul and convolution, which have one kernel. It takes a depthwise layer as a batch.
 #include "cuda/launches/launches.h"
 #include "cuda/launches/product_arguments.h"
 
@@ -62,6 +62,10 @@ class Int8Launch final : public Launch {
 
 LaunchPtr prepare_int8_product(Context& context, std::vector<Contraction> problems, const Tensors& inputs,
                                const Tensor& out) {
+  for (Contraction& problem : problems) {
+    if (!std::exchange(problem.lanewise, false)) continue;
+    for (const Level& channels : std::exchange(problem.n, {Level{1, {}}})) problem.batch.push_back(channels);
+  }
   return std::make_unique<Int8Launch>(context, cut_to_fit(std::move(problems)), inputs, out);
 }
 

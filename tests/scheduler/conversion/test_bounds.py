@@ -65,7 +65,7 @@ def shares_of_the_bound(device, dtype, bound_of, count):
         plan = device.compile(converted, optimize=pick(rng, True, True, False))
         actual = scheduler.run(plan, {name: array.copy() for name, array in made.inputs.items()})
         assert all(values.dtype == np.float64 for values in actual.values())
-        actual |= {name: np.array(values) for name, values in plan.state.items() if values.dtype != np.int8}
+        actual |= {name: np.array(values) for name, values in plan.state.items()}
         yield max(np.abs(values - expected[name]).max() / bounds[name] for name, values in actual.items())
 
 

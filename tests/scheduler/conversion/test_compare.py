@@ -89,3 +89,27 @@ def test_mistakes_are_named():
         scheduler.compare(p, scheduler.compile(half), {"x": X})
     with pytest.raises(ValueError, match="'x'"):
         scheduler.compare(p, half, {})
+
+
+def test_a_loop_that_fills_a_table():
+    p, x = program_with(x=X)
+    table = p.buffer(X.shape, "float32")
+    with p.loop(len(X)) as loop:
+        table[loop.index] = x[loop.index] @ W
+    p.output("y", p.relu(table))
+    rows = scheduler.compare(p, scheduler.convert(p, "float16"), {"x": X})
+    assert rows[-1].op == "relu"
+    assert 0 < rows[-1].error < 1e-3
+
+
+def test_a_command_that_a_converter_drops_has_no_row():
+    class WithoutRelu(scheduler.Converter):
+        def morph(self, command):
+            if command.op != "relu":
+                super().morph(command)
+
+    p, x = program_with(x=X)
+    y = x @ W
+    p.output("y", p.relu(y, out=y) * 2)
+    rows = scheduler.compare(p, WithoutRelu(p).convert(), {"x": X})
+    assert [(row.op, row.error > 0) for row in rows] == [("matmul", False), ("mul", True)]

@@ -186,10 +186,12 @@ def test_mistakes_are_named():
         (
             Lopsided(p).convert,
             TypeError,
-            r"matmul at test_converter.py:\d+ cannot take its new types.*float16",
+            r"matmul at test_converter.py:\d+ cannot take the types.*float16",
         ),
         (Everything(p, "float8").convert, TypeError, "input_type for matmul .* is 'float8'"),
         (careless.convert, TypeError, r"for 'w' it gave \(6, 5\) float32, but must give \(6, 5\) float16"),
+        (lambda: Late(p).view(p._commands[0].out), RuntimeError, "no new program"),
+        (lambda: scheduler.convert(p, "float16", clip="no"), TypeError, "clip is 'no'"),
         (Late(p).convert, RuntimeError, "before convert"),
         (lambda: Everything(p).convert_buffer("v"), ValueError, "no input, constant or state named 'v'"),
         (lambda: scheduler.Converter(p).convert_buffer("w"), ValueError, "give a dtype"),

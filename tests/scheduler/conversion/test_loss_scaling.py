@@ -116,8 +116,14 @@ def test_gradients_that_are_only_outputs_add_no_state():
     p = scheduler.Program()
     x = p.input("x", (1, 1), "float32")
     p.output("gradient", p.gradients(loss_of(p, x, ONE, 1000), [x])[0])
+    runs, total = p.state("runs", np.int64(0)), p.copy(0 * ONE)
+    with p.loop(2):
+        total += p.gradients(loss_of(p, x, ONE, 1000), [x])[0]
+    runs += 1
+    p.output("total", total)
     plan = converted(p)
-    assert not plan.state
+    assert list(plan.state) == ["runs"]
+    assert scheduler.run(plan, {"x": ONE})["total"] == 2000
     assert scheduler.run(plan, {"x": ONE})["gradient"] == 1000
 
 
@@ -126,3 +132,34 @@ def test_it_follows_another_converter_and_is_added_once():
     plan = converted(once)
     assert step(plan, 2**-30) == 2**-30
     assert "loss_scale2" not in plan.state
+
+
+@pytest.mark.parametrize("is_donated", [False, True])
+def test_weights_that_are_not_state_are_guarded_too(is_donated):
+    p = scheduler.Program()
+    weights, w = p.input("weights", (3,), "float32"), p.input("w", (1, 1), "float32", donate=is_donated)
+    w, velocity = w if is_donated else p.copy(w), p.copy(0 * ONE)
+    with p.loop(3) as loop:
+        velocity += p.gradients(loss_of(p, p.constant(ONE), w, weights[loop.index]), [w])[0]
+        w -= velocity
+    p.output("trained", w)
+    assert (
+        scheduler.run(converted(p), {"weights": [2**-30, 1e9, 2**-30], "w": 0 * ONE})["trained"]
+        == -3 * 2**-30
+    )
+
+
+@pytest.mark.parametrize("scale", [0, np.inf, np.nan])
+def test_a_useless_scale_only_skips_a_step(scale):
+    plan = converted(training())
+    plan.state["loss_scale"] = scale
+    step(plan, 1)
+    assert state(plan, "w") == [1]
+    assert step(plan, 1) == 1
+
+
+def test_its_names_must_be_free():
+    p = training()
+    p.state("loss_scale", ONE)
+    with pytest.raises(ValueError, match=r"convert: loss scaling needs .* rename \['loss_scale'\]"):
+        converted(p)

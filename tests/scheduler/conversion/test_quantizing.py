@@ -26,9 +26,11 @@ def test_random_layers_equal_the_product_of_their_rounded_operands(backend):
         )
         image, filters, bias = (rng.standard_normal(shape) for shape in (x_shape, w_shape, w_shape[:1]))
         filters *= 10.0 ** rng.integers(-3, 1, (len(filters), 1, 1, 1))
+        image = np.rint(image * 127 / np.abs(image).max()) / 32  # So that no value is near a tie.
+        image, filters, bias = (each.astype("f4") for each in (image, filters, bias))
         product = convolutions.forward(rounded(image), rounded(filters, (1, 2, 3)), **geometry)
         old, options = (
-            rng.standard_normal(product.shape),
+            rng.standard_normal(product.shape, "f4"),
             {"alpha": pick(rng, 1, -2), "beta": pick(rng, 0, 0.5)},
         )
         options["activation"] = pick(rng, None, "relu", "gelu")
@@ -60,11 +62,12 @@ def test_a_separate_bias_and_relu_join_the_epilogue(device, tmp_path):
     device.compile(in_int8(p, x=X)).save(tmp_path / "plan")
     plan = scheduler.load(tmp_path / "plan", device=device.device)
     assert ops(plan) == ["quantize", "quantized_matmul", "quantized_matmul"]
-    assert plan.state["w"].dtype == np.int8
+    assert not plan.state
+    assert [each.nbytes for each in plan.buffers if each.name == "w"] == [W.size]
     np.testing.assert_allclose(
         scheduler.run(plan, {"x": X})["y"], np.maximum(X @ W + W[0], 0) @ W.T, atol=0.1
     )
-    with pytest.raises(TypeError, match=r"'w' is .* int8 here"):
+    with pytest.raises(ValueError, match=r"made constants of the state \['w'\]"):
         device.compile(in_int8(p, x=X), share_state=device.compile(p))
 
 

@@ -122,3 +122,37 @@ def test_a_training_step_follows_float32_and_survives_saving(device, dtype, tmp_
     for name, values in exact.state.items():
         assert np.linalg.norm(np.array(narrow.state[name]) - values) < 0.2 * np.linalg.norm(values), name
     assert ("loss_scale" in narrow.state) == (dtype == "float16")
+
+
+@pytest.mark.parametrize("way", ["beta", "add", "decay"])
+def test_an_unrolled_total_stays_wide(way):
+    p, x = program_with(x=np.ones((1, 1), "f4"))
+    total = x @ x
+    for _ in range(383):
+        total = (
+            p.matmul(x, x, total, beta=1)
+            if way == "beta"
+            else (total * x if way == "decay" else total) + x @ x
+        )
+    p.output("y", total @ x)
+    assert scheduler.run(scheduler.compile(scheduler.convert(p, "bfloat16")), {"x": [[1]]})["y"] == 384
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
+def test_a_float64_total_keeps_its_digits(dtype):
+    p, x = program_with(x=np.ones((1, 1)))
+    p.output("y", p.matmul(x, x, p.state("total", np.full((1, 1), 1e9)), beta=1))
+    plan = scheduler.compile(scheduler.convert(p, dtype, calibration=[{"x": [[1]]}]))
+    assert scheduler.run(plan, {"x": [[1]]})["y"] == 1e9 + 1
+
+
+def test_what_only_float32_ops_read_is_not_narrowed():
+    p, x = program_with(x=X)
+    h = x @ (W * 400)
+    masked = p.where(np.arange(8)[:, None] > 0, h, -1e9)
+    weights = p.exp(masked - p.max(masked, 1, keepdims=True))
+    p.output("norm", h / p.sqrt(h * h + 1) @ W)
+    p.output("padding", (weights / p.sum(weights, 1, keepdims=True) @ W)[0])
+    actual = scheduler.run(scheduler.compile(scheduler.convert(p, "float16"), optimize=False), {"x": X})
+    np.testing.assert_allclose(actual["norm"], X @ W / np.hypot(X @ W, 1 / 400) @ W, atol=0.05)
+    np.testing.assert_allclose(actual["padding"], W.mean(0), atol=1e-3)

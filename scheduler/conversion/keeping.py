@@ -1,0 +1,33 @@
+"""The commands that `convert` leaves as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from scheduler.commands import Command
+from scheduler.ops import OPS
+from scheduler.program import Program
+
+
+def may_convert(p: Program, command: Command, keep: frozenset[str]) -> bool:
+    """A narrow product's sums are float32, so it would round a float64 total that it adds onto."""
+    rounds_its_total = command.beta and command.out.dtype == "float64"
+    return not rounds_its_total and keep.isdisjoint(p._provenance.labels_of(command))
+
+
+def checked_names(p: Program, keep: str | Iterable[str]) -> frozenset[str]:
+    if not isinstance(keep, Iterable):
+        raise TypeError(f"convert: keep is a {type(keep).__name__}, but must be names of ops or commands")
+    given = [keep] if isinstance(keep, str) else list(keep)
+    names = dict.fromkeys(command.name for command in p._commands if command.name)
+    for name in given:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"convert: keep holds a {type(name).__name__}, but must hold names of ops or commands"
+            )
+        if name not in OPS and name not in names:
+            raise ValueError(
+                f"convert: keep holds {name!r}, which is neither an op nor the name= of a command; "
+                f"the program has the names {list(names)}"
+            )
+    return frozenset(given)
