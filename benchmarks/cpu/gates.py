@@ -53,9 +53,10 @@ CONVOLUTIONS = {
 SPMV = Gate("spmv", Bar(1.5, 1.0))
 ONE_CALL = Gate("one 8x8 call", Bar(1.0))
 
-SIXTEEN_BITS = Gate("16-bit products", Bar(0.9))
-INT8_WITH_VNNI = Gate("int8 matmul", Bar(2.0))
-INT8 = Gate("other int8 products", Bar(1.0))
+# Their targets are on the mean. The bar for each case only catches one that has fallen off its fast path.
+SIXTEEN_BITS = Gate("16-bit products", Bar(0.9, 0.45))
+INT8_WITH_VNNI = Gate("int8 matmul", Bar(2.0, 0.45))
+INT8 = Gate("other int8 products", Bar(1.0, 0.45))
 
 # These compare with something other than the fastest peer.
 AVX2 = Gate("AVX2 matmul against OpenBLAS's Haswell kernels", Bar(0.95, 0.95), Bar(0.95, 0.75))
