@@ -44,9 +44,10 @@ bench-loops: $(VENV)/test.installed build
 bench-precision: $(VENV)/test.installed build
 	$(BENCH) ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16 $(BENCH_TESTS) benchmarks/cpu/test_precision_gates.py
 
-# Redraws the README's chart from the last `make bench`.
+# Redraws the README's chart from the last `make bench`, or from the medians of several.
+RUNS ?= build/speed.json
 chart: $(VENV)/test.installed
-	$(RUN) benchmarks/chart.py build/speed.json docs/speed.svg
+	$(RUN) benchmarks/chart.py $(RUNS) docs/speed.svg
 
 bench-scheduler: $(VENV)/test.installed build
 	$(RUN) -m pytest -q benchmarks/scheduler --benchmark-quiet $(if $(KALDI),--kaldi=$(KALDI)) $(if $(PACKING),--packing=$(PACKING))

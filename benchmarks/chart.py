@@ -1,4 +1,4 @@
-"""Draws the README's chart from the JSON file that `make bench` writes."""
+"""Draws the README's chart from the JSON files that `make bench` writes."""
 
 import json
 import sys
@@ -11,11 +11,20 @@ from matplotlib.figure import Figure
 from benchmarks.contest import geometric_mean
 
 
-def draw(results: Path, picture: Path) -> None:
+def charted_rows(results: Path) -> list[dict]:
     run = json.loads(results.read_text())
     rows = [each["extra_info"] for each in run["benchmarks"] if each["extra_info"].get("is_charted")]
     if not rows:
         raise SystemExit(f"{results} has no timings; run `make bench` first")
+    return rows
+
+
+def draw(runs: list[Path], picture: Path) -> None:
+    """Each case is its median over the runs."""
+    rows = []
+    for alike in zip(*map(charted_rows, runs), strict=True):
+        medians = {case: np.median([row["ratios"][case] for row in alike]) for case in alike[0]["ratios"]}
+        rows.append(alike[0] | {"ratios": medians})
     figure = Figure(figsize=(8, 1.1 + 0.4 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):
@@ -38,4 +47,4 @@ def draw(results: Path, picture: Path) -> None:
 
 
 if __name__ == "__main__":
-    draw(Path(sys.argv[1]), Path(sys.argv[2]))
+    draw(list(map(Path, sys.argv[1:-1])), Path(sys.argv[-1]))

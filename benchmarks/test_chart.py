@@ -11,6 +11,6 @@ def test_the_chart_shows_each_charted_rows_mean(tmp_path):
     (results := tmp_path / "results.json").write_text(
         json.dumps({"benchmarks": [{"extra_info": r} for r in rows]})
     )
-    draw(results, picture := tmp_path / "speed.svg")
+    draw([results], picture := tmp_path / "speed.svg")
     assert "first: 2.00" in picture.read_text()
     assert "second" not in picture.read_text()

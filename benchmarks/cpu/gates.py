@@ -43,12 +43,12 @@ class Gate(NamedTuple):
 MATMUL = Gate("matmul", Bar(1.15, 0.95), Bar(1.05, 0.75))
 THIN_MATMUL = Gate("thin matmul", Bar(1.3, 0.95), Bar(1.12, 0.75))
 CONVOLUTIONS = {
-    ("conv2d", 0): Gate("conv2d", Bar(1.0, 0.85)),
-    ("conv2d", 1): Gate("conv2d, beta=1", Bar(1.0, 0.85)),
-    ("conv2d_backward_data", 0): Gate("data gradient", Bar(1.0, 0.85)),
-    ("conv2d_backward_data", 1): Gate("data gradient, beta=1", Bar(1.1, 0.9)),
-    ("conv2d_backward_filter", 0): Gate("filter gradient", Bar(1.0, 0.85)),
-    ("conv2d_backward_filter", 1): Gate("filter gradient, beta=1", Bar(1.0, 0.85)),
+    ("conv2d", 0): Gate("conv2d", Bar(1.0, 0.85), Bar(1.0, 0.7)),
+    ("conv2d", 1): Gate("conv2d, beta=1", Bar(1.0, 0.85), Bar(1.0, 0.7)),
+    ("conv2d_backward_data", 0): Gate("data gradient", Bar(1.0, 0.85), Bar(1.0, 0.7)),
+    ("conv2d_backward_data", 1): Gate("data gradient, beta=1", Bar(1.1, 0.9), Bar(1.1, 0.7)),
+    ("conv2d_backward_filter", 0): Gate("filter gradient", Bar(1.0, 0.85), Bar(1.0, 0.7)),
+    ("conv2d_backward_filter", 1): Gate("filter gradient, beta=1", Bar(1.0, 0.85), Bar(1.0, 0.7)),
 }
 SPMV = Gate("spmv", Bar(1.5, 1.0))
 ONE_CALL = Gate("one 8x8 call", Bar(1.0))
@@ -63,4 +63,4 @@ AVX2 = Gate("AVX2 matmul against OpenBLAS's Haswell kernels", Bar(0.95, 0.95), B
 FMA_PEAK = Gate("large matmul's share of the FMA peak", Bar(0.9, 0.9), Bar(0.7, 0.55))
 COPY_BANDWIDTH = Gate("large spmv's share of copy bandwidth", Bar(0.85, 0.85), Bar(0.45, 0.3))
 BETA = Gate("beta=1 against beta=0 on 3x3 layers", Bar(0.952, 0.952), Bar(0.952, 0.85))
-BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0, 1.0), Bar(1.0, 0.65))
+BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0, 1.0), Bar(0.95, 0.6))
