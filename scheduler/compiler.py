@@ -11,7 +11,8 @@ from functools import cache
 from numpy.typing import DTypeLike
 
 from pykernels._cuda import device_name
-from scheduler.assembly import assemble, prepare
+from scheduler.assembly import Assembly, assemble, prepare
+from scheduler.budget import within
 from scheduler.commands import Listing
 from scheduler.devices import Device, open_device
 from scheduler.devices.gpu import Gpu
@@ -19,7 +20,7 @@ from scheduler.geometry import Order
 from scheduler.options import Options, checked_options
 from scheduler.passes.check import check
 from scheduler.passes.specialize import specialize
-from scheduler.pipeline import optimized
+from scheduler.pipeline import laid_out, with_memory_shared
 from scheduler.plan import Plan
 from scheduler.program import Program
 from scheduler.residence import Residence
@@ -44,18 +45,14 @@ def compile(
     `optimize=False` gives every buffer its own memory, and `disable` names passes to leave out. A sum of
     `max_inplace_grad_add` terms or more stays one add. `share_state` is a plan whose state of the same
     names is used in place of the program's initial state. On a GPU, `tune` chooses each product's kernel
-    by timing it.
+    by timing it. `memory_budget` bounds `plan.memory.total`, by computing some values twice. `saved_dtype`
+    is a 16-bit type for the values that wait for the backward pass.
     """
     if not isinstance(program, Program):
         raise TypeError(f"compile: program is a {type(program).__name__}, but must be a scheduler.Program")
     if share_state is not None and not isinstance(share_state, Plan):
         raise TypeError(f"compile: share_state is a {type(share_state).__name__}, but must be a plan")
-    options = checked_options(optimize, disable, max_inplace_grad_add, tune)
-    for argument, value in (("memory_budget", memory_budget), ("saved_dtype", saved_dtype)):
-        if value is not None and not optimize:
-            raise ValueError(f"compile: {argument} cannot be combined with optimize=False")
-        if value is not None:
-            raise NotImplementedError(f"compile: {argument} is not in this version")
+    options = checked_options(optimize, disable, max_inplace_grad_add, tune, memory_budget, saved_dtype)
     lender = share_state._residence if share_state else None
     if lender and (frozen := program._provenance.frozen_state.intersection(lender.state)):
         raise ValueError(
@@ -84,15 +81,23 @@ def compile_listing(source: Listing, place: Device, options: Options, lender: Re
         listing = specialize(listing, place.specialized)
     lent = _lent_orders(listing, lender) if lender else {}
     prepare_once = cache(place.prepare)
-    listing = optimized(listing, options, lent, prepare_once)
-    if options.tune and isinstance(place, Gpu):
-        tuner = Tuner(place)
-        launches = prepare(listing, tuner.prepare)
-        listing = replace(listing, records=(*listing.records, *tuner.records))
-    else:
-        launches = prepare(listing, prepare_once)
-    assembly = assemble(listing, launches, share_memory=options.runs("pack"))
-    sizes = [launch.workspace_bytes if launch else 0 for launch in launches]
+    tuner = Tuner(place) if options.tune and isinstance(place, Gpu) else None
+    draft = laid_out(listing, options, lent, prepare_once)
+
+    def finish(listing: Listing) -> tuple[tuple[Listing, Assembly, list[int]], int]:
+        listing = with_memory_shared(
+            draft if options.memory_budget is None else draft.continued(listing), options
+        )
+        launches = prepare(listing, tuner.prepare if tuner else prepare_once)
+        if tuner:
+            listing = replace(listing, records=(*listing.records, *tuner.records))
+        assembly = assemble(listing, launches, share_memory=options.runs("pack"))
+        sizes = [launch.workspace_bytes if launch else 0 for launch in launches]
+        return (listing, assembly, sizes), assembly.memory.total
+
+    listing, assembly, sizes = within(
+        options.memory_budget, draft.uses.listing(), finish, options.runs("recompute")
+    )
     verify(listing, Arena(assembly.memory.arena, assembly.buffer_offsets, assembly.workspace_offsets, sizes))
     residence = Residence(listing, assembly, place, lender, use_graphs=options.runs("graph"))
     return Plan(source, options, listing, assembly, residence)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from pykernels._dtypes import FLOATS, DType, as_dtype
+from scheduler.budget import as_bytes
 from scheduler.literals import as_integer
 
-_OPTIONAL = ("specialize", "simplify", "fuse", "addto", "reorder", "merge", "pack", "graph")
+_OPTIONAL = ("specialize", "simplify", "fuse", "addto", "recompute", "reorder", "merge", "pack", "graph")
 _PARTS = ("merge.left", "merge.right", "merge.assignments", "merge.in_place")
 _NAMES = (*_OPTIONAL, "layout", *_PARTS)
-_RESERVED = ("recompute",)  # It never runs, so disabling it is harmless.
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,20 @@ class Options:
     disable: tuple[str, ...]
     max_inplace_grad_add: int
     tune: bool
+    memory_budget: int | None
+    saved_dtype: DType | None
 
     def runs(self, name: str) -> bool:
         return name not in self.disable and (self.optimize or name not in _OPTIONAL)
 
 
 def checked_options(
-    optimize: bool, disable: str | Iterable[str], max_inplace_grad_add: int, tune: bool
+    optimize: bool,
+    disable: str | Iterable[str],
+    max_inplace_grad_add: int,
+    tune: bool,
+    memory_budget: object,
+    saved_dtype: object,
 ) -> Options:
     max_terms = as_integer("compile", "max_inplace_grad_add", max_inplace_grad_add)
     if max_terms < 0:
@@ -34,6 +42,11 @@ def checked_options(
         raise TypeError(f"compile: disable is {disable!r}, but must be a list of the names of passes")
     names = [disable] if isinstance(disable, str) else list(disable)
     for name in names:
-        if name not in _NAMES + _RESERVED:
+        if name not in _NAMES:
             raise ValueError(f"compile: disable has {name!r}, but the passes are {', '.join(_NAMES)}")
-    return Options(bool(optimize), tuple(sorted(set(names))), max_terms, bool(tune))
+    for argument, value in (("memory_budget", memory_budget), ("saved_dtype", saved_dtype)):
+        if value is not None and not optimize:
+            raise ValueError(f"compile: {argument} cannot be combined with optimize=False")
+    budget = None if memory_budget is None else as_bytes(memory_budget)
+    saved = None if saved_dtype is None else as_dtype("compile", "saved_dtype", saved_dtype, FLOATS[:2])
+    return Options(bool(optimize), tuple(sorted(set(names))), max_terms, bool(tune), budget, saved)

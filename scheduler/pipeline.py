@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
 
 from scheduler.analysis import Timeline
@@ -15,16 +16,21 @@ from scheduler.passes.addto import addto
 from scheduler.passes.fuse import fuse_chains, fuse_products
 from scheduler.passes.layout import layout
 from scheduler.passes.merge import merge
+from scheduler.passes.narrow_saved import narrow_saved
 from scheduler.passes.reorder import reorder
 from scheduler.passes.simplify import simplify
 
 
-def optimized(
+def laid_out(
     source: Listing, options: Options, state_orders: Mapping[str, Order], prepare_one: Preparer
-) -> Listing:
-    draft = _Draft(source, prepare_one)
+) -> Draft:
+    draft = Draft(source, prepare_one)
     if options.runs("simplify"):
         draft.note("simplify", simplify(draft.uses, evaluate))
+    if options.saved_dtype is not None:
+        listing = narrow_saved(draft.uses.listing(), options.saved_dtype)
+        draft.uses = Timeline(listing)
+        draft.note("recompute", list(listing.records))
     if options.runs("fuse"):
         draft.note("fuse", fuse_products(draft.uses))
     if options.runs("addto"):
@@ -35,6 +41,10 @@ def optimized(
     listing, records = layout(draft.uses.listing(), state_orders, options.runs("layout"))
     draft.uses = Timeline(listing)
     draft.note("layout", records)
+    return draft
+
+
+def with_memory_shared(draft: Draft, options: Options) -> Listing:
     draft.count_workspaces()
     draft.note("workspace", [])
 
@@ -48,7 +58,7 @@ def optimized(
     return draft.listing()
 
 
-class _Draft:
+class Draft:
     """The list as it stands, with what each pass has done to it."""
 
     def __init__(self, listing: Listing, prepare_one: Preparer) -> None:
@@ -56,6 +66,18 @@ class _Draft:
         self._records = list(listing.records)
         self._savings: dict[str, Saving] = {}
         self._commands, self._peak = len(self.uses), self.uses.occupancy.peak().arena
+
+    def continued(self, listing: Listing) -> Draft:
+        """Another, which goes on from what `recompute` has made of this one."""
+        draft = copy(self)
+        draft.uses, draft._records, draft._savings = (
+            Timeline(listing),
+            list(self._records),
+            dict(self._savings),
+        )
+        if listing.records:
+            draft.note("recompute", list(listing.records))
+        return draft
 
     def count_workspaces(self) -> None:
         """Only once commands have their strides, and only for a new timeline."""

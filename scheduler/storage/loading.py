@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import io
 import os
+import warnings
 from dataclasses import replace
 from typing import BinaryIO
 
 from pykernels._cuda import uses_cudnn
+from scheduler.budget import OverBudget
 from scheduler.commands import Command, Listing, Record
 from scheduler.compiler import compile_listing
 from scheduler.devices import Device, open_device
 from scheduler.files import FilePath, check_path
+from scheduler.options import Options
 from scheduler.plan import Plan
 from scheduler.storage.container import Reader
 from scheduler.storage.replay import read_plan
@@ -36,11 +39,21 @@ def _load(file: BinaryIO, label: str, device: str) -> Plan:
     place = open_device("load", device)
     try:
         source, options = read_plan(Reader(file))
-        plan = compile_listing(_with_engines_of(place, source), place, options, None)
+        plan = _compiled(_with_engines_of(place, source), place, options)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"load: cannot use {label}: {error}") from None
     plan._source = source  # Saving it again keeps the engines that the program asked for.
     return plan
+
+
+def _compiled(source: Listing, place: Device, options: Options) -> Plan:
+    """Other kernels may need more workspace than those that it was saved with, and it must still open."""
+    try:
+        return compile_listing(source, place, options, None)
+    except OverBudget as error:
+        message = f"the plan needs {error.enough} bytes, over its memory_budget of {options.memory_budget}"
+        warnings.warn(f"load: here {message}", RuntimeWarning, stacklevel=4)
+        return compile_listing(source, place, replace(options, memory_budget=error.enough), None)
 
 
 def _with_engines_of(place: Device, source: Listing) -> Listing:

@@ -72,6 +72,8 @@ class _Replay:
             given.take("disable", _TEXTS),
             given.take("max_inplace_grad_add", COUNT),
             given.take("tune", FLAG),
+            given.get("memory_budget", COUNT, None),
+            given.get("saved_dtype", DTYPE, None),
         )
         given.finish()
         record.finish()

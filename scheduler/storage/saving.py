@@ -128,4 +128,6 @@ def _encode_options(options: Options) -> dict[str, Any]:
         "disable": options.disable,
         "max_inplace_grad_add": options.max_inplace_grad_add,
         "tune": options.tune,
+        **({} if options.memory_budget is None else {"memory_budget": options.memory_budget}),
+        **({} if options.saved_dtype is None else {"saved_dtype": DTYPE.encode(options.saved_dtype)}),
     }

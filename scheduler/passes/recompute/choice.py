@@ -1,0 +1,147 @@
+"""Chooses what to drop: at the peak, whatever costs the least time for the bytes that it frees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from math import sqrt
+from typing import NamedTuple
+
+from scheduler.buffers import Buffer
+from scheduler.commands import Command, Listing, Record
+from scheduler.passes.recompute.replay import CannotRepeat, Gap, Replay, Uses, starts_afresh
+
+_OPERATIONS_A_BYTE = 8  # What a processor computes in the time that it moves one.
+_SPACINGS = (0.5, 1, 2, 8)
+_MOST_TRIALS = 300  # Each rewrites the whole list, so with more gaps than this they are tried in groups.
+
+
+class Leaner(NamedTuple):
+    listing: Listing
+    peak: int  # An estimate of its arena.
+
+
+class _Trial(NamedTuple):
+    gaps: list[Gap]
+    replay: Replay
+    loads: list[int]  # The most bytes in use around each of the original commands.
+    time: int
+    burst: int  # The most bytes that are made again for one command.
+
+
+def leaner_listings(listing: Listing) -> Iterator[Leaner]:
+    """The listing itself, and then each that drops more. None has a higher peak than the one before."""
+    search = _Search(Uses(listing.commands))
+    peak = max(search.best.loads, default=0)
+    yield Leaner(listing, peak)
+    # Values that are made from one another all come back at once, so some must stay as checkpoints. They are
+    # best spaced by about the square root of their number.
+    largest = max((gap.buffer.nbytes for gap in _gaps(search.uses)), default=0)
+    for spacing in _SPACINGS:
+        for best in search.drops(longest_burst=spacing * sqrt(peak * largest)):
+            records = tuple(_record(search.uses, gap) for gap in best.gaps)
+            yield Leaner(
+                replace(listing, commands=tuple(best.replay.commands), records=records), max(best.loads)
+            )
+
+
+class _Search:
+    def __init__(self, uses: Uses) -> None:
+        self.uses, self.best = uses, _trial(uses, [])
+        self._prices = {gap: _least_time(uses, gap) / gap.buffer.nbytes for gap in _gaps(uses)}
+        self._at_once = 1 + len(self._prices) // _MOST_TRIALS
+
+    def drops(self, longest_burst: float) -> Iterator[_Trial]:
+        untried = dict.fromkeys(self._prices)
+        alone: set[Gap] = set()  # Those whose group did not help.
+        while untried:
+            best, peak = self.best, max(self.best.loads)
+            moment = best.loads.index(peak)
+            across = sorted(
+                (gap for gap in untried if gap.start < moment < gap.end), key=self._prices.__getitem__
+            )
+            if not across:
+                return
+            group = across[: 1 if across[0] in alone else self._at_once]
+            try:
+                trial = _trial(self.uses, best.gaps + group)
+            except CannotRepeat:
+                trial = best
+            price = (trial.time - best.time) / sum(gap.buffer.nbytes for gap in group)
+            helps = trial.loads[moment] < peak and max(trial.loads) <= peak and trial.burst <= longest_burst
+            is_dearer = price > 2 * self._prices[group[-1]]  # Its operands have to be made again too.
+            if group[1:] and (is_dearer or not helps):
+                alone.update(group)
+            elif not helps:
+                del untried[group[0]]
+            elif is_dearer:
+                self._prices[group[0]] = price
+            else:
+                for gap in group:
+                    del untried[gap], self._prices[gap]
+                self.best = trial
+                yield trial
+
+
+def _gaps(uses: Uses) -> Iterator[Gap]:
+    """A buffer that a loop carries, or that a loop inside its own uses next, is left alone."""
+    for buffer, accesses in uses.accesses.items():
+        for start, end in pairwise(accesses) if buffer.role == "temporary" and buffer.nbytes else ():
+            ends = uses.commands[start], uses.commands[end]
+            if end > start + 1 and all(each.scope == buffer.scope and not each.row.bracket for each in ends):
+                yield Gap(buffer, start, end)
+
+
+def _least_time(uses: Uses, gap: Gap) -> int:
+    if starts_afresh(uses.commands[gap.end], gap.buffer):
+        return 0
+    return _time_of(uses.commands[at] for at in uses.makers(gap.buffer, gap.end))
+
+
+def _time_of(commands: Iterable[Command]) -> int:
+    return sum(
+        each.row.cost(each)
+        + _OPERATIONS_A_BYTE * sum(v.size * v.dtype.itemsize for v in (*each.reads, each.out))
+        for each in commands
+    )
+
+
+def _trial(uses: Uses, gaps: list[Gap]) -> _Trial:
+    replay, loads = Replay(uses, gaps), [0] * len(uses.commands)
+    for moment, load in zip(replay.moments, _loads(replay.commands), strict=True):
+        loads[moment] = max(loads[moment], load)
+    return _Trial(gaps, replay, loads, _time_of(replay.repeats), max(replay.bursts.values(), default=0))
+
+
+def _loads(commands: list[Command]) -> list[int]:
+    """It counts on `merge` to put a result where an operand dies."""
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    spans: dict[int, list[int]] = {}  # The two ends of each loop.
+    for at, command in enumerate(commands):
+        if command.row.bracket:
+            spans.setdefault(command.attributes["loop"], []).append(at)
+    for at, command in enumerate(commands):
+        for buffer in (
+            view.buffer for view in (*command.inputs, command.out) if view.buffer.role == "temporary"
+        ):
+            start, end = (
+                spans[command.scope[len(buffer.scope)]] if command.scope != buffer.scope else (at, at)
+            )
+            first.setdefault(buffer, start)
+            last[buffer] = end
+    changes = [0] * (len(commands) + 1)
+    for buffer, start in first.items():
+        maker = commands[start]
+        operands = (view.buffer for view in maker.inputs[maker.row.in_place or slice(0)])
+        is_in_place = any(last.get(each) == start and each.nbytes == buffer.nbytes for each in operands)
+        changes[start + is_in_place] += buffer.nbytes
+        changes[last[buffer] + 1] -= buffer.nbytes
+    return list(accumulate(changes[:-1]))
+
+
+def _record(uses: Uses, gap: Gap) -> Record:
+    start, end = uses.commands[gap.start], uses.commands[gap.end]
+    change = f"{gap.buffer.name} is dropped after {start.op}, and made again for {end.op}"
+    return Record("recompute", change, start.source, None, (gap.buffer.name,))
