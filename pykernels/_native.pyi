@@ -51,6 +51,9 @@ class Operation:
     def with_scale(self, out_scale: float) -> Operation:
         """The same product of int8, with a third input that scales each channel's sums to float32."""
 
+    def with_packing(self) -> Operation:
+        """A matmul or convolution whose launch may ask for its second input packed."""
+
     def with_residual(self) -> Operation:
         """A matmul or convolution whose beta scales a last input rather than `out`."""
 
@@ -74,6 +77,15 @@ def conv(
 def spmv(matrix: Sparse, code: GeneratedCode | None, alpha: complex, beta: complex) -> Operation: ...
 def map(dtype: np.dtype[Any], program: Sequence[tuple[str, complex]]) -> Operation: ...
 def reduce(name: str, alpha: float = 1, beta: float = 0) -> Operation: ...
+def moments() -> Operation: ...
+def max_pool(
+    backward: bool,
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> Operation: ...
+def uniform() -> Operation: ...
 def softmax(name: str) -> Operation: ...
 def take_rows(backward: bool, padding_index: int | None) -> Operation: ...
 def round_copy(writes: bool) -> Operation: ...
@@ -121,6 +133,12 @@ class Launch:
     def workspace_bytes(self) -> int: ...
     @property
     def kernel(self) -> str: ...
+    @property
+    def packed_bytes(self) -> int:
+        """If it is not 0, the launch must be given what `pack` makes in place of its second input."""
+
+    def pack(self, weights: NDArray[Any], packed: NDArray[Any]) -> None:
+        """`weights` has the strides that the launch was prepared for."""
 
 class Script:
     def add_call(

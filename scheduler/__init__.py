@@ -2,6 +2,7 @@
 
 from scheduler.compiler import compile
 from scheduler.conversion import Converter, compare, convert
+from scheduler.frontends import from_torch, to_torch
 from scheduler.packing import pack
 from scheduler.plan import Plan
 from scheduler.program import Program
@@ -9,4 +10,17 @@ from scheduler.running import run
 from scheduler.storage.loading import load
 from scheduler.views import View
 
-__all__ = ["Converter", "Plan", "Program", "View", "compare", "compile", "convert", "load", "pack", "run"]
+__all__ = [
+    "Converter",
+    "Plan",
+    "Program",
+    "View",
+    "compare",
+    "compile",
+    "convert",
+    "from_torch",
+    "load",
+    "pack",
+    "run",
+    "to_torch",
+]

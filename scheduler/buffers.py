@@ -46,6 +46,10 @@ class Buffer:
     def placement(self) -> Placement:
         return Placement.dense(self.shape, self.order)
 
+    def forget_initial(self) -> None:
+        """For a constant that a pass made, once its plan holds the values."""
+        object.__setattr__(self, "initial", None)
+
     @property
     def is_read_only(self) -> bool:
         return self.role == "constant" or (self.role == "input" and not self.donated)

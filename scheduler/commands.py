@@ -39,6 +39,12 @@ class Command:
         return (*self.inputs, self.out) if self.attributes.get("beta") else self.inputs
 
     @property
+    def operands(self) -> tuple[View, ...]:
+        """Its inputs as its kernel is told of them. Packed weights have the shape that they had."""
+        packed = self.attributes.get("packed")
+        return self.inputs if packed is None else (self.inputs[0], packed, *self.inputs[2:])
+
+    @property
     def takes_beta(self) -> bool:
         kinds = OPS[self.op].beta_kinds
         return bool(kinds) and kind_of(self.out.dtype) in kinds
@@ -113,6 +119,7 @@ _DEFAULTS = {"alpha": 1, "beta": 0, "stride": 1, "padding": 0, "dilation": 1, "g
 def _is_default(key: str, value: Any) -> bool:
     return (
         value is None
+        or key == "packed"
         or (key, value) == ("tf32", False)
         or (key in _DEFAULTS and bool(value == _DEFAULTS[key]))
     )

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from pykernels._cuda import device_name
 from scheduler.assembly import Assembly, assemble, prepare
 from scheduler.budget import within
+from scheduler.buffers import Buffer
 from scheduler.commands import Listing
 from scheduler.devices import Device, open_device
 from scheduler.devices.gpu import Gpu
@@ -20,6 +21,7 @@ from scheduler.geometry import Order
 from scheduler.options import Options, checked_options
 from scheduler.passes.check import check
 from scheduler.passes.specialize import specialize
+from scheduler.passes.weights import pack_weights
 from scheduler.pipeline import laid_out, with_memory_shared
 from scheduler.plan import Plan
 from scheduler.program import Program
@@ -56,10 +58,19 @@ def compile(
     lender = share_state._residence if share_state else None
     if lender and (frozen := program._provenance.frozen_state.intersection(lender.state)):
         raise ValueError(
-            f"compile: converting to int8 made constants of the state {sorted(frozen)}, so it cannot come "
-            "from share_state; build the program from the trained arrays, and convert that"
+            f"compile: converting made constants of {sorted(frozen)}, so they cannot come from "
+            "share_state; build the program from the trained arrays, and convert that"
         )
-    return compile_listing(program._listing(), _device(device, lender), options, lender)
+    listing = program._listing()
+    if lender:
+        listing = _with_state(listing, {b for b in program._provenance.imported if b.name in lender.state})
+    return compile_listing(listing, _device(device, lender), options, lender)
+
+
+def _with_state(listing: Listing, constants: set[Buffer]) -> Listing:
+    """A module's weights that only another plan trains must not stay as they were when it was imported."""
+    state = {old: replace(old, role="state") for old in listing.buffers() if old in constants}
+    return replace(listing.with_buffers(state), named=(*listing.named, *state.values()))
 
 
 @contextmanager
@@ -88,6 +99,8 @@ def compile_listing(source: Listing, place: Device, options: Options, lender: Re
         listing = with_memory_shared(
             draft if options.memory_budget is None else draft.continued(listing), options
         )
+        if options.works_on_weights:
+            listing = pack_weights(listing, place.packed_weights)
         launches = prepare(listing, tuner.prepare if tuner else prepare_once)
         if tuner:
             listing = replace(listing, records=(*listing.records, *tuner.records))
@@ -100,6 +113,9 @@ def compile_listing(source: Listing, place: Device, options: Options, lender: Re
     )
     verify(listing, Arena(assembly.memory.arena, assembly.buffer_offsets, assembly.workspace_offsets, sizes))
     residence = Residence(listing, assembly, place, lender, use_graphs=options.runs("graph"))
+    for buffer in set(assembly.blocks).difference(source.buffers()):
+        if buffer.role == "constant":
+            buffer.forget_initial()
     return Plan(source, options, listing, assembly, residence)
 
 

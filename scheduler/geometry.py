@@ -119,6 +119,10 @@ class Reshape:
     def undone(self, shape: Shape) -> Step:
         return Reshape(shape)
 
+    def keeps_axes_of(self, shape: Shape) -> bool:
+        """Whether it only adds or drops axes of one element, which any strides allow."""
+        return [size for size in shape if size != 1] == [size for size in self.shape if size != 1]
+
     def of(self, array: Any) -> Any:
         return array.reshape(self.shape)
 

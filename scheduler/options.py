@@ -26,6 +26,11 @@ class Options:
     def runs(self, name: str) -> bool:
         return name not in self.disable and (self.optimize or name not in _OPTIONAL)
 
+    @property
+    def works_on_weights(self) -> bool:
+        """This part of layout changes commands, and needs the constants that simplify finds."""
+        return self.runs("layout") and self.runs("simplify")
+
 
 def checked_options(
     optimize: bool,

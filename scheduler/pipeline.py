@@ -19,6 +19,7 @@ from scheduler.passes.merge import merge
 from scheduler.passes.narrow_saved import narrow_saved
 from scheduler.passes.reorder import reorder
 from scheduler.passes.simplify import simplify
+from scheduler.passes.weights import fold_into_weights
 
 
 def laid_out(
@@ -27,6 +28,8 @@ def laid_out(
     draft = Draft(source, prepare_one)
     if options.runs("simplify"):
         draft.note("simplify", simplify(draft.uses, evaluate))
+    if options.works_on_weights and (folds := fold_into_weights(draft.uses)):
+        draft.note("layout", folds)
     if options.saved_dtype is not None:
         listing = narrow_saved(draft.uses.listing(), options.saved_dtype)
         draft.uses = Timeline(listing)

@@ -51,6 +51,7 @@ class Program(Builder):
         self._indices: list[LoopIndex] = []  # Of the loops that are open.
         self._phase: Phase = "forward"
         self._source: str | None = None  # For new commands, in place of the user's line.
+        self._name: str | None = None  # For new commands that are given none.
 
     def input(self, name: str, shape: int | Sequence[int], dtype: DTypeLike, *, donate: bool = False) -> View:
         """An array that each run is given. A donated one may be written, and is undefined afterwards."""
@@ -216,7 +217,7 @@ class Program(Builder):
     def _emit(
         self, op: str, operands: Sequence[Operand], out: View | None, name: str | None, /, **attributes: Any
     ) -> View:
-        inputs = self._operands(op, operands, out)
+        inputs, name = self._operands(op, operands, out), name or self._name
         shape, dtype = OPS[op].result(Call(op, inputs, attributes, out))
         if out is None:
             out = self.buffer(shape, dtype, name=name)

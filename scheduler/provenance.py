@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 from uuid import UUID, uuid4
 
+from scheduler.buffers import Buffer
 from scheduler.commands import Command
 from scheduler.views import View
 
@@ -38,6 +39,7 @@ class Provenance:
     # The ops and names of the commands that each is part of the gradient of.
     inherited_labels: dict[Command, frozenset[str]] = field(default_factory=dict)
     frozen_state: frozenset[str] = frozenset()  # The names of state that has become constants.
+    imported: frozenset[Buffer] = frozenset()  # The constants that are a module's parameters and buffers.
 
     def labels_of(self, command: Command) -> frozenset[str]:
         own = frozenset(filter(None, (command.op, command.name)))

@@ -1,5 +1,6 @@
 """How the elements of two views relate. When unsure, each answer errs towards leaving a program alone."""
 
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from pykernels import _native
 from scheduler.boxes import Box, box_around, holds, volume
-from scheduler.geometry import Placement, Reshape, Slice, Step
+from scheduler.geometry import Placement, Reshape, Shape, Slice, Step
 from scheduler.views import View
 
 _FEW_ELEMENTS = 256
@@ -20,7 +21,16 @@ def is_whole(view: View) -> bool:
 
 def is_reshaped(view: View) -> bool:
     """If so, it may need a copy once its buffer's axes are put in another order."""
-    return any(isinstance(step, Reshape) for step in view.steps)
+    return any(
+        isinstance(step, Reshape) and not step.keeps_axes_of(shape) for step, shape in steps_back(view)
+    )
+
+
+def steps_back(view: View) -> Iterator[tuple[Step, Shape]]:
+    """From the last to the first, each with the shape that it is applied to."""
+    while view.parent is not None:
+        yield view.steps[-1], view.parent.shape
+        view = view.parent
 
 
 def is_scattered(view: View) -> bool:

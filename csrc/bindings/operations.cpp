@@ -7,10 +7,31 @@
 namespace pk::bindings {
 namespace {
 
-constexpr const char* kOpcodeNames[] = {
-    "load",  "constant",      "scale",         "square",           "sqrt",          "exp",  "log", "isfinite",
-    "relu",  "tanh",          "sigmoid",       "quantize",         "add",           "sub",  "mul", "div",
-    "equal", "relu_backward", "tanh_backward", "sigmoid_backward", "gelu_backward", "where"};
+constexpr const char* kOpcodeNames[] = {"load",
+                                        "constant",
+                                        "scale",
+                                        "square",
+                                        "sqrt",
+                                        "exp",
+                                        "log",
+                                        "isfinite",
+                                        "relu",
+                                        "tanh",
+                                        "sigmoid",
+                                        "gelu",
+                                        "quantize",
+                                        "add",
+                                        "sub",
+                                        "mul",
+                                        "div",
+                                        "equal",
+                                        "maximum",
+                                        "minimum",
+                                        "relu_backward",
+                                        "tanh_backward",
+                                        "sigmoid_backward",
+                                        "gelu_backward",
+                                        "where"};
 
 template <class Enum, size_t Count>
 Enum named(const std::string& name, const char* const (&names)[Count]) {
@@ -83,11 +104,24 @@ BoundOperation with_residual(BoundOperation bound) {
   return bound;
 }
 
+BoundOperation with_packing(BoundOperation bound) {
+  Conv* conv = std::get_if<Conv>(&bound.operation);
+  (conv ? conv->may_pack_weights : std::get<Matmul>(bound.operation).may_pack_weights) = true;
+  return bound;
+}
+
+BoundOperation make_max_pool(bool backward, const Pair& window, const Pair& stride, const Pair& padding,
+                             const Pair& dilation) {
+  const auto side = [&](int i) { return Sliding{window[i], stride[i], padding[i], dilation[i]}; };
+  return {MaxPool{backward, {side(0), side(1)}}};
+}
+
 }  // namespace
 
 void bind_operations(py::module_& module) {
   py::class_<BoundOperation>(module, "Operation")
       .def("with_residual", &with_residual)
+      .def("with_packing", &with_packing)
       .def("with_scale", &with_scale);
 
   module.def("matmul", [](py::handle alpha, py::handle beta, py::handle activation, py::handle out_dtype,
@@ -113,6 +147,9 @@ void bind_operations(py::module_& module) {
         return BoundOperation{Reduce{named<ReduceKind>(name, {"sum", "mean", "max"}), alpha, beta}};
       },
       py::arg("name"), py::arg("alpha") = 1.0, py::arg("beta") = 0.0);
+  module.def("moments", [] { return BoundOperation{Moments{}}; });
+  module.def("max_pool", &make_max_pool);
+  module.def("uniform", [] { return BoundOperation{Uniform{}}; });
   module.def("softmax", [](const std::string& name) {
     return BoundOperation{Softmax{named<SoftmaxKind>(
         name, {"log_softmax", "log_softmax_backward", "cross_entropy", "cross_entropy_backward"})}};

@@ -51,6 +51,12 @@ void play(const Script& script, const std::vector<py::array>& arrays) {
   cpu::play(script, blocks.data(), signal_poll());
 }
 
+void pack_weights(const Launch& launch, const py::array& weights, py::array packed) {
+  const WeightPacker* packer = launch.packer();
+  if (!packer || packed.nbytes() != packer->packed_bytes()) throw ValueError("pack: the sizes do not match");
+  packer->pack(static_cast<const char*>(weights.data()), static_cast<char*>(packed.mutable_data()));
+}
+
 void bind_script(py::module_& module) {
   py::class_<Script>(module, "Script")
       .def(py::init<>())
@@ -101,7 +107,11 @@ void bind_planning(py::module_& module) {
       .def("overlaps", [](const Operand& a, const Operand& b) { return a.overlap_with(b) != Overlap::None; });
   py::class_<Launch, std::shared_ptr<Launch>>(module, "Launch")
       .def_property_readonly("workspace_bytes", &Launch::workspace_bytes)
-      .def_property_readonly("kernel", &Launch::kernel);
+      .def_property_readonly("kernel", &Launch::kernel)
+      .def_property_readonly(
+          "packed_bytes",
+          [](const Launch& launch) { return launch.packer() ? launch.packer()->packed_bytes() : 0; })
+      .def("pack", &pack_weights);
   module.def("result_of", &result_of);
   module.def("prepare",
              [](const BoundOperation& bound, const std::vector<Operand>& operands, const Operand& out) {

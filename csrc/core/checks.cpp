@@ -206,7 +206,7 @@ bool takes(const Operation& operation, DType dtype) {
            (is_complex(dtype) && reduce->kind != ReduceKind::Max);
   }
   const TakeRows* take = std::get_if<TakeRows>(&operation);
-  return is_float(dtype) || !(take ? take->backward : std::holds_alternative<Softmax>(operation));
+  return is_float(dtype) || (take ? !take->backward : std::holds_alternative<RoundCopy>(operation));
 }
 
 bool overflows(double value, DType dtype) {

@@ -26,9 +26,9 @@ enum class Activation : uint8_t { None, Relu, Gelu };
 // clang-format off
 enum class Opcode : uint8_t {
   Load, Constant,                                                       // push one value
-  Scale, Square, Sqrt, Exp, Log, IsFinite, Relu, Tanh, Sigmoid,         // replace one
+  Scale, Square, Sqrt, Exp, Log, IsFinite, Relu, Tanh, Sigmoid, Gelu,   // replace one
   Quantize,                                                             //   by the nearest of -127 to 127
-  Add, Sub, Mul, Div, Equal,                                            // replace two by one
+  Add, Sub, Mul, Div, Equal, Maximum, Minimum,                          // replace two by one
   ReluBackward, TanhBackward, SigmoidBackward, GeluBackward,
   Where                                                                 // replace three by one
 };

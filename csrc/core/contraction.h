@@ -68,6 +68,7 @@ struct Contraction {
   Epilogue epilogue;
   // a[batch, m, k, n], with n contiguous, takes the place of a[batch, m, k]: a depthwise convolution.
   bool lanewise = false;
+  bool may_pack_weights = false;  // They are input 1.
 
   // Drops windows that nothing leaves, orders the levels as memory has them, and joins those that continue
   // one another. Then m, n and k each have at least one level.

@@ -31,6 +31,15 @@ class PointerList {
   std::vector<char*> spilled_;
 };
 
+// Puts a product's second input, once, into the form that its kernel reads.
+class WeightPacker {
+ public:
+  virtual ~WeightPacker() = default;
+  virtual int64_t packed_bytes() const = 0;
+  // `packed` is aligned to kWorkspaceAlignment.
+  virtual void pack(const char* weights, char* packed) const = 0;
+};
+
 class Launch {
  public:
   virtual ~Launch() = default;
@@ -44,6 +53,8 @@ class Launch {
   }
   virtual bool takes_residual() const { return false; }
   virtual int64_t workspace_bytes() const { return 0; }
+  // Null unless the operation allowed packing and it pays. Then `run` must be given the packed weights.
+  virtual const WeightPacker* packer() const { return nullptr; }
   // Whether it can raise a Stream's flag.
   virtual bool checks_indices() const { return false; }
   // Whether it heeds a Stream's graph. Another library's launches do not.

@@ -39,6 +39,7 @@ Contraction forward(const Conv& conv, const Tensors& inputs, const Tensor& y) {
   const Tensor &x = inputs[0], &w = inputs[1];
   const int64_t channels = w.shape[kChannels], filters = w.shape[kFilters] / conv.groups;
   Contraction problem = over_window(conv, x, 0);
+  problem.may_pack_weights = conv.may_pack_weights;
   problem.has_bias = inputs.size() > conv.epilogue.bias_input();
   const Place bias = inputs.size() > 2 ? along(inputs[2], 0) : Place{};
   problem.m.push_back({y.shape[kImages], {along(x, kImages), {}, along(y, kImages), {}}});

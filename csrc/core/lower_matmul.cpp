@@ -8,6 +8,7 @@ std::vector<Contraction> lower(const Matmul& matmul, const Tensors& inputs, cons
   result.reserve(1);
   Contraction& problem = result.emplace_back(Contraction());
   problem.epilogue = matmul.epilogue;
+  problem.may_pack_weights = matmul.may_pack_weights;
   problem.has_bias = inputs.size() > matmul.epilogue.bias_input();
 
   const auto along = [](const Tensor& tensor, int axis) {

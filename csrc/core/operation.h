@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/sliding.h"
 #include "core/sparse.h"
 #include "core/tensor.h"
 
@@ -30,6 +31,7 @@ struct Epilogue {
 
 struct Matmul {  // Inputs: a, b.
   Epilogue epilogue;
+  bool may_pack_weights = false;  // See Launch::packer.
 };
 
 enum class ConvKind : uint8_t { Forward, BackwardData, BackwardFilter };
@@ -45,6 +47,7 @@ struct Conv {  // Inputs: x, w (forward); dy, w (data gradient); dy, x (filter g
   Engine engine = Engine::Native;
   // The result must not reach out once the plan has halted. Our own kernels see to that in any case.
   bool guard_out = false;
+  bool may_pack_weights = false;  // See Launch::packer.
 };
 
 class GeneratedCode;
@@ -80,6 +83,21 @@ struct Reduce {  // out has the input's rank, and size 1 on the reduced axes. It
   double alpha = 1, beta = 0;  // Only for a sum or mean of real floats.
 };
 
+// Two sums over the axes on which out has size 1. Out has one more axis, its first, to hold them. It is
+// float64 if the inputs are, and else float32.
+//   Of x:               the mean and the biased variance.
+//   Of x, dy and mean:  the sums of dy and of dy * (x - mean), which normalization's gradient needs.
+struct Moments {};
+
+// The largest element of each window of x, which is NCHW. Backward it also takes dy, and adds each element of
+// that to where the largest was. The first of equals counts, and NaN is the largest.
+struct MaxPool {
+  bool backward;
+  std::array<Sliding, 2> sides;
+};
+
+struct Uniform {};  // Fills a float32 vector from [0, 1), as a function of an int64 key.
+
 struct Softmax {  // Along the last axis.
   SoftmaxKind kind;
 };
@@ -97,7 +115,8 @@ struct RoundCopy {  // Inputs: the table. If it writes, then the part too, and o
 
 struct Reserve {};  // Leaves out as it is, for later writes to fill.
 
-using Operation = std::variant<Matmul, Conv, Spmv, Map, Reduce, Softmax, TakeRows, RoundCopy, Reserve>;
+using Operation = std::variant<Matmul, Conv, Spmv, Map, Reduce, Softmax, TakeRows, RoundCopy, Reserve,
+                               Moments, MaxPool, Uniform>;
 
 template <class... Cases>
 struct Overloaded : Cases... {
@@ -114,8 +133,8 @@ inline const char* name_of(ConvKind kind) {
 
 inline const char* name_of(const Operation& operation) {
   if (const Conv* conv = std::get_if<Conv>(&operation)) return name_of(conv->kind);
-  constexpr const char* names[] = {"matmul",  "conv2d",    "spmv",       "map",    "reduce",
-                                   "softmax", "take_rows", "loop.index", "reserve"};
+  constexpr const char* names[] = {"matmul",    "conv2d",     "spmv",    "map",     "reduce",     "softmax",
+                                   "take_rows", "loop.index", "reserve", "moments", "max_pool2d", "uniform"};
   return names[operation.index()];
 }
 

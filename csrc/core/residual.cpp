@@ -18,6 +18,7 @@ class ResidualLaunch final : public Launch {
   }
 
   int64_t workspace_bytes() const override { return product_->workspace_bytes(); }
+  const WeightPacker* packer() const override { return product_->packer(); }
   bool joins_graphs() const override { return product_->joins_graphs(); }
   std::string kernel() const override { return product_->kernel() + (copy_ ? ", residual copied" : ""); }
 

@@ -52,6 +52,7 @@ class StagedLaunch final : public Launch {
     return kernel_->takes_residual() && std::all_of(stages_.begin(), stages_.end(), is_of_input);
   }
   bool joins_graphs() const override { return kernel_->joins_graphs(); }
+  const WeightPacker* packer() const override { return kernel_->packer(); }
   bool checks_indices() const override { return kernel_->checks_indices(); }
 
   std::string kernel() const override {

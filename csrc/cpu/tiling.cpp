@@ -29,7 +29,8 @@ constexpr int64_t kStreamedDepth = 6;
 constexpr int64_t kFewRows = 128, kShallowDepth = 64;
 constexpr int64_t kMaxDepth = 1024;  // Also bounds the rounding error of a long sum.
 constexpr int64_t kMaxColumns = 4096;
-constexpr double kStartTask = 8000;  // Claim a task and fill its tables.
+constexpr int64_t kMostRowsToStreamPast = 400;  // With more, waiting for b is a small part of the time.
+constexpr double kStartTask = 8000;             // Claim a task and fill its tables.
 constexpr double kUnevenness = 0.1;  // The share of its last task for which a thread waits on a slower one.
 constexpr double kMostTasksAThread = 16;
 
@@ -71,7 +72,8 @@ class Candidate {
         batch_(size_of(problem.batch)),
         m_(size_of(problem.m)),
         n_(size_of(problem.n)),
-        k_(size_of(problem.k)) {
+        k_(size_of(problem.k)),
+        a_span_(span_of(problem.m, kA) + span_of(problem.k, kA)) {
     const int lanes = registers.lanes;
     const int vectors = static_cast<int>(std::min<int64_t>(ceil_div(n_, lanes), registers.vectors));
     tiling_.method = problem.lanewise ? Method::Lanewise : Method::Outer;
@@ -93,6 +95,7 @@ class Candidate {
     choose_b_fetch(problem);
     consider_narrow(problem);
     consider_dot(problem);
+    consider_prepacked(problem);
   }
 
   double cost() const { return static_cast<double>(batch_) * cost_of(m_, n_, k_); }
@@ -111,8 +114,7 @@ class Candidate {
     const FetchChoice packed = choose_packing(problem.m, problem.k, kA, registers_.lanes);
     const Level& inner = problem.k.back();
     const bool clips = problem.a.window.clips;
-    const bool small =
-        (span_of(problem.m, kA) + span_of(problem.k, kA)) * registers_.word_bytes < kInPlaceBytes;
+    const bool small = a_span_ * registers_.word_bytes < kInPlaceBytes;
     const bool has_runs = inner.step[kA].offset == 1 ? !inner.step[kA].moves_window()
                                                      : small && !clips && !registers_.converts();
     // Away from the image's edges a run goes on through the next level, if memory does.
@@ -172,6 +174,16 @@ class Candidate {
     dot.tiling_.method = Method::Dot;
     dot.tiling_.a = dot.tiling_.b = Fetch::InPlace;
     if (dot.cost() < cost()) *this = dot;
+  }
+
+  // Only where padding the last vector adds little to the weights.
+  void consider_prepacked(const Contraction& problem) {
+    const int lanes = registers_.lanes;
+    if (!problem.may_pack_weights || problem.b.input != 1 || tiling_.method != Method::Outer ||
+        tiling_.b == Fetch::InPlace || registers_.converts() || batch_ != 1 || k_ == 0 ||
+        (n_ % lanes != 0 && n_ < 16 * lanes))
+      return;
+    tiling_.b = Fetch::Prepacked, b_cost_ = kCopyVector / 2 / lanes;
   }
 
   double cost_of(int64_t rows, int64_t columns, int64_t depth) const {
@@ -273,8 +285,16 @@ class Candidate {
       most_depth = kStreamedDepth;
     tiling_.block_depth =
         even_block(depth, most_depth, depth > most_depth ? std::min<int64_t>(16, most_depth) : 1);
-    tiling_.block_columns =
-        even_block(columns, std::min(kMaxColumns, block_elements() / tiling_.block_depth), unit);
+    int64_t most_columns = std::min(kMaxColumns, block_elements() / tiling_.block_depth);
+    tiling_.streams_b = tiling_.b == Fetch::Prepacked && !packs_a && rows <= kMostRowsToStreamPast &&
+                        a_span_ / tiling_.m_parts <= block_elements();
+    if (tiling_.streams_b) {
+      // Blocks then follow one another in memory.
+      tiling_.block_depth = even_block(depth, kMaxDepth / 2, depth > kMaxDepth / 2 ? 16 : 1);
+      most_columns = depth > tiling_.block_depth ? unit : block_elements() / 8 / depth;
+      tiling_.prefetches = true;
+    }
+    tiling_.block_columns = even_block(columns, most_columns, unit);
     // Sums wait in scratch between blocks of depth, which bounds the rows.
     const int64_t most_rows = 2 * block_elements() / tiling_.block_columns;
     tiling_.block_rows = depth > tiling_.block_depth ? even_block(rows, most_rows, kStripRows) : rows;
@@ -282,7 +302,7 @@ class Candidate {
   }
 
   Registers registers_;
-  int64_t batch_, m_, n_, k_;
+  int64_t batch_, m_, n_, k_, a_span_;
   Tiling tiling_{};
   double multiply_cost_, a_cost_, b_cost_, out_cost_;
 };
@@ -306,6 +326,7 @@ std::string Tiling::describe() const {
                                                   : method == Method::Narrow ? "narrow gemm "
                                                                              : "depthwise ",
                                                   tile_rows, "x", tile_columns);
+  if (b == Fetch::Prepacked) name += " on packed weights";
   return k_parts > 1 ? text(name, " split-k ", k_parts) : name;
 }
 

@@ -44,8 +44,9 @@ enum class Method : uint8_t {
 
 enum class Fetch : uint8_t {
   InPlace,
-  Copied,     // Packed, reading vectors along m or n.
-  Transposed  // Packed, reading vectors along k.
+  Copied,      // Packed, reading vectors along m or n.
+  Transposed,  // Packed, reading vectors along k.
+  Prepacked    // Only b: panels of the whole depth, which were packed before the first run.
 };
 
 struct Tiling {
@@ -53,6 +54,7 @@ struct Tiling {
   Fetch a, b;
   bool turns_out;   // Out is contiguous along m, and is written through transposes.
   bool prefetches;  // The operands are too large to be in the cache already.
+  bool streams_b;   // A stays in the cache, and each block of a prepacked b is fetched during the one before.
   int tile_rows, tile_columns;
   // A block of b, depth by columns, stays in the second-level cache while `block_rows` of a pass over it.
   int64_t block_rows, block_columns, block_depth;

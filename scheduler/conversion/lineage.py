@@ -21,7 +21,8 @@ def live_derivatives(program: Program) -> list[Derivative]:
 
 
 def inherited(source: Program, became: list[Counterpart], view: Callable[[View], View]) -> Provenance:
-    old, new = source._provenance, Provenance(frozen_state=source._provenance.frozen_state)
+    old = source._provenance
+    new = Provenance(frozen_state=old.frozen_state | {buffer.name for buffer in old.imported})
     counterpart_of = dict(zip(source._commands, became, strict=True))
 
     def followed(commands: Iterable[Command]) -> tuple[Command, ...]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pykernels import SparseMatrix, _native
 from pykernels._arrays import Array
@@ -45,6 +46,10 @@ class Device(ABC):
     def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
         """The matrix with code generated for it, or else why that would be no faster."""
 
+    def packed_weights(self, command: Command) -> NDArray[Any] | None:
+        """A product's constant second input in the form that its kernel reads, if it has one."""
+        return None
+
     @abstractmethod
     def allocate(self, nbytes: int, stream: int) -> Native: ...
 
@@ -74,11 +79,8 @@ class Device(ABC):
         assert kernel is not None
         if "matrix" in command.attributes:
             command = command.with_attributes(matrix=self._here(command.attributes["matrix"]))
-        return (
-            kernel(command),
-            list(map(native_operand, command.inputs)),
-            native_operand(command.out),
-        )
+        operation = kernel(command).with_packing() if "packed" in command.attributes else kernel(command)
+        return operation, list(map(native_operand, command.operands)), native_operand(command.out)
 
     # Running.
 

@@ -15,6 +15,7 @@ from pykernels._specializing import why_code_would_lose
 from scheduler.buffers import ALIGNMENT, Buffer
 from scheduler.commands import Command
 from scheduler.devices.base import Device, Runner
+from scheduler.regions import last_placed
 
 
 class Cpu(Device):
@@ -30,6 +31,17 @@ class Cpu(Device):
             return why_code_would_lose(matrix._rows) or matrix._written_out
         except OSError as error:  # Some systems forbid executable memory.
             return str(error)
+
+    def packed_weights(self, command: Command) -> NDArray[Any] | None:
+        weights = command.inputs[1]
+        launch, buffer = self.prepare(command.with_attributes(packed=weights), False), weights.buffer
+        if not launch.packed_bytes:
+            return None
+        block = self.allocate(buffer.nbytes, 0)
+        self.part(block, buffer, 0)[...] = buffer.initial
+        packed = self.allocate(launch.packed_bytes, 0).view(buffer.dtype)
+        launch.pack(block.view(buffer.dtype)[last_placed(weights)[1].offset :], packed)
+        return packed
 
     def allocate(self, nbytes: int, stream: int) -> NDArray[np.bool_]:
         try:

@@ -13,6 +13,7 @@ import numpy as np
 from pykernels import _native
 from pykernels._dtypes import FLOAT32, INT8, is_widening, wide_type
 from scheduler.geometry import Slice
+from scheduler.ops.elementwise import normal_cdf
 from scheduler.ops.row import Call, Op, Partials, Result
 from scheduler.views import View
 
@@ -139,7 +140,8 @@ def _with_quantized_row(
     own = replace(
         row, result=result, gradient=None, is_tunable=False, precision="wide", with_conversion=requantized
     )
-    return [replace(plain, quantized_as=own.name), own]
+    channel_axes = (-4, -3) if plain.channels_last else (-1, -1)
+    return [replace(plain, quantized_as=own.name, channel_axes=channel_axes), own]
 
 
 def _described(view: View) -> _native.Operand:
@@ -148,7 +150,7 @@ def _described(view: View) -> _native.Operand:
 
 def _activate(activation: str | None, z: Any) -> Any:
     if activation == "gelu":
-        return z * (1 + np.vectorize(math.erf, otypes=[float])(z / math.sqrt(2))) / 2
+        return z * normal_cdf(z)
     return np.maximum(z, 0) if activation else z
 
 
@@ -336,7 +338,7 @@ def _conv_row(name: str, product: Callable[..., Any], roles: str) -> Op:
         return [lambda: for_input(0), lambda: for_input(1)]
 
     def cost(command: Command) -> int:
-        views = dict(zip(roles, (*command.inputs[:2], command.out), strict=True))
+        views = dict(zip(roles, (*command.operands[:2], command.out), strict=True))
         return 2 * views["y"].size * math.prod(views["w"].shape[1:])
 
     with_bias = partial(_with_bias_along, axis=-3) if roles[2] == "y" else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,6 +13,7 @@ import numpy as np
 from pykernels import _native
 from pykernels._dtypes import INT8, kind_of, wide_type
 from scheduler.ops.row import (
+    Affine,
     Call,
     Expression,
     Op,
@@ -22,7 +24,7 @@ from scheduler.ops.row import (
     fits_epilogue,
     shared_dtype,
 )
-from scheduler.regions import known_number
+from scheduler.regions import known_number, known_values
 from scheduler.views import View
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ def _own_opcode(command: Command) -> Expression:
     return [*(("load", index) for index in range(len(command.inputs))), (command.op, 0)]
 
 
-def _row(
+def elementwise_row(
     name: str,
     reference: Callable[..., Any],
     gradient: Callable[[Backward], Partials] | None,
@@ -109,7 +111,7 @@ def _weighted_sum(name: str, sign: int) -> Op:
         return None if command.inputs[1:] else (command.inputs[0], factors(command)[0])
 
     kinds = "bqifc" if name == "copy" else "ifc"
-    return _row(
+    return elementwise_row(
         name,
         reference,
         gradient,
@@ -126,6 +128,14 @@ def _product_scaling(command: Command) -> tuple[View, complex] | None:
     for view, other in (command.inputs, command.inputs[::-1]):
         if (factor := known_number(other)) is not None:
             return view, factor
+    return None
+
+
+def _product_affine(command: Command) -> Affine | None:
+    """A single number is left for alpha."""
+    for view, other in (command.inputs, command.inputs[::-1]):
+        if other.size > 1 and (values := known_values(other)) is not None:
+            return Affine(view, values, np.zeros(()))
     return None
 
 
@@ -180,16 +190,40 @@ def _where_result(call: Call) -> Result:
     return broadcast_shape("where", call.inputs), shared_dtype("where", call.inputs[1:], "bqifc")
 
 
+def normal_cdf(x: Any) -> Any:
+    return (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
+
+
 def _gelu_slope(x: Any) -> Any:
-    erf = np.vectorize(math.erf, otypes=[float])
-    return (1 + erf(x / math.sqrt(2))) / 2 + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    return normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+def _clamp_result(call: Call) -> Result:
+    shape, dtype = _same_type("f")(call)
+    for end in ("low", "high"):
+        _native.check_scalar("clamp", end, call.attributes[end], dtype)
+    return shape, dtype
+
+
+def _clamp_expression(command: Command) -> Expression:
+    low, high = command.attributes["low"], command.attributes["high"]
+    return [("load", 0), ("constant", low), ("maximum", 0), ("constant", high), ("minimum", 0)]
+
+
+def _clamp_gradient(b: Backward) -> View:
+    """A `closed` one passes it on at the ends too. The other kind needs only its result, as relu does."""
+    y, given = b.output(), b.command.attributes
+    if given["closed"]:
+        return b.p.relu_backward(b.dy, b.emit("equal", b.input(0), y))
+    return b.p.relu_backward(b.p.relu_backward(b.dy, y - given["low"]), given["high"] - y)
 
 
 ROWS = [
     _weighted_sum("copy", 1),
+    replace(_weighted_sum("copy", 1), name="detach", gradient=lambda b: [None]),
     _weighted_sum("add", 1),
     _weighted_sum("sub", -1),
-    _row(
+    elementwise_row(
         "fill",
         lambda c: np.array(c.attributes["value"]),
         lambda b: [],
@@ -198,7 +232,7 @@ ROWS = [
         constant=lambda c: c.attributes["value"],
         precision="either",
     ),
-    _row(
+    elementwise_row(
         "cast",
         _cast_reference,
         lambda b: [lambda: b.p.cast(b.dy, b.command.inputs[0].dtype)],
@@ -206,23 +240,24 @@ ROWS = [
         lambda c: [("load", 0)],
         is_cast=True,
     ),
-    _row(
+    elementwise_row(
         "quantize",
         lambda c, x: quantized(c.alpha * x),
         None,
         _quantize_result,
         lambda c: [("load", 0), ("scale", c.alpha), ("quantize", 0)],
     ),
-    _row(
+    elementwise_row(
         "mul",
         lambda c, x, y: x * y,
         lambda b: [lambda: b.dy * b.input(1), lambda: b.dy * b.input(0)],
         "ifc",
         scaling=_product_scaling,
+        affine=_product_affine,
         simplified=_without_ones,
         precision="either",
     ),
-    _row(
+    elementwise_row(
         "div",
         lambda c, x, y: x / y,
         lambda b: [lambda: b.dy / b.input(1), lambda: -(b.dy * b.output() / b.input(1))],
@@ -230,59 +265,76 @@ ROWS = [
         scaling=_quotient_scaling,
         simplified=_without_ones,
     ),
-    _row(
+    elementwise_row(
         "sqrt",
         lambda c, x: np.sqrt(x),
         lambda b: [lambda: b.scaled(b.dy / b.output(), 0.5)],
     ),
-    _row("exp", lambda c, x: np.exp(x), lambda b: [lambda: b.dy * b.output()]),
-    _row("log", lambda c, x: np.log(x), lambda b: [lambda: b.dy / b.input(0)]),
-    _row(
+    elementwise_row("exp", lambda c, x: np.exp(x), lambda b: [lambda: b.dy * b.output()]),
+    elementwise_row("log", lambda c, x: np.log(x), lambda b: [lambda: b.dy / b.input(0)]),
+    elementwise_row(
         "isfinite",
         lambda c, x: np.isfinite(x),
         None,
         lambda call: (call.inputs[0].shape, np.dtype(bool)),
     ),
-    _row("equal", lambda c, x, y: x == y, lambda b: [None, None]),  # 1 or 0, in the operands' type.
-    _row(
+    elementwise_row(
+        "equal", lambda c, x, y: x == y, lambda b: [None, None]
+    ),  # 1 or 0, in the operands' type.
+    elementwise_row(
         "where",
         lambda c, test, x, y: np.where(test, x, y),
         lambda b: [None, lambda: b.p.where(b.input(0), b.dy, 0), lambda: b.p.where(b.input(0), 0, b.dy)],
         _where_result,
         precision="either",
     ),
-    _row(
+    elementwise_row(
         "relu",
         lambda c, x: np.maximum(x, 0),
         lambda b: [lambda: b.p.relu_backward(b.dy, b.output())],
         activation="relu",
         precision="either",
     ),
-    _row(
+    elementwise_row(
         "tanh",
         lambda c, x: np.tanh(x),
         lambda b: [lambda: b.p.tanh_backward(b.dy, b.output())],
         precision="either",
     ),
-    _row(
+    elementwise_row(
         "sigmoid",
         lambda c, x: np.exp(-np.logaddexp(0, -x)),
         lambda b: [lambda: b.p.sigmoid_backward(b.dy, b.output())],
         precision="either",
     ),
-    _row(
+    elementwise_row(
+        "gelu",
+        lambda c, x: x * normal_cdf(x),
+        lambda b: [lambda: b.emit("gelu_backward", b.dy, b.input(0))],
+        activation="gelu",
+        precision="either",
+    ),
+    elementwise_row(
+        "clamp",
+        lambda c, x: np.minimum(np.maximum(x, c.attributes["low"]), c.attributes["high"]),
+        lambda b: [lambda: _clamp_gradient(b)],
+        _clamp_result,
+        _clamp_expression,
+        precision="either",
+    ),
+    elementwise_row(
         "relu_backward",
         lambda c, dy, y: np.where(y <= 0, 0, dy),
         lambda b: [lambda: b.p.relu_backward(b.dy, b.input(1)), None],
         precision="either",
     ),
-    _row(
+    elementwise_row(
         "tanh_backward",
         lambda c, dy, y: dy * (1 - y * y),
         lambda b: [lambda: b.p.tanh_backward(b.dy, b.input(1)), lambda: -2 * b.input(1) * b.input(0) * b.dy],
         precision="either",
     ),
-    _row(
+    elementwise_row(
         "sigmoid_backward",
         lambda c, dy, y: dy * y * (1 - y),
         lambda b: [
@@ -291,5 +343,5 @@ ROWS = [
         ],
         precision="either",
     ),
-    _row("gelu_backward", lambda c, dy, x: dy * _gelu_slope(x), None, precision="either"),
+    elementwise_row("gelu_backward", lambda c, dy, x: dy * _gelu_slope(x), None, precision="either"),
 ]

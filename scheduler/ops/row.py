@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pykernels import _native
 from pykernels._dtypes import INT8, kind_of, wide_type
@@ -25,6 +26,14 @@ class Call(NamedTuple):
     inputs: tuple[View, ...]
     attributes: Mapping[str, Any]
     out: View | None
+
+
+class Affine(NamedTuple):
+    """`view * slope + offset`, with broadcasting."""
+
+    view: View
+    slope: NDArray[Any]
+    offset: NDArray[Any]
 
 
 Expression: TypeAlias = Sequence[tuple[str, complex]]  # Postfix: each an opcode and its argument.
@@ -59,6 +68,9 @@ class Op:
     simplified: Callable[[Command], Command | None] | None = None
     # What an epilogue can take over: the input that it multiplies and by what, or the activation that it is.
     scaling: Callable[[Command], tuple[View, complex] | None] | None = None
+    affine: Callable[[Command], Affine | None] | None = None  # What constant weights can take over.
+    # Set if its second input is weights: the axis of those, and of `out`, that the channels run along.
+    channel_axes: tuple[int, int] | None = None
     activation: str | None = None
     takes_activation: bool = False
     takes_residual: bool = False  # A last input to add, scaled by the attribute `residual`, if beta is 0.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from scheduler.buffers import Buffer
 from scheduler.commands import Command, Listing, Record
 from scheduler.geometry import Order, Reshape, Transpose
-from scheduler.regions import is_whole, last_placed
+from scheduler.regions import is_reshaped, is_whole, last_placed, steps_back
 from scheduler.views import View
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -85,10 +85,17 @@ def _order_for(view: View, wanted: Order) -> Order | None:
     """The order of the buffer's axes that gives the view's axes the wanted one, if it is ours to choose."""
     if view.buffer.role in ("input", "output") or view.buffer.contiguous:
         return None
-    for step in reversed(view.steps):
+    if is_reshaped(view):
+        return None
+    for step, shape in steps_back(view):
         if isinstance(step, Reshape):
-            return None
-        if isinstance(step, Transpose):
+            longer = [axis for axis, size in enumerate(shape) if size != 1]
+            before = dict(
+                zip((axis for axis, size in enumerate(step.shape) if size != 1), longer, strict=True)
+            )
+            units = (axis for axis, size in enumerate(shape) if size == 1)
+            wanted = (*units, *(before[axis] for axis in wanted if axis in before))
+        elif isinstance(step, Transpose):
             wanted = tuple(step.axes[axis] for axis in wanted)
     return wanted
 

@@ -53,7 +53,10 @@ def _last_forward_use(buffer: Buffer, users: list[Command]) -> Command | None:
         return None
     before, after = users[: forward[-1] + 1], users[forward[-1] + 1 :]
     is_filled = any(each.out.buffer is buffer and is_whole(each.out) for each in before)
-    is_only_read = all(each.out.buffer is not buffer and each.row.precision != "wide" for each in after)
+    is_only_read = all(
+        each.out.buffer is not buffer and (each.row.precision != "wide" or each.row.reads_narrow)
+        for each in after
+    )
     return before[-1] if is_filled and after and is_only_read else None
 
 

@@ -35,10 +35,15 @@ _ATTRIBUTES = {
     "alpha": NUMBER,
     "axis": COUNTS,
     "beta": NUMBER,
+    "ceil_mode": FLAG,
+    "closed": FLAG,
+    "count": COUNT,
     "dilation": COUNT_OR_PAIR,
     "dtype": DTYPE,
     "engine": one_of("engine", ("auto", "native", "cudnn")),
     "groups": COUNT,
+    "high": NUMBER,
+    "low": NUMBER,
     "matrix": COUNT,  # The number of a matrix record.
     "out_dtype": DTYPE,
     "padding": COUNT_OR_PAIR,
@@ -48,12 +53,14 @@ _ATTRIBUTES = {
     "stride": COUNT_OR_PAIR,
     "tf32": FLAG,
     "value": NUMBER,
+    "window": COUNTS,
 }
 _OPTIONAL = ("out_dtype",)
 
 _PRODUCT = ("alpha", "beta", "tf32", "out_dtype")
 _CONV = (*_PRODUCT, "stride", "padding", "dilation", "groups", "engine")
-_UNARY = ("sqrt", "exp", "log", "isfinite", "relu", "tanh", "sigmoid", "log_softmax")
+_POOL = ("window", "stride", "padding", "dilation", "ceil_mode")
+_UNARY = ("sqrt", "exp", "log", "isfinite", "relu", "gelu", "tanh", "sigmoid", "log_softmax")
 _BACKWARD = ("relu_backward", "tanh_backward", "sigmoid_backward", "gelu_backward", "log_softmax_backward")
 
 SIGNATURES = {
@@ -67,6 +74,12 @@ SIGNATURES = {
     "quantize": Signature(1, 1, ("alpha",)),
     "spmv": Signature(1, 1, ("alpha", "beta", "matrix")),
     "copy": Signature(1, 1, ("alpha",)),
+    "detach": Signature(1, 1, ("alpha",)),
+    "clamp": Signature(1, 1, ("low", "high", "closed")),
+    "normalize": Signature(4, 4),
+    "max_pool2d": Signature(1, 1, _POOL),
+    "max_pool2d_backward": Signature(2, 2, _POOL),
+    "uniform": Signature(1, 1, ("count",)),
     "fill": Signature(0, 0, ("value",)),
     "cast": Signature(1, 1, ("dtype",)),
     "add": Signature(2, float("inf"), ("alpha",)),
@@ -75,10 +88,10 @@ SIGNATURES = {
     "write_round": Signature(3, float("inf")),
     "take_rows": Signature(2, 2, ("padding_index",)),
     "take_rows_backward": Signature(2, 2, ("padding_index", "rows")),
-    **dict.fromkeys(("sum", "mean", "max"), Signature(1, 1, ("axis",))),
+    **dict.fromkeys(("sum", "mean", "max", "moments"), Signature(1, 1, ("axis",))),
     **dict.fromkeys(_UNARY, Signature(1, 1)),
     **dict.fromkeys(("mul", "div", "equal", "cross_entropy", *_BACKWARD), Signature(2, 2)),
-    **dict.fromkeys(("where", "cross_entropy_backward"), Signature(3, 3)),
+    **dict.fromkeys(("where", "cross_entropy_backward", "centred_sums"), Signature(3, 3)),
 }
 
 

@@ -48,6 +48,8 @@ class GemmLaunch final : public Launch {
       if (faster && way.tiling.method == Method::Outer && way.tiling.b != Fetch::InPlace)
         way = {choose_tiling(problem, faster->registers), faster};
       const Tiling& tiling = way.tiling;
+      if (tiling.b == Fetch::Prepacked)
+        packer_ = std::make_unique<PanelPacker<T>>(problem, tiling.tile_columns);
       if (tiling.k_parts > 1)
         workspace_bytes_ =
             std::max<int64_t>(workspace_bytes_, tiling.k_parts * part_step(problem) * sizeof(T));
@@ -73,6 +75,7 @@ class GemmLaunch final : public Launch {
     }
   }
 
+  const WeightPacker* packer() const override { return packer_.get(); }
   bool takes_residual() const override { return true; }
   int64_t workspace_bytes() const override { return workspace_bytes_; }
 
@@ -130,6 +133,7 @@ class GemmLaunch final : public Launch {
 
   std::vector<Contraction> problems_;
   std::vector<Way> ways_;
+  std::unique_ptr<WeightPacker> packer_;
   Ending<T> ending_, into_parts_;
   int out_index_;
   int64_t workspace_bytes_ = 0;

@@ -70,7 +70,7 @@ class Prefetcher {
   Cursor cursor;
 
  private:
-  static constexpr int kMostSpans = 2 * kMaxTileRows;  // The rows of a and of out.
+  static constexpr int kMostSpans = 2 * kMaxTileRows;  // The rows of out, and those of a or a run of b.
   static constexpr int64_t kMostAtOnce = 48;
 
   Span spans_[kMostSpans + 1];

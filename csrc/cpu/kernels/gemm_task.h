@@ -10,6 +10,7 @@
 
 #include "cpu/kernels/gemm_channels.h"
 #include "cpu/kernels/gemm_format.h"
+#include "cpu/kernels/gemm_prepack.h"
 #include "cpu/kernels/gemm_runs.h"
 
 namespace pk::cpu::PK_ISA {
@@ -115,6 +116,7 @@ class GemmTask {
 
   bool is_narrow() const { return tiling_.method == Method::Narrow; }
   bool is_lanewise() const { return tiling_.method == Method::Lanewise; }
+  bool is_prepacked() const { return tiling_.b == Fetch::Prepacked; }
 
   bool gathers_rows() const {
     return tiling_.a == Fetch::InPlace && stored_bytes_ != sizeof(T) && !is_lanewise();
@@ -127,10 +129,11 @@ class GemmTask {
 
   void carve(Carver& carver) {
     const int64_t columns = tiling_.block_columns, depth = tiling_.block_depth, words = words_in(depth);
-    const bool in_blocks =
-        ceil_div(size_of(problem_.k), tiling_.k_parts) > depth && tiling_.method != Method::Dot;
-    packed_b_ = carver.take<T>(round_up(words, kLanes<T>) *
-                               (tiling_.b == Fetch::InPlace ? tiling_.tile_columns : columns));
+    const bool in_blocks = ceil_div(whole_depth_, tiling_.k_parts) > depth && tiling_.method != Method::Dot;
+    packed_b_ =
+        carver.take<T>(round_up(words, kLanes<T>) * (tiling_.b == Fetch::InPlace ? tiling_.tile_columns
+                                                     : is_prepacked()            ? 0
+                                                                                 : columns));
     packed_a_ = carver.take<T>(tiling_.a != Fetch::InPlace ? words * kMostPackedRows
                                : gathers_rows()            ? kMaxTileRows * gathered_step()
                                                            : 0);
@@ -170,7 +173,7 @@ class GemmTask {
     bias_.start_columns(columns.first, count), scale_.start_columns(columns.first, count);
     if (columns == columns_) return;  // As in the last batch.
     columns_ = columns;
-    tabulate(problem_.n, kB, problem_.b.origin, columns.first, count, b_columns_);
+    if (!is_prepacked()) tabulate(problem_.n, kB, problem_.b.origin, columns.first, count, b_columns_);
     tabulate(problem_.n, kOut, {}, columns.first, count, out_columns_);
     LaneGroup<T>::cover(out_columns_, count, false, out_groups_);
     // Even when b is read in place, a ragged last panel is packed, so that no load runs past the array.
@@ -269,13 +272,15 @@ class GemmTask {
     if (depth_ > 0 && !(depths == depths_)) {  // Or else as in the last batch.
       depths_ = depths;
       tabulate(problem_.k, kA, {}, depths.first, depth_, a_depths_);
-      tabulate(problem_.k, kB, {}, depths.first, depth_, b_depths_);
+      if (!is_prepacked()) tabulate(problem_.k, kB, {}, depths.first, depth_, b_depths_);
       const int64_t step = problem_.k.back().step[kA].offset;
       tile_.a_step = tiling_.a != Fetch::InPlace ? kPackedRows<T> : gathers_rows() ? 1 : step;
       if (tiling_.a == Fetch::InPlace) runs_.start_depths(a_depths_, depth_, step);
     }
     const int64_t width = columns_.size() - first_packed_;
-    if (is_narrow()) {
+    if (is_prepacked()) {
+      if (tiling_.streams_b) aim_at_next_block();
+    } else if (is_narrow()) {
       format_.pack_b(tiling_.b, {b_, problem_.b.window, b_depths_, depth_, b_columns_, width, width,
                                  packed_b_, static_cast<int>(round_up(depth_, kLanes<T>)), pack_groups_});
     } else if (width > 0) {
@@ -293,6 +298,17 @@ class GemmTask {
       if (depth_ > 0) format_.pack_b(tiling_.b, job);
       if (format_.find_starts) format_.find_starts(job, starts_);
     }
+  }
+
+  const T* prepacked_at(int64_t column, int64_t depth, int64_t width) const {
+    return reinterpret_cast<const T*>(b_) + prepacked_offset<T>(whole_depth_, column, depth, width);
+  }
+
+  void aim_at_next_block() {
+    const int64_t width = std::min<int64_t>(columns_.size(), tiling_.tile_columns);
+    const int64_t elements = depth_ * round_up(columns_.size(), kLanes<T>);
+    next_b_ = reinterpret_cast<const char*>(prepacked_at(columns_.first, depths_.first, width) + elements);
+    next_b_left_ = elements * sizeof(T);
   }
 
   const char* a_in_place() const { return a_ + (is_lanewise() ? columns_.first * stored_bytes_ : 0); }
@@ -339,8 +355,13 @@ class GemmTask {
 
   void prefetch_next_tile(int64_t row, int count) {
     tile_.ahead.clear();
-    if (depth_ > 0 && tiling_.a == Fetch::InPlace)
+    if (tiling_.streams_b) {
+      const int64_t bytes = std::min(next_b_left_, sweeps_->panels * words_ / kStepsALine * kCacheLine);
+      tile_.ahead.add(next_b_, bytes);
+      next_b_ += bytes, next_b_left_ -= bytes;
+    } else if (depth_ > 0 && tiling_.a == Fetch::InPlace) {
       runs_.prefetch_next_rows(tile_, a_in_place(), a_rows_ + row, count, columns_.size());
+    }
     if (tile_.finishes && sweeps_->is_plain) {
       const int64_t step = out_rows_[row + 1].offset - out_rows_[row].offset;
       tile_.ahead.add(
@@ -363,10 +384,17 @@ class GemmTask {
       const bool is_packed = sweep->column >= first_packed_;
       int64_t column = sweep->column;
       const auto aim_at_panels = [&](int64_t panels, int width) {
-        tile_.b = is_packed ? static_cast<const void*>(packed_b_ + (column - first_packed_) * words_)
-                            : b_ + (b_columns_[column].offset + b_depths_->offset) * stored_bytes_;
-        tile_.b_step = is_packed ? tiling_.tile_columns : problem_.k.back().step[kB].offset;
-        tile_.panels = panels, tile_.panel_step = is_packed ? tiling_.tile_columns * words_ : width;
+        if (is_prepacked()) {
+          tile_.b = prepacked_at(columns_.first + column, depths_.first, width);
+          tile_.b_step = vectors * kLanes<T>, tile_.panel_step = tile_.b_step * whole_depth_;
+        } else if (is_packed) {
+          tile_.b = packed_b_ + (column - first_packed_) * words_;
+          tile_.b_step = tiling_.tile_columns, tile_.panel_step = tiling_.tile_columns * words_;
+        } else {
+          tile_.b = b_ + (b_columns_[column].offset + b_depths_->offset) * stored_bytes_;
+          tile_.b_step = problem_.k.back().step[kB].offset, tile_.panel_step = width;
+        }
+        tile_.panels = panels;
         tile_.column = column, tile_.partial = sums + column / kLanes<T>;
         tile_.starts = starts_ + (format_.find_starts ? column : 0);
         aim_at(first_row, column);
@@ -420,6 +448,7 @@ class GemmTask {
   int64_t stored_bytes_, out_bytes_;
   char* out_;
   Channels<T> bias_, scale_;
+  int64_t whole_depth_ = size_of(problem_.k);
   bool in_blocks_;
   Tile<T> tile_{};
 
@@ -436,6 +465,8 @@ class GemmTask {
   int64_t depth_ = 0, words_ = 0;
   Place *a_depths_, *b_depths_;
   T *packed_b_, *starts_;
+  const char* next_b_ = nullptr;  // What has not yet been asked for of the next block.
+  int64_t next_b_left_ = 0;
   // This strip of rows.
   Range strip_{0, 0};
   Place a_rows_[kStripRows], out_rows_[kStripRows];

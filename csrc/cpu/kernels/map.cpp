@@ -1,9 +1,11 @@
 // The elementwise kernel, for any strides and types. It runs a postfix expression over a tile that fits the
 // first-level cache, one instruction at a time, so that each instruction is a plain vector loop and a chain
-// passes over memory once. Contiguous operands are read and written where they lie.
+// passes over memory once. Contiguous operands are read and written where they lie. One that repeats, as a
+// value for each channel does, is spread out once by each thread.
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/map_steps.h"
 #include "cpu/kernels/walk.h"
+#include "cpu/scratch.h"
 #include "cpu/thread_pool.h"
 
 namespace pk::cpu::PK_ISA {
@@ -19,20 +21,27 @@ class MapLaunch final : public Launch {
     for (const Tensor& input : inputs) add_operand(input.broadcast_to(out.shape), order);
     add_operand(out, order);
     threads_ = map_threads(map, out.elements() * sizeof(T));
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const int64_t period = operands_[i].walk.period();
+      if (period > kLongestPeriod || 4 * threads_ * (period + kTile) > out.elements()) continue;
+      operands_[i].period = period, operands_[i].spread_at = spread_size_;
+      spread_size_ += round_up(period + kTile, kLanes<T>);
+    }
   }
 
   void run(char* const* pointers, char*, const Stream&) const override {
     const int64_t size = operands_.back().walk.size();
     parallel_ranges(ceil_div(size, kTile), threads_, [&](int64_t first, int64_t end) {
+      const T* const spread = spread_size_ ? spread_out(pointers) : nullptr;
       for (int64_t at = first * kTile; at < end * kTile; at += kTile)
-        run_tile(pointers, at, std::min(kTile, size - at));
+        run_tile(pointers, spread, at, std::min(kTile, size - at));
     });
   }
 
   std::string kernel() const override { return "map"; }
 
  private:
-  static constexpr int64_t kTile = kMapTileBytes / sizeof(T);
+  static constexpr int64_t kTile = kMapTileBytes / sizeof(T), kLongestPeriod = 8 * kTile;
 
   struct Step : Instruction {
     StepFunction<T> function;
@@ -42,7 +51,8 @@ class MapLaunch final : public Launch {
   struct Operand {
     Walk walk;
     DType dtype;
-    bool is_direct;  // It can be used through a T*.
+    bool is_direct;                     // It can be used through a T*.
+    int64_t period = 0, spread_at = 0;  // Set if it is spread out.
 
     T* in_place(char* base, int64_t first, int64_t count) const {
       return is_direct ? walk.template contiguous<T>(base, first, count) : nullptr;
@@ -65,7 +75,16 @@ class MapLaunch final : public Launch {
     return spare;
   }
 
-  void run_tile(char* const* pointers, int64_t first, int64_t count) const {
+  const T* spread_out(char* const* pointers) const {
+    T* const spread = reinterpret_cast<T*>(thread_scratch(spread_size_ * sizeof(T)));
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Operand& input = operands_[i];
+      if (input.period) fetch(input, pointers[i], 0, input.period + kTile, spread + input.spread_at);
+    }
+    return spread;
+  }
+
+  void run_tile(char* const* pointers, const T* spread, int64_t first, int64_t count) const {
     alignas(64) char storage[kMaxStackDepth][kMapTileBytes];
     const T* stack[kMaxStackDepth + 2] = {};
     const Operand& out = operands_.back();
@@ -77,8 +96,9 @@ class MapLaunch final : public Launch {
       T* to = out_in_place && &instruction == &program_.back() ? out_in_place
                                                                : reinterpret_cast<T*>(storage[depth]);
       if (instruction.opcode == Opcode::Load) {
-        const int64_t input = instruction.argument.whole;
-        stack[depth] = fetch(operands_[input], pointers[input], first, count, to);
+        const Operand& input = operands_[instruction.argument.whole];
+        stack[depth] = input.period ? spread + input.spread_at + first % input.period
+                                    : fetch(input, pointers[instruction.argument.whole], first, count, to);
       } else {
         instruction.function(count, to, stack[depth], stack[depth + 1], stack[depth + 2], instruction.number);
         stack[depth] = to;
@@ -92,6 +112,7 @@ class MapLaunch final : public Launch {
 
   std::vector<Step> program_;
   std::vector<Operand> operands_;
+  int64_t spread_size_ = 0;
   int threads_;
 };
 

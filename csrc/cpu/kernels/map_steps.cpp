@@ -41,6 +41,11 @@ void float_step(int64_t count, T* to, const T* a, const T* b, const T*, T) {
   if constexpr (Code == Opcode::Relu) each_vector(count, to, [](V x) { return relu(x); }, a);
   if constexpr (Code == Opcode::Quantize) each_vector(count, to, [](V x) { return quantized(x); }, a);
   if constexpr (Code == Opcode::Sigmoid) each_vector(count, to, [](V x) { return sigmoid(x); }, a);
+  if constexpr (Code == Opcode::Gelu) each_vector(count, to, [](V x) { return gelu(x); }, a);
+  if constexpr (Code == Opcode::Maximum)
+    each_vector(count, to, [](V x, V y) { return (y > x) | (y != y) ? y : x; }, a, b);
+  if constexpr (Code == Opcode::Minimum)
+    each_vector(count, to, [](V x, V y) { return (y < x) | (y != y) ? y : x; }, a, b);
   if constexpr (Code == Opcode::ReluBackward)
     each_vector(count, to, [](V dy, V y) { return y <= 0 ? V{} : dy; }, a, b);
   if constexpr (Code == Opcode::TanhBackward)

@@ -46,6 +46,9 @@ class Walk {
     return sizes_.size() == 1 && strides_[0] == element_bytes;
   }
 
+  // The count after which the same elements come again.
+  int64_t period() const { return strides_[0] == 0 && size_ > 0 ? size_ / sizes_[0] : size_; }
+
   // In bytes.
   int64_t offset(int64_t index) const {
     int64_t offset = 0;

@@ -30,6 +30,13 @@ struct MapArguments {
   MapInstruction program[kMaxMapInstructions];
 };
 
+struct UniformArguments {
+  const Halt* halt;
+  const int64_t* key;
+  char* out;
+  int64_t count, step;
+};
+
 constexpr int kCopyThreads = 256;
 constexpr int kWordsPerThread = 4;
 

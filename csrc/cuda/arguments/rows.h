@@ -1,26 +1,70 @@
 // The arguments of the kernels that fold or index rows.
 #pragma once
 
+#include "core/sliding.h"
 #include "cuda/arguments/common.h"
 
 namespace pk::cuda {
 
 constexpr int kRowThreads = 256;
 
-// Each of `pieces` folds its own share of the terms, and writes `piece_stride` after the one before.
+// How the terms of many folds are shared among threads. Each of `pieces` folds its own share.
+struct Shares {
+  int64_t results, terms, terms_per_piece;
+  uint32_t pieces;
+  uint8_t log_term_lanes;  // The threads that share one result.
+  bool terms_are_inner;    // Whether neighbouring terms, rather than results, are near in memory.
+};
+
+// Each piece writes `piece_stride` after the one before.
 struct ReduceArguments {
   const Halt* halt;
   const char* in;
   char* out;
-  int64_t results, terms, terms_per_piece, piece_stride;
+  Shares shares;
+  int64_t piece_stride;
   double divisor, alpha, beta;
-  uint32_t pieces;
-  uint8_t log_term_lanes;  // The threads that share one result.
-  bool terms_are_inner;    // Whether neighbouring terms, rather than results, are near in memory.
   bool is_max;
   DType out_dtype;
   Shape kept, reduced;
   Strides in_kept, out_kept, in_reduced;
+};
+
+constexpr int kMomentsAtOnce = 4;  // The neighbouring results that a thread takes, where it can.
+
+struct MomentsInput {
+  const char* data;
+  DType dtype;
+  Strides kept, reduced;
+};
+
+// The first kernel leaves two doubles for each piece of each result in `sums`, and the second finishes them.
+struct MomentsArguments {
+  const Halt* halt;
+  char* sums;
+  Shares shares;  // With `in_groups`, its results are groups of kMomentsAtOnce.
+  int64_t results, second_out;
+  bool of_gradient, in_groups;
+  uint8_t log_piece_lanes;
+  Shape kept, reduced;
+  MomentsInput x, dy, centre;  // Without a gradient, the centre is x's first term.
+  Strided out;
+};
+
+struct PoolImages {
+  char* data;
+  int64_t image, channel, row, column;
+};
+
+// A thread makes one element of out, or with `in_chunks` one chunk of channels.
+struct PoolArguments {
+  const Halt* halt;
+  int64_t threads;
+  bool backward, in_chunks, channels_are_inner;
+  Divisor<uint64_t> channels, rows, columns;  // Of those threads.
+  int64_t x_size[2], y_size[2];
+  Sliding sides[2];
+  PoolImages x, dy, out;
 };
 
 struct SoftmaxOperand {

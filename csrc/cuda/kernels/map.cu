@@ -142,6 +142,12 @@ class Evaluation {
         return unary([](T x) { return tanh(x); });
       case Opcode::Sigmoid:
         return unary([](T x) { return sigmoid(x); });
+      case Opcode::Gelu:
+        return unary([](T x) { return gelu(x); });
+      case Opcode::Maximum:
+        return binary([](T x, T y) { return (y > x) | (y != y) ? y : x; });
+      case Opcode::Minimum:
+        return binary([](T x, T y) { return (y < x) | (y != y) ? y : x; });
       case Opcode::Quantize:
         return unary([](T x) { return quantized(x); });
       case Opcode::ReluBackward:

@@ -5,6 +5,7 @@
 #include "cuda/arguments/rows.h"
 #include "cuda/primitives/indexing.cuh"
 #include "cuda/primitives/memory.cuh"
+#include "cuda/primitives/share.cuh"
 #include "cuda/primitives/warp.cuh"
 
 namespace pk::cuda {
@@ -38,18 +39,13 @@ PK_DEVICE void reduce(const ReduceArguments& job) {
   __shared__ Total scratch[kRowThreads];
   if (is_halted(job.halt)) return;
   const Fold<Total> fold{job.is_max};
-  const int lanes = 1 << job.log_term_lanes, per_block = kRowThreads >> job.log_term_lanes;
-  const int lane = job.terms_are_inner ? threadIdx.x & (lanes - 1) : threadIdx.x / per_block;
-  const int in_block =
-      job.terms_are_inner ? threadIdx.x >> job.log_term_lanes : threadIdx.x & (per_block - 1);
-  uint32_t block = blockIdx.x;
-  const uint32_t piece = take_digit(block, job.pieces);
-  const int64_t result = int64_t{block} * per_block + in_block;
-  const int64_t end = result < job.results ? min(job.terms, (piece + 1) * job.terms_per_piece) : 0;
+  const Share share(job.shares);
+  const int lanes = share.lanes;
+  const int64_t result = share.result, end = share.end;
   const char* const start = job.in + offset_of(result, job.kept, job.in_kept);
 
   Total total = fold.nothing();
-  for (int64_t first = piece * job.terms_per_piece + lane; first < end; first += kBatch * lanes) {
+  for (int64_t first = share.first; first < end; first += kBatch * lanes) {
     T terms[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
@@ -58,12 +54,12 @@ PK_DEVICE void reduce(const ReduceArguments& job) {
     for (int i = 0; i < kBatch; ++i)
       if (first + i * lanes < end) total = fold(total, convert<Total>(terms[i]));
   }
-  total = fold_threads(total, lane, lanes, job.terms_are_inner ? 1 : per_block, scratch, fold);
-  if (lane != 0 || result >= job.results) return;
+  total = fold_threads(total, share.lane, lanes, share.spacing, scratch, fold);
+  if (!share.has_total) return;
 
   if constexpr (kIsComplex<T>) total = {total.real / job.divisor, total.imag / job.divisor};
   if constexpr (std::is_same_v<Total, double>) total = job.alpha * (total / job.divisor);
-  char* const target = job.out + piece * job.piece_stride + offset_of(result, job.kept, job.out_kept);
+  char* const target = job.out + share.piece * job.piece_stride + offset_of(result, job.kept, job.out_kept);
   with_type(job.out_dtype, [&](auto zero) {
     using Out = decltype(zero);
     if constexpr (std::is_same_v<Total, double> && !kIsComplex<Out>) {

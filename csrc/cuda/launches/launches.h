@@ -14,6 +14,9 @@ LaunchPtr prepare_cudnn(Context& context, const Conv& conv, const Tensors& input
 LaunchPtr prepare(Context& context, const Spmv& spmv, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Map& map, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Reduce& reduce, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare(Context& context, const Moments& moments, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare(Context& context, const MaxPool& pool, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare(Context& context, const Uniform& uniform, const Tensors& inputs, const Tensor& out);
 // These two also take an empty out, since they have indices to check.
 LaunchPtr prepare(Context& context, const Softmax& softmax, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const TakeRows& take, const Tensors& inputs, const Tensor& out);

@@ -1,14 +1,10 @@
-// The launch of the reduction kernel: shares the terms among lanes and pieces until the card is full.
+// The launch of the reduction kernel, and of a second that folds its pieces.
 #include "cuda/arguments/rows.h"
 #include "cuda/launches/launches.h"
-#include "cuda/launches/nest.h"
+#include "cuda/launches/shares.h"
 
 namespace pk::cuda {
 namespace {
-
-constexpr int kLogRowThreads = log_ceiling(kRowThreads);
-constexpr int64_t kTermsPerLane = 4;          // Fewer do not repay folding the lanes.
-constexpr int64_t kTermsPerLaneInPiece = 32;  // Fewer do not repay a second launch.
 
 DType total_type(DType dtype) {
   return is_complex(dtype) ? DType::Complex128 : is_integer(dtype) ? DType::Int64 : DType::Float64;
@@ -26,33 +22,19 @@ struct Pass {
 };
 
 // `kept` has in's strides and then out's.
-ReduceArguments share_out(const Nest& kept, const Nest& reduced, int64_t threads_wanted, bool may_cut) {
+ReduceArguments describe(const Nest& kept, const Nest& reduced, int64_t threads_wanted, bool may_cut) {
   ReduceArguments job{};
-  job.results = kept.size(), job.terms = reduced.size();
+  job.shares =
+      share_out(kept.size(), reduced.size(), terms_are_inner(kept, reduced), threads_wanted, may_cut);
   job.kept = kept.shape(), job.in_kept = kept.strides(0), job.out_kept = kept.strides(1);
   job.reduced = reduced.shape(), job.in_reduced = reduced.strides(0);
-  job.terms_are_inner =
-      job.results == 1 || (job.terms > 1 && std::abs(reduced[0].strides[0]) < std::abs(kept[0].strides[0]));
   job.divisor = job.alpha = 1;
-
-  // A warp must lie along whichever is inner. Beyond that, lanes are added only to fill the card.
-  const int log_warp = log_ceiling(kWarp);
-  const int most =
-      job.terms_are_inner ? kLogRowThreads : kLogRowThreads - std::min(log_warp, log_ceiling(job.results));
-  const int wanted =
-      std::max(job.terms_are_inner ? log_warp : 0, log_ceiling(ceil_div(threads_wanted, job.results)));
-  job.log_term_lanes = std::min({most, wanted, log_ceiling(job.terms / kTermsPerLane)});
-  const int64_t lanes = 1 << job.log_term_lanes;
-  const int64_t pieces =
-      std::min(threads_wanted / (job.results * lanes), job.terms / (lanes * kTermsPerLaneInPiece));
-  job.pieces = may_cut ? std::max<int64_t>(pieces, 1) : 1;
-  job.terms_per_piece = round_up(ceil_div(job.terms, job.pieces), lanes);
   return job;
 }
 
 Pass make_pass(Context& context, const ReduceArguments& job, DType dtype) {
-  const int64_t blocks = ceil_div(job.results, kRowThreads >> job.log_term_lanes) * job.pieces;
-  return {job, Kernel(context, "reduce", std::string("reduce_") + name_of(dtype), blocks, kRowThreads)};
+  return {job, Kernel(context, "reduce", std::string("reduce_") + name_of(dtype), blocks_for(job.shares),
+                      kRowThreads)};
 }
 
 class ReduceLaunch final : public Launch {
@@ -63,9 +45,9 @@ class ReduceLaunch final : public Launch {
     const Nest reduced(in.shape, reduced_axes, {in.strides});
     const int64_t threads = threads_to_fill(context.multiprocessors());
     ReduceArguments last =
-        share_out(Nest(in.shape, kept_axes, {in.strides, out.strides}), reduced, threads, true);
+        describe(Nest(in.shape, kept_axes, {in.strides, out.strides}), reduced, threads, true);
     DType last_type = in.dtype;
-    if (last.pieces > 1) {
+    if (last.shares.pieces > 1) {
       last_type = total_type(in.dtype);
       Tensor totals = out;
       totals.strides = in.strides;
@@ -73,14 +55,14 @@ class ReduceLaunch final : public Launch {
         stride = std::abs(stride) + 1;  // In's order, with nothing broadcast.
       totals = totals.compacted(last_type);
       ReduceArguments first =
-          share_out(Nest(in.shape, kept_axes, {in.strides, totals.strides}), reduced, threads, true);
+          describe(Nest(in.shape, kept_axes, {in.strides, totals.strides}), reduced, threads, true);
       first.is_max = reduce.kind == ReduceKind::Max;
       first.out_dtype = last_type;
       first.piece_stride = totals.span();
-      workspace_bytes_ = first.pieces * first.piece_stride;
+      workspace_bytes_ = first.shares.pieces * first.piece_stride;
       first_ = make_pass(context, first, in.dtype);
-      last = share_out(Nest(in.shape, kept_axes, {totals.strides, out.strides}),
-                       Nest({first.pieces}, {0}, {{first.piece_stride}}), threads, false);
+      last = describe(Nest(in.shape, kept_axes, {totals.strides, out.strides}),
+                      Nest({first.shares.pieces}, {0}, {{first.piece_stride}}), threads, false);
     }
     last.is_max = reduce.kind == ReduceKind::Max;
     last.alpha = reduce.alpha, last.beta = reduce.beta;
@@ -96,7 +78,7 @@ class ReduceLaunch final : public Launch {
 
   int64_t workspace_bytes() const override { return workspace_bytes_; }
   std::string kernel() const override {
-    return first_ ? text(first_->kernel.name(), " in ", first_->arguments.pieces, " pieces")
+    return first_ ? text(first_->kernel.name(), " in ", first_->arguments.shares.pieces, " pieces")
                   : last_->kernel.name();
   }
 

@@ -1,0 +1,127 @@
+"""PyTorch's SGD, Adam and AdamW as commands.
+
+Their state is "lr", with one value for each parameter group if there are several; "step", with a count for each
+of the optimizer's parameters; and each parameter's own, such as "fc.weight:momentum_buffer".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from pykernels._dtypes import DType, wide_type
+from scheduler.frontends.graph import Refusal
+from scheduler.program import Program
+from scheduler.views import View
+
+MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq")
+
+
+class Trained(NamedTuple):
+    name: str
+    weights: View
+    gradient: View
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def refusals_of(optimizer: torch.optim.Optimizer) -> Iterator[Refusal]:
+    name = type(optimizer).__qualname__
+    if type(optimizer) not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+        yield Refusal(name, "the optimizer", "it must be torch.optim's SGD, Adam or AdamW")
+    elif any(group.get("amsgrad") for group in optimizer.param_groups):
+        yield Refusal(name, "the optimizer", "it has amsgrad")
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        yield Refusal("a step hook", "the optimizer")
+
+
+class Update:
+    """`trained` is by the `id` of PyTorch's parameter."""
+
+    def __init__(self, p: Program, optimizer: torch.optim.Optimizer, trained: Mapping[int, Trained]) -> None:
+        self._p, self._optimizer, self._trained = p, optimizer, trained
+        self._casts: dict[tuple[View, DType], View] = {}
+
+    def add_commands(self) -> None:
+        groups, is_sgd = self._optimizer.param_groups, isinstance(self._optimizer, torch.optim.SGD)
+        is_double = any(each.weights.dtype == np.float64 for each in self._trained.values())
+        values = np.array([float(group["lr"]) for group in groups], np.float64 if is_double else np.float32)
+        rates = self._p.state("lr", values if len(groups) > 1 else values.reshape(())).reshape(-1)
+        needs_steps = not is_sgd or any(group["momentum"] and group["dampening"] for group in groups)
+        steps, first = self._counted_steps() if needs_steps else None, 0
+        for number, group in enumerate(groups):
+            own = None if steps is None else steps[first : first + len(group["params"])]
+            (self._sgd if is_sgd else self._adam)(group, rates[number], own)
+            first += len(group["params"])
+
+    def _counted_steps(self) -> View:
+        """In float64, and with this step."""
+        parameters = parameters_of(self._optimizer)
+        known = [self._optimizer.state.get(each, {}) for each in parameters]
+        counts = [int(each.get("step", each.get("momentum_buffer") is not None)) for each in known]
+        steps = self._p.state("step", np.array(counts, np.int64))
+        steps += np.array([id(each) in self._trained for each in parameters], np.int64)
+        return self._p.cast(steps, np.float64)
+
+    def _members(self, group: Mapping[str, Any]) -> Iterator[tuple[int, View, View, Sequence[View]]]:
+        """Each trained parameter's place in the group, its weights, its gradient and its moments."""
+        keys = MOMENTS[1:] if "betas" in group else MOMENTS[: bool(group["momentum"])]
+        for place, parameter in enumerate(group["params"]):
+            if id(parameter) not in self._trained:
+                continue
+            name, weights, gradient = self._trained[id(parameter)]
+            known, zeros = self._optimizer.state.get(parameter, {}), np.zeros(weights.shape, weights.dtype)
+            moments = [
+                self._p.state(f"{name}:{key}", zeros if known.get(key) is None else known[key])
+                for key in keys
+            ]
+            yield place, weights, -gradient if group["maximize"] else gradient, moments
+
+    def _like(self, factor: View, weights: View) -> View:
+        key = factor, wide_type(weights.dtype)
+        if key not in self._casts:
+            self._casts[key] = factor if factor.dtype == key[1] else self._p.cast(*key)
+        return self._casts[key]
+
+    def _wide(self, view: View) -> View:
+        return view if wide_type(view.dtype) == view.dtype else self._p.cast(view, wide_type(view.dtype))
+
+    def _store(self, value: View, target: View) -> View:
+        return self._wide(self._p.cast(value, target.dtype, out=target))
+
+    def _sgd(self, group: Mapping[str, Any], rate: View, steps: View | None) -> None:
+        p, momentum = self._p, group["momentum"]
+        # The first gradient starts the momentum undamped.
+        shares = None if steps is None else 1 - group["dampening"] * (1 - p.relu(2 - steps))
+        for place, weights, gradient, moments in self._members(group):
+            old, change = self._wide(weights), self._wide(gradient)
+            change = p.add(change, old, group["weight_decay"]) if group["weight_decay"] else change
+            for velocity in moments:
+                damped = change if shares is None else change * self._like(shares, weights)[place]
+                latest = self._store(p.add(damped, self._wide(velocity), momentum), velocity)
+                change = p.add(change, latest, momentum) if group["nesterov"] else latest
+            self._store(old - change * self._like(rate, weights), weights)
+
+    def _adam(self, group: Mapping[str, Any], rate: View, steps: View | None) -> None:
+        assert steps is not None
+        p, (first, second), decay = self._p, map(float, group["betas"]), group["weight_decay"]
+        is_decoupled = isinstance(self._optimizer, torch.optim.AdamW) or group.get("decoupled_weight_decay")
+        with np.errstate(divide="ignore"):
+            of_mean, of_square = (1 - p.exp(steps * float(np.log(beta))) for beta in (first, second))
+        rate = p.cast(rate, np.float64)
+        sizes, unbiasing, shrinking = rate / of_mean, 1 / p.sqrt(of_square), 1 - rate * decay
+        for place, weights, gradient, (mean, square) in self._members(group):
+            old, gradient = self._wide(weights), self._wide(gradient)
+            gradient = p.add(gradient, old, decay) if decay and not is_decoupled else gradient
+            mean = self._store(p.add(self._wide(mean) * first, gradient, 1 - first), mean)
+            square = self._store(p.add(self._wide(square) * second, gradient * gradient, 1 - second), square)
+            spread = p.sqrt(square) * self._like(unbiasing, weights)[place] + group["eps"]
+            change = mean / spread * self._like(sizes, weights)[place]
+            self._store(
+                (old * self._like(shrinking, weights) if decay and is_decoupled else old) - change, weights
+            )

@@ -1,0 +1,151 @@
+"""From a traced graph to the commands of the forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import torch
+
+from pykernels._dtypes import as_dtype, kind_of
+from scheduler.frontends.aten import RULES, Call, Missing
+from scheduler.frontends.graph import Graph, Node, Refusal, Source
+from scheduler.frontends.writes import Writes
+from scheduler.program import Program
+from scheduler.views import View
+
+_UNKNOWN = Missing("")  # The result of a call that has been refused.
+
+
+class Translation:
+    """`trained` names the parameters that are to be state."""
+
+    def __init__(self, graph: Graph, trained: Collection[str]) -> None:
+        self.p = Program()
+        self.refusals = list(graph.refusals)
+        self.state: dict[str, View] = {}
+        self._writes = Writes(graph)
+        self._pending: list[tuple[View, View]] = []  # State, and the copy that the forward pass writes.
+        self._random_key: View | None = None
+        self._draws = 0
+        self._makers: dict[Hashable, Node] = {}
+        self._values: dict[Node, Any] = {}
+        for node, source in graph.sources.items():
+            self._makers.setdefault(node.memory, node)
+            self._values[node] = self._declare(node, source, source.name in trained)
+        for node in graph.calls:
+            self._makers.setdefault(node.memory, node)
+            self.p._name, self.p._source = node.layer or None, node.line or None
+            self._values[node] = self._translate(node)
+        self.p._name = self.p._source = None
+        self.results = [self._values[node] for node in graph.results]
+        for node, result in zip(graph.results, self.results, strict=True):
+            if isinstance(result, Missing) and result.reason:
+                self.refusals.append(node.refused(result.reason))
+
+    def store_buffers(self) -> None:
+        """Last of all, so that a run which stops on a bad label changes no state."""
+        for state, copy in self._pending:
+            self.p.copy(copy, out=state)
+        if self._random_key is not None:
+            self._random_key += self._draws
+
+    def _declare(self, node: Node, source: Source, is_trained: bool) -> View | Missing:
+        p, (kind, name, tensor), is_written = self.p, source, node.memory in self._writes.memory
+        if is_written and (is_trained or kind == "attribute" or self._makers[node.memory] is not node):
+            reason = (
+                "register it as a buffer" if kind == "attribute" else "it is trained, or shares its memory"
+            )
+            self.refusals.append(Refusal(f"changing the {kind} in place", name, reason))
+        try:
+            if kind == "input":
+                view = p.input(name, tuple(tensor.shape), tensor.dtype)
+            elif kind in ("parameter", "buffer") and (is_trained or is_written):
+                view = self.state[name] = p.state(name, tensor)
+            else:
+                view = p.constant(tensor, name=name)
+        except (TypeError, ValueError) as error:
+            self.refusals.append(Refusal(f"the {kind}", name, str(error)))
+            return _UNKNOWN
+        if view.buffer.role == "constant" and kind in ("parameter", "buffer"):
+            p._provenance.imported |= {view.buffer}
+        if not is_written:
+            return view
+        copy = p.copy(view)
+        self._pending += [(view, copy)] * (view.buffer.role == "state")
+        return copy
+
+    def _translate(self, node: Node) -> Any:
+        rule = RULES.get(f"{node.op}.{node.overload}") or RULES.get(node.op)
+        missing = [value for each in node.operands() if isinstance(value := self._values[each], Missing)]
+        is_a_size = missing and isinstance(
+            node.example, (torch.SymInt, torch.SymBool)
+        )  # Of what was refused.
+        reasons = [each.reason for each in missing if each.reason] if rule or is_a_size else [""]
+        if rule and not missing:
+            try:
+                call = Call(self.p, node.example, self._uniform)
+                return self._checked(
+                    node, call, rule(call, *(self._given(node, each) for each in node.arguments))
+                )
+            except (TypeError, ValueError) as error:
+                reasons.append(str(error))
+        self.refusals += map(node.refused, reasons)
+        return self._stand_in(node.example)
+
+    def _given(self, node: Node, argument: Any) -> Any:
+        if isinstance(argument, (list, tuple)):
+            return [self._given(node, item) for item in argument]
+        if not isinstance(argument, Node):
+            return argument
+        value, maker = self._values[argument], self._makers[argument.memory]
+        is_tracked = isinstance(value, View) and kind_of(value.dtype) == "f" and maker.op != "buffer"
+        if node.no_grad is None or maker.no_grad is node.no_grad or not is_tracked:
+            return value
+        if node.is_in_place and argument is node.arguments[0]:
+            raise ValueError("under no_grad, it changes a tensor from outside that block")
+        return self.p._emit("detach", (value,), None, None, alpha=1)
+
+    def _checked(self, node: Node, call: Call, result: Any) -> Any:
+        """Gives the result PyTorch's type, and makes it share memory with its operands just where PyTorch does."""
+        if not isinstance(result, View):
+            return result
+        if result.shape != call.shape:
+            raise ValueError(f"this form of it would give {result.shape}, and not {call.shape}")
+        result = call.typed(result)
+        if node in self._writes.calls:
+            return self.p.copy(result, out=self._values[node.arguments[0]])
+        written = self._writes.memory
+        for operand in () if node.op == "getitem" else node.operands():
+            value = self._values[operand]
+            is_shared = isinstance(value, View) and value.buffer is result.buffer
+            if (
+                operand.memory == node.memory
+                and node.memory in written
+                and not (is_shared or node.is_in_place)
+            ):
+                raise ValueError("its result is a view of a tensor that is changed in place")
+            if (
+                operand.memory != node.memory
+                and is_shared
+                and not written.isdisjoint((operand.memory, node.memory))
+            ):
+                return self.p.copy(result)
+        return result
+
+    def _stand_in(self, example: Any) -> Any:
+        """So that the calls after a refused one are still examined."""
+        if isinstance(example, (list, tuple)):
+            return list(map(self._stand_in, example))
+        if not isinstance(example, torch.Tensor) or not all(type(size) is int for size in example.shape):
+            return _UNKNOWN
+        try:
+            return self.p.buffer(tuple(example.shape), as_dtype("", "", example.dtype))
+        except TypeError:
+            return _UNKNOWN
+
+    def _uniform(self, count: int) -> View:
+        if self._random_key is None:  # It is drawn from PyTorch's generator, so `manual_seed` repeats it.
+            self._random_key = self.p.state("random_key", torch.randint(2**62, (), device="cpu"))
+        self._draws += 1
+        return self.p._emit("uniform", (self._random_key + self._draws,), None, None, count=count)

@@ -1,0 +1,88 @@
+"""`to_torch`: a plan's state, copied into a module and its optimizer."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from pykernels._arrays import in_library_of
+from pykernels._dtypes import as_dtype
+from pykernels._transfer import on_host
+from scheduler.frontends.capture import named_tensors
+from scheduler.frontends.importing import check_module
+from scheduler.frontends.optimizers import MOMENTS, parameters_of
+from scheduler.plan import Plan
+
+_OWN_STATE = ("lr", "step", "gradients", "random_key")
+
+
+def write_back(plan: Plan, module: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
+    """All is checked before anything is written."""
+    if not isinstance(plan, Plan):
+        raise TypeError(f"to_torch: plan is a {type(plan).__name__}, but must be a plan")
+    check_module("to_torch", module, optimizer)
+    tensors = {name: tensor for _, name, tensor in named_tensors(module)}
+    names = [name for name in plan.state if name in tensors or not _is_own(name)]
+    if unknown := [name for name in names if name not in tensors]:
+        raise ValueError(
+            f"to_torch: the module has no {unknown[0]!r}, which the plan has as state; "
+            "give the very module that from_torch was given"
+        )
+    for name in names:
+        own, target = plan._residence.state[name], tensors[name]
+        if (own.shape, own.dtype) != (tuple(target.shape), as_dtype("to_torch", repr(name), target.dtype)):
+            raise (TypeError if own.shape == target.shape else ValueError)(
+                f"to_torch: {name!r} is {own.shape} {own.dtype} in the plan, "
+                f"but {tuple(target.shape)} {target.dtype} in the module"
+            )
+    if optimizer is not None:
+        _check_optimizer(plan, optimizer, {name: tensors[name] for name in names})
+    plan.synchronize()
+    with torch.no_grad(), plan._residence.device.lock:
+        for name in names:
+            tensors[name].copy_(_tensor(plan, name))
+        if optimizer is not None:
+            _write_optimizer(plan, optimizer, {id(tensors[name]): name for name in names})
+
+
+def _is_own(name: str) -> bool:
+    return name in _OWN_STATE or name.startswith("loss_scale") or name.rpartition(":")[2] in MOMENTS
+
+
+def _tensor(plan: Plan, name: str) -> torch.Tensor:
+    return in_library_of(
+        torch.empty(0, device="cpu"), np.array(on_host("to_torch", name, plan.state[name]), order="C")
+    )
+
+
+def _check_optimizer(plan: Plan, optimizer: torch.optim.Optimizer, tensors: dict[str, torch.Tensor]) -> None:
+    state, parameters = plan._residence.state, set(map(id, parameters_of(optimizer)))
+    if "lr" not in state:
+        raise ValueError("to_torch: an optimizer is given, but the plan has none")
+    kept = MOMENTS[:1] if isinstance(optimizer, torch.optim.SGD) else MOMENTS[1:]
+    moments = [name.rpartition(":")[::2] for name in state if name not in tensors and ":" in name]
+    if (
+        state["lr"].size != len(optimizer.param_groups)
+        or ("step" in state and state["step"].size != len(parameters))
+        or any(key not in kept or id(tensors.get(name)) not in parameters for name, key in moments)
+    ):
+        raise ValueError("to_torch: the optimizer has another kind, or other parameters, than the plan's")
+
+
+def _write_optimizer(plan: Plan, optimizer: torch.optim.Optimizer, names: dict[int, str]) -> None:
+    rates = _tensor(plan, "lr").reshape(-1)
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        if (
+            torch.as_tensor(group["lr"], dtype=rate.dtype, device="cpu") != rate
+        ):  # Or it would only be rounded.
+            group["lr"] = torch.full_like(group["lr"], rate) if torch.is_tensor(group["lr"]) else float(rate)
+    steps = _tensor(plan, "step").tolist() if "step" in plan.state else None
+    for place, parameter in enumerate(parameters_of(optimizer)):
+        keys = [key for key in MOMENTS if f"{names.get(id(parameter))}:{key}" in plan.state]
+        if not keys or (steps and not steps[place]):
+            continue
+        known = optimizer.state[parameter]
+        for key in keys:
+            known[key] = torch.empty_like(parameter).copy_(_tensor(plan, f"{names[id(parameter)]}:{key}"))
+        if steps and not isinstance(optimizer, torch.optim.SGD):
+            known["step"] = torch.full_like(known.get("step", torch.zeros((), device="cpu")), steps[place])
