@@ -13,7 +13,7 @@ PACKING ?=
 EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arch sm_90" * (pk.devices() == ["cpu"]))')
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test gpu-check bench bench-loops bench-precision chart bench-scheduler bench-check lint format build toolchain browser report-picture clean
+.PHONY: demo test gpu-check bench bench-loops bench-precision bench-models chart bench-scheduler bench-check lint format build toolchain browser report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/examples.installed build
@@ -43,6 +43,10 @@ bench-loops: $(VENV)/test.installed build
 # oneDNN is held off AMX, which our kernels do not use.
 bench-precision: $(VENV)/test.installed build
 	$(BENCH) ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16 $(BENCH_TESTS) benchmarks/cpu/test_precision_gates.py
+
+# It downloads microsoft/resnet-50.
+bench-models: $(VENV)/test.installed $(VENV)/models.installed build
+	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_model_gates.py
 
 # Redraws the README's chart from the last `make bench`, or from the medians of several.
 RUNS ?= build/speed.json

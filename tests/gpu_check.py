@@ -78,7 +78,8 @@ def stages() -> list[list[Step]]:
         # Those with targets go first, in case time runs out.
         gates("matmul", 50, "matmul and (bfloat16 or float32 or few_rows)"),
         gates("data gradient", 70, "conv2d_backward_data"),
-        gates("spmv, calls and plans", 60, "spmv or call or plan"),
+        gates("spmv, calls and plans", 50, "spmv or call or digits"),
+        gates("ResNet-50", 100, "resnet or addto"),
         gates("other convolutions", 120, "test_convolution and not conv2d_backward_data", has_targets=False),
         gates("other types", 50, "matmul and not (bfloat16 or float32 or few_rows)", has_targets=False),
     ]

@@ -1,4 +1,4 @@
-"""Whole training steps: the digits network against PyTorch, and addto against leaving it out."""
+"""Whole training steps: two networks against PyTorch, and addto against leaving it out."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +10,8 @@ import scheduler
 from benchmarks.contest import Call, Case
 from benchmarks.gpu import card
 from examples import train_digits
+from scheduler.commands import Command
+from tests.support import networks
 from tests.support.digits import pytorch_loss
 
 
@@ -64,26 +66,49 @@ def digits() -> Iterator[Case]:
         yield Case("digits step", own, {"PyTorch, CUDA graph": _as_graph(pytorch_step())}, 0)
 
 
-def _bottlenecks(engine: str, batch: int, side: int, width: int) -> scheduler.Program:
-    """Three of ResNet-50's residual blocks, and the gradient in their input."""
-    rng, p = np.random.default_rng(0), scheduler.Program()
+def _resnet() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+    """Its weights are random, since no model is downloaded."""
+    net = networks.resnet((2,)) if card.IS_REHEARSAL else networks.resnet((3, 4, 6, 3), 64, 1000)
+    inputs = networks.batch((2, 3, 12, 12) if card.IS_REHEARSAL else (128, 3, 224, 224), torch.float32)
+    model = networks.classifier(net).to(card.DEVICE, memory_format=torch.channels_last)
+    return model, {name: tensor.to(card.DEVICE) for name, tensor in inputs.items()}
 
-    def conv(x: scheduler.View, filters: int, taps: int) -> scheduler.View:
-        w = rng.standard_normal((filters, x.shape[1], taps, taps)) / np.sqrt(x.shape[1] * taps**2)
-        return p.conv2d(x, p.constant(w.astype(np.float16)), padding=taps // 2, engine=engine)
 
-    x = y = p.input("x", (batch, side, side, 4 * width), "float16").transpose(0, 3, 1, 2)
-    for _ in range(3):
-        y = p.tanh(y + conv(p.tanh(conv(p.tanh(conv(y, width, 1)), width, 3)), 4 * width, 1))
-    p.output("dx", p.gradients(y, [x], seed=x)[0].transpose(0, 2, 3, 1))
-    return p
+def _mixed_precision(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> scheduler.Program:
+    """In bfloat16, which needs no loss scaling. The learning rate is zero, so that every loss is the same."""
+    program = scheduler.from_torch(model, inputs, optimizer=torch.optim.SGD(model.parameters(), lr=0))
+    return scheduler.convert(program, "bfloat16")
+
+
+def resnet() -> Iterator[Case]:
+    model, inputs = _resnet()
+    own = _stepper(_mixed_precision(model, inputs), inputs, "output")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    images = inputs["x"].contiguous(memory_format=torch.channels_last)
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        with torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False):
+            loss = model(images, inputs["labels"])
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    yield Case("ResNet-50 step", own, {"PyTorch": step}, 0, tolerance=0.03)
+    if not card.IS_REHEARSAL:
+        yield Case("ResNet-50 step", own, {"PyTorch, CUDA graph": _as_graph(step)}, 0, tolerance=0.03)
+
+
+class _WithCudnn(scheduler.Converter):
+    def morph(self, command: Command) -> None:
+        super().morph(command.with_attributes(engine="cudnn") if "engine" in command.attributes else command)
 
 
 def addto() -> Iterator[Case]:
-    batch, side, width = (1, 3, 8) if card.IS_REHEARSAL else (128, 28, 128)
-    inputs = {"x": card.random((batch, side, side, 4 * width), torch.float16)}
-    for engine in ("native", "cudnn"):
-        step = partial(_stepper, _bottlenecks(engine, batch, side, width), inputs, "dx")
+    model, inputs = _resnet()
+    native = _mixed_precision(model, inputs)
+    for engine, program in (("native", native), ("cudnn", _WithCudnn(native).convert())):
+        step = partial(_stepper, program, inputs, "output")
         yield Case(
-            f"residual blocks, {engine}", step(), {"without addto": step(disable="addto")}, 0, tolerance=0.02
+            f"ResNet-50 step, {engine}", step(), {"without addto": step(disable="addto")}, 0, tolerance=0.02
         )

@@ -45,5 +45,9 @@ def test_digits_plan(gate):
     gate(plans.digits(), limit=torch.float32, with_host=True)
 
 
+def test_resnet_plan(gate):
+    gate(plans.resnet(), limit=torch.bfloat16, with_host=True)
+
+
 def test_addto_plan(gate):
-    gate(plans.addto(), limit=torch.float16, target=1.0)
+    gate(plans.addto(), limit=torch.bfloat16, target=1.0)

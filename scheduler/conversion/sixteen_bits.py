@@ -5,7 +5,7 @@ Every op computes in float32 whatever it reads, so the choice is which values ar
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ class SixteenBits(Converter):
         self._outputs = {view.buffer for view, _ in source._outputs.values()}
         self._narrow = self._candidates()
         self._drop_candidates_from_wide_values()
+        self._drop_links_of_chains()
         self._checked_state: set[str] = set()
         for buffer, reads in list(self._readers.items()):
             is_own = buffer.role == "constant" and buffer not in self._outputs
@@ -134,6 +135,21 @@ class SixteenBits(Converter):
                 ):
                     self._narrow.remove(buffer)
                     is_settled = False
+
+    def _drop_links_of_chains(self) -> None:
+        """What links two elementwise commands is never stored, unless a cast keeps them from fusing."""
+        makers = Counter(command.out.buffer for command in self.source._commands)
+        of_products = {command.out.buffer for command in self._products}
+        for command in self.source._commands:
+            link = command.out.buffer
+            readers = {reader for reader, _ in self._readers.get(link, ())}
+            if link not in self._narrow or makers[link] > 1 or len(readers) != 1:
+                continue
+            reader = readers.pop()
+            is_chain = command.row.elementwise and reader.row.elementwise and reader.out.size == link.size
+            may_be_epilogue = reader.row.factors and any(view.buffer in of_products for view in reader.inputs)
+            if is_chain and not may_be_epilogue and not self._works_in_16_bits(command):
+                self._narrow.remove(link)
 
     def _has_narrow_source(self, command: Command) -> bool:
         """Whether its result has no more than 16 bits' worth of accuracy anyway."""

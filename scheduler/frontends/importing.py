@@ -26,7 +26,7 @@ def check_module(op: str, module: object, optimizer: object) -> None:
         raise TypeError(f"{op}: module is a {type(module).__name__}, but must be a torch.nn.Module")
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
-            f"{op}: optimizer is {optimizer!r}, but must be one such as torch.optim.SGD(module.parameters(), lr=0.1)"
+            f"{op}: optimizer is {optimizer!r}, but must be an object such as torch.optim.SGD(...)"
         )
 
 

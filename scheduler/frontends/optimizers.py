@@ -1,7 +1,7 @@
 """PyTorch's SGD, Adam and AdamW as commands.
 
-Their state is "lr", with one value for each parameter group if there are several; "step", with a count for each
-of the optimizer's parameters; and each parameter's own, such as "fc.weight:momentum_buffer".
+Their state is "lr", with a value for each parameter group if there are several; "step", with a count for
+each of the optimizer's parameters; and each parameter's own, such as "fc.weight:momentum_buffer".
 """
 
 from __future__ import annotations

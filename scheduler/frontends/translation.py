@@ -107,7 +107,7 @@ class Translation:
         return self.p._emit("detach", (value,), None, None, alpha=1)
 
     def _checked(self, node: Node, call: Call, result: Any) -> Any:
-        """Gives the result PyTorch's type, and makes it share memory with its operands just where PyTorch does."""
+        """Gives the result PyTorch's type, and has it share its operands' memory just where PyTorch does."""
         if not isinstance(result, View):
             return result
         if result.shape != call.shape:

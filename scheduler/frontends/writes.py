@@ -1,4 +1,4 @@
-"""Which of a graph's calls must really write in place. The others give a new value, which passes handle best."""
+"""Which calls must really write in place. The others give a new value, which passes handle best."""
 
 from __future__ import annotations
 

@@ -13,6 +13,8 @@ from scheduler.history import Access, Position
 from scheduler.regions import is_same, moved, overlaps
 from scheduler.views import View
 
+_SLIGHT_SHARE, _SLIGHT_BYTES = 1024, 2**15  # A value for each channel is not worth a pass over the images.
+
 
 def bypass(uses: Timeline, at: Position, reads: Sequence[Access]) -> str | None:
     """Drops the assignment at `at`. `reads`, which are all its readers, take its source instead."""
@@ -139,6 +141,8 @@ def _why_too_full(uses: Timeline, first_at: Position, second_at: Position, added
     accesses = uses.of_buffer(link)
     goes = link.role == "temporary" and (accesses[0].at, accesses[-1].at) == (first_at, second_at)
     growth, highest = added - link.nbytes * goes, uses.occupancy.highest
-    if growth > 0 and highest(first_at + 1, second_at).exceeds(highest(first_at, second_at + 1), growth):
+    limit = highest(first_at, second_at + 1)
+    is_slight = growth <= min(limit.arena // _SLIGHT_SHARE, _SLIGHT_BYTES)
+    if not is_slight and highest(first_at + 1, second_at).exceeds(limit, growth):
         return "it would keep more memory alive than it frees"
     return None

@@ -177,6 +177,18 @@ def _rows_gradient(p: Program, x: View) -> View:
     return p.gradients(p.take_rows(x, [2, 0, 2]), [x], seed=x)[0]
 
 
+def _normalization_sums(p: Program, x: View) -> View:
+    """The count of terms is a power of two, so the results are exact."""
+    moments = p._emit("moments", (x,), None, None, axis=(0,))
+    return moments + p._emit("centred_sums", (x, x[::-1], moments[0]), None, None)
+
+
+def _pooling_gradient(p: Program, x: View) -> View:
+    geometry = {"window": (3, 3), "stride": (2, 2), "padding": (1, 1), "dilation": (1, 1), "ceil_mode": False}
+    y = p._emit("max_pool2d", (x,), None, None, **geometry)
+    return p.gradients(y, [x], seed=y)[0]
+
+
 def _halved_until_small(p: Program, x: View) -> View:
     with p.loop(100) as loop:
         x *= 0.5
@@ -203,6 +215,10 @@ def cases(architecture: int) -> Iterator[Case]:
         yield Case(f"add_parts_{dtype}", partial(_matmul, (1, 40000, 3), "kk", dtype.name))
         yield Case(f"depthwise_{dtype}", partial(_convolution, "mn", dtype.name, 24, 24))
         yield Case(f"softmax_{dtype}", _of_array((3, 1500), dtype, Program.log_softmax), is_exact=False)
+        yield Case(f"max_pool_{dtype}", _of_array((2, 8, 5, 6), dtype, _pooling_gradient))
+    yield Case(
+        "uniform", _of_array((), "int64", lambda p, key: p._emit("uniform", (key,), None, None, count=300))
+    )
     yield Case("dp4a_int8", _int8_matmul)
     yield Case("dp4a_int8", _requantized_layer, feature="a requantized layer")
     for dtype in NUMBERS:
@@ -220,5 +236,6 @@ def cases(architecture: int) -> Iterator[Case]:
             yield Case(f"transpose_{size}", _of_array((45, 70), name, lambda p, x: x.T))
     for name in ("float32", "float64"):
         yield Case(f"scatter_add_{name}", _of_array((3, 150), name, _rows_gradient))
+        yield Case(f"moments_{name}", _of_array((2048, 8), name, _normalization_sums))
     yield Case("copy_16", _of_array((9, 8), "float32", _running_sums), feature="loop.index")
     yield Case("loop_step", _of_array((5,), "float32", _halved_until_small))

@@ -21,6 +21,16 @@ def accumulate(p, a, b, c, bias, activation):
     return p.matmul(a, b, out=p.copy(c), alpha=0.5, beta=-2, bias=bias, activation=activation)
 
 
+def emit(p, op, *operands, **attributes):
+    return p._emit(op, operands, None, None, **attributes)
+
+
+def batch_norm(p, x, weight, bias):
+    x, weight, bias = (p.cast(view, "float64") for view in (x, weight[None], bias[None]))
+    moments = emit(p, "moments", x, axis=(0,))
+    return emit(p, "normalize", x, moments[0], weight / p.sqrt(moments[1] + 1e-5), bias)
+
+
 # Name: ours, PyTorch's, and the shapes of the operands.
 CASES = {
     "copy": (
@@ -44,6 +54,28 @@ CASES = {
     "relu": (lambda p, a: p.relu(a), torch.relu, (3, 41)),
     "tanh": (lambda p, a: p.tanh(a), torch.tanh, (3, 41)),
     "sigmoid": (lambda p, a: p.sigmoid(a), torch.sigmoid, (3, 41)),
+    "gelu": (lambda p, a: emit(p, "gelu", a), functional.gelu, (3, 41)),
+    "detach": (lambda p, a: a * emit(p, "detach", a, alpha=1), lambda a: a * a.detach(), (41,)),
+    "clamp": (
+        lambda p, a: (
+            emit(p, "clamp", p.relu(a), low=0, high=0.5, closed=True)
+            + emit(p, "clamp", a, low=-1, high=0.5, closed=False)
+        ),
+        lambda a: a.relu().clamp(0, 0.5) + functional.hardtanh(a, -1, 0.5),
+        (41,),
+    ),
+    "normalize": (
+        lambda p, x, *rest: p.cast(batch_norm(p, x, *rest), x.dtype),
+        lambda x, weight, bias: functional.batch_norm(x, None, None, weight, bias, True),
+        *((9, 5), (5,), (5,)),
+    ),
+    "max_pool2d": (
+        lambda p, x: emit(
+            p, "max_pool2d", x, window=(3, 2), stride=(2, 1), padding=(1, 0), dilation=(1, 2), ceil_mode=True
+        ),
+        lambda x: functional.max_pool2d(x, (3, 2), (2, 1), (1, 0), (1, 2), True),
+        X,
+    ),
     "log_softmax": (lambda p, a: p.log_softmax(a), lambda a: a.log_softmax(-1), (2, 3, 530)),
     "relu_backward": (lambda p, d, y: p.relu_backward(d, y), lambda d, y: d * (y > 0) + 0 * y, (41,), (41,)),
     "tanh_backward": (lambda p, d, y: p.tanh_backward(d, y), torch.ops.aten.tanh_backward, (41,), (41,)),
@@ -157,7 +189,7 @@ def test_the_cases_reach_every_op():
     reached = {command.op for name in CASES for command in differentiated(name, "float32")[0]._commands}
     of_loops = {"loop", "end_loop", "read_round", "write_round", "reserve"}
     of_int8 = {"quantize", "quantized_matmul", "quantized_conv2d"}  # Tested with their converter.
-    assert OPS.keys() - reached == {"cast", "isfinite", "fill", "fused", *of_loops, *of_int8} - reached
+    assert OPS.keys() - reached == {"isfinite", "fill", "fused", "uniform", *of_loops, *of_int8} - reached
 
 
 def evaluate(backend, build, *arrays):

@@ -91,6 +91,28 @@ def _rows_gradient(p, x):
     return p.gradients(p.take_rows(x, [2, 0, 2]), [x], seed=x[:3])[0]
 
 
+def _moments(p, x):
+    moments = p._emit(
+        "moments", (p.cast(x, "float64" if x.dtype == "float64" else "float32"),), None, None, axis=(0,)
+    )
+    return p.cast(moments, x.dtype)
+
+
+def _pooled_and_sent_back(p, x):
+    image = p.copy(x).transpose(0, 3, 1, 2)
+    geometry = {"window": (2, 2), "stride": (2, 2), "padding": (0, 0), "dilation": (1, 1), "ceil_mode": False}
+    y = p._emit("max_pool2d", (image,), None, None, **geometry)
+    return p.sum(p.gradients(y, [image], seed=y)[0], (2, 3))
+
+
+def uniform():
+    p = scheduler.Program()
+    p.output("y", p._emit("uniform", (p.state("key", np.array(7)),), None, None, count=300))
+    np.testing.assert_array_equal(
+        *(np.asarray(scheduler.run(scheduler.compile(p, on))["y"]) for on in ("cuda", "cpu"))
+    )
+
+
 def _doubled_in_a_loop(p, x):
     y = p.copy(x)
     with p.loop(3):
@@ -157,6 +179,21 @@ def other_cases():
                 lambda x: x - np.log(np.exp(x).sum(1, keepdims=True)),
             ),
         )
+        for columns in (7, 8):
+            yield (
+                f"moments-{dtype}-{columns}",
+                partial(
+                    plan,
+                    dtype,
+                    (2100, columns),
+                    _moments,
+                    lambda x: np.stack([fold(x.T.copy(), 1) for fold in (np.mean, np.var)])[:, None],
+                ),
+            )
+            yield (
+                f"pool-{dtype}-{columns}",
+                partial(plan, dtype, (3, 2, 2, columns), _pooled_and_sent_back, lambda x: x.max((1, 2))),
+            )
         yield f"transpose-{dtype}", partial(plan, dtype, (45, 70), lambda p, x: x.T, lambda x: x.T)
         yield (
             f"scatter-{dtype}",
@@ -170,5 +207,6 @@ def other_cases():
         yield f"even-rows-{dtype}", partial(spmv, dtype, [9] * 70)
         yield f"skewed-rows-{dtype}", partial(spmv, dtype, [0, 3, 2500, *[1, 0, 5] * 300, 900])
     yield "int8", int8
+    yield "uniform", uniform
     yield "misaligned", misaligned
     yield "loop", partial(plan, "float32", (5,), _doubled_in_a_loop, lambda x: 8 * x)

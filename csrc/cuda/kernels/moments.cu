@@ -96,7 +96,7 @@ PK_DEVICE void finish(const MomentsArguments& job) {
 }
 
 #define PK_MOMENTS(name, T)                                                \
-  PK_KERNEL(moments_##name, kRowThreads, MomentsArguments) {               \
+  PK_BOUNDED_KERNEL(moments_##name, (kRowThreads, 2), MomentsArguments) {  \
     __shared__ Sums scratch[kRowThreads];                                  \
     if (is_halted(arguments.halt)) return;                                 \
     arguments.in_groups ? add_terms<T, kMomentsAtOnce>(arguments, scratch) \

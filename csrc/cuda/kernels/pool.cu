@@ -82,7 +82,7 @@ class Pooling {
 };
 
 #define PK_POOL(name, T)                                                               \
-  PK_KERNEL(max_pool_##name, kRowThreads, PoolArguments) {                             \
+  PK_BOUNDED_KERNEL(max_pool_##name, (kRowThreads, 2), PoolArguments) {                \
     if (is_halted(arguments.halt) || thread_in_grid() >= arguments.threads) return;    \
     arguments.in_chunks ? Pooling<T, kChunkSize<T>>(arguments, thread_in_grid()).run() \
                         : Pooling<T, 1>(arguments, thread_in_grid()).run();            \

@@ -31,6 +31,12 @@ def addmm(c: Call, term: View, a: View, b: View, beta: float, alpha: float) -> V
     return c.p.add(product, term, beta) if beta else product
 
 
+def _channels_last_copy(c: Call, x: View) -> View:
+    """Layout cannot choose an input's strides, and windows over it repay the copy."""
+    stored = c.p.buffer(x.transpose(0, 2, 3, 1).shape, x.dtype, contiguous=True)
+    return c.p.copy(x, out=stored.transpose(0, 3, 1, 2))
+
+
 def _convolution(
     sides: int,
     c: Call,
@@ -43,6 +49,8 @@ def _convolution(
     groups: int,
 ) -> View:
     x, weight, gaps = as_images(x, sides), as_images(weight, sides), as_pair(dilation, sides, 1)
+    if x.buffer.role == "input" and x.shape[1] > 1 and weight[:1, :1].size > 1:
+        x = _channels_last_copy(c, x)
     if isinstance(padding, str):
         tall, wide = (
             gap * (taps - 1) * (padding == "same") for gap, taps in zip(gaps, weight.shape[2:], strict=True)

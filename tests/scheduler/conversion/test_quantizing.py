@@ -67,7 +67,7 @@ def test_a_separate_bias_and_relu_join_the_epilogue(device, tmp_path):
     np.testing.assert_allclose(
         scheduler.run(plan, {"x": X})["y"], np.maximum(X @ W + W[0], 0) @ W.T, atol=0.1
     )
-    with pytest.raises(ValueError, match=r"made constants of the state \['w'\]"):
+    with pytest.raises(ValueError, match=r"made constants of \['w'\]"):
         device.compile(in_int8(p, x=X), share_state=device.compile(p))
 
 

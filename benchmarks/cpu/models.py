@@ -1,0 +1,105 @@
+"""ResNets as their users have them, and each contender's training step and inference."""
+
+import copy
+import ctypes
+import gc
+import re
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import pykernels as pk
+import scheduler
+from tests.support import networks
+
+THREADS = 2
+RATE = 1e-3
+
+
+def network(name, small):
+    torch.manual_seed(0)
+    if small:
+        return networks.resnet()
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    if name == "ResNet-50":
+        net = ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    else:
+        shape = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+        net = ResNetForImageClassification(ResNetConfig(**shape, num_labels=1000))
+    return networks.Function(lambda m, x: m.net(x).logits, net=net)
+
+
+def images(count, small):
+    side = 20 if small else 224
+    return networks.batch((count, 3, side, side), torch.float32)
+
+
+def sgd(module):
+    return torch.optim.SGD(module.parameters(), RATE)
+
+
+def training_program(net, inputs):
+    model = networks.classifier(net).train()
+    return scheduler.from_torch(model, inputs, optimizer=sgd(model))
+
+
+def runner(program, inputs, **options):
+    plan, given = scheduler.compile(program, **options), networks.as_numpy(inputs)
+    return lambda: scheduler.run(plan, given)["output"]
+
+
+def pytorch_step(net, inputs, has_checkpoints=False):
+    model = networks.classifier(copy.deepcopy(net)).train().to(memory_format=torch.channels_last)
+    for block in model.modules() if has_checkpoints else ():
+        if re.fullmatch("Bottleneck|ResNet(BottleNeck|Basic)Layer", type(block).__name__):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    optimizer, x = sgd(model), inputs["x"].contiguous(memory_format=torch.channels_last)
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(x, inputs["labels"])
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def onnx_runtime(net, x):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/net.onnx"
+        torch.onnx.export(net, (x,), path, input_names=["x"], external_data=False, verbose=False)
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda: session.run(None, {"x": x.numpy()})[0]
+
+
+def _resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _print_growth(budget, saved_dtype, size):
+    """The most that this process grows by from the built program on, and the plan's total."""
+    pk.set_num_threads(THREADS)
+    inputs = images(8, size == "small")
+    program = training_program(network("ResNet-50", size == "small"), inputs)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or the plan could hide in memory that PyTorch has freed.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = _resident("VmRSS")
+    plan = scheduler.compile(program, memory_budget=budget or None, saved_dtype=saved_dtype or None)
+    for _ in range(3):
+        scheduler.run(plan, networks.as_numpy(inputs))
+    print(_resident("VmHWM") - before, plan.memory.total)
+
+
+if __name__ == "__main__":
+    _print_growth(*sys.argv[1:])
