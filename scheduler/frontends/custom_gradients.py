@@ -54,7 +54,7 @@ class _HookWatcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _functions_behind(result: object) -> Iterator[Refusal]:
-    pending = [getattr(leaf, "grad_fn", None) for leaf in torch.utils._pytree.tree_leaves(result)]
+    pending: list[Any] = [getattr(leaf, "grad_fn", None) for leaf in torch.utils._pytree.tree_leaves(result)]
     seen = {None}
     while pending:
         if (step := pending.pop()) in seen:

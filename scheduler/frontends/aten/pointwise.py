@@ -129,7 +129,7 @@ def gelu(c: Call, x: View, approximate: str) -> View:
     if approximate == "none":
         return c.emit("gelu", x)
     x = c.wide(x)
-    return x * c.p.sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+    return c.p.mul(x, c.p.sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)))
 
 
 def _by_sign(c: Call, x: View, positive: View, other: View) -> View:
