@@ -13,7 +13,7 @@ PACKING ?=
 EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arch sm_90" * (pk.devices() == ["cpu"]))')
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test gpu-check bench bench-loops bench-precision bench-models chart bench-scheduler bench-check lint format build toolchain browser report-picture clean
+.PHONY: demo test test-release test-install test-sanitize test-arm test-large gpu-check bench bench-loops bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/examples.installed build
@@ -23,6 +23,21 @@ demo: $(VENV)/examples.installed build
 test: $(VENV)/test.installed $(VENV)/cute.installed toolchain
 	$(RUN) tests/emulator/install_pycuda.py & $(MAKE) -o toolchain build browser; built=$$?; wait $$! && exit $$built
 	$(EMULATOR) env $(RUN) -m pytest -q -n 2 --dist worksteal $(MATRIX_OPTION)
+
+# These take too long for every change.
+test-release: test-install test-sanitize test-arm test-large
+
+test-install: | $(VENV)/pyvenv.cfg
+	BIN=$(BIN) tests/builds/install.sh
+
+test-sanitize: $(VENV)/test.installed toolchain
+	BIN=$(BIN) tests/builds/sanitize.sh
+
+test-arm: $(VENV)/build.installed
+	BIN=$(BIN) tests/builds/arm.sh
+
+test-large: $(VENV)/test.installed build
+	$(RUN) -m pytest -q -m large
 
 # It uses the Python that it finds, and installs nothing.
 gpu-check:
@@ -47,6 +62,9 @@ bench-precision: $(VENV)/test.installed build
 # It downloads microsoft/resnet-50.
 bench-models: $(VENV)/test.installed $(VENV)/models.installed build
 	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_model_gates.py
+
+bench-growth: $(VENV)/test.installed build
+	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_growth_gates.py
 
 # Redraws the README's chart from the last `make bench`, or from the medians of several.
 RUNS ?= build/speed.json

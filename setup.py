@@ -19,20 +19,6 @@ sys.path.insert(0, str(ROOT / "build_support"))
 import cuda_toolchain  # noqa: E402
 
 
-def cuda_options() -> list[str]:
-    if not cuda_toolchain.is_wanted():
-        return ["-DNVCC="]
-    found = cuda_toolchain.find()
-    if found is None:
-        raise SystemExit(
-            f"No working nvcc of CUDA {cuda_toolchain.OLDEST_MAJOR} or later was found. "
-            "Set CUDA_HOME, or run\n"
-            f"  pip install {' '.join(cuda_toolchain.NVCC_WHEELS)}\n"
-            "or set PYKERNELS_CUDA=0 to build for the CPU alone."
-        )
-    return [f"-DNVCC={found.nvcc}", f"-DCUDA_INCLUDE={found.include}", f"-DCUDA_VERSION={found.version}"]
-
-
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         folder = Path(self.build_temp).resolve()
@@ -43,7 +29,7 @@ class CMakeBuild(build_ext):
             f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja', path=ninja.BIN_DIR) or shutil.which('ninja')}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-            *cuda_options(),
+            *cuda_toolchain.cmake_options(),
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure, check=True)

@@ -42,6 +42,19 @@ def missing_wheels() -> list[str]:
     return NVCC_WHEELS if is_wanted() and find() is None else []
 
 
+def cmake_options() -> list[str]:
+    if not is_wanted():
+        return ["-DNVCC="]
+    found = find()
+    if found is None:
+        raise SystemExit(
+            f"No working nvcc of CUDA {OLDEST_MAJOR} or later was found. Set CUDA_HOME, or run\n"
+            f"  pip install {' '.join(NVCC_WHEELS)}\n"
+            "or set PYKERNELS_CUDA=0 to build for the CPU alone."
+        )
+    return [f"-DNVCC={found.nvcc}", f"-DCUDA_INCLUDE={found.include}", f"-DCUDA_VERSION={found.version}"]
+
+
 def _candidates() -> Iterator[str]:
     homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     wheels = [f"{folder}/nvidia/cu13/bin" for folder in sys.path]

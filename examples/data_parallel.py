@@ -58,7 +58,7 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer, own: Iterable[Batc
         distributed.all_reduce(gradients)
         gradients /= distributed.get_world_size()
         scheduler.run(update, stream=stream)
-    scheduler.to_torch(backward, model)
+    scheduler.to_torch(update, model, optimizer)
     return float(loss)
 
 

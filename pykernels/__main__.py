@@ -4,17 +4,9 @@ import argparse
 import platform
 import sys
 from collections.abc import Iterator
-from importlib import metadata
 
-from pykernels import _native, _selftest, devices
+from pykernels import __version__, _native, _selftest, devices
 from pykernels._cuda import load_cudnn
-
-
-def _version() -> str:
-    try:
-        return metadata.version("pykernels")
-    except metadata.PackageNotFoundError:
-        return "(built in place)"
 
 
 def _hopper_setting() -> str:
@@ -45,7 +37,9 @@ def _gpu_rows() -> Iterator[tuple[str, str]]:
             facts = f"{name}, sm_{architecture}, {multiprocessors} multiprocessors, {nbytes / 2**30:.0f} GiB"
             yield (
                 f"cuda:{number}",
-                facts if is_supported else f"{facts}: unusable, since it is older than sm_80",
+                facts
+                if is_supported
+                else f"{facts}: unusable, since it is older than sm_80 or has no memory pools",
             )
     except RuntimeError as error:
         yield "CUDA driver", str(error)
@@ -61,7 +55,7 @@ def _print_info() -> None:
     except ValueError as error:
         kernels = str(error)
     rows = [
-        ("pykernels", f"{_version()}, Python {platform.python_version()}, {platform.machine()}"),
+        ("pykernels", f"{__version__}, Python {platform.python_version()}, {platform.machine()}"),
         ("CPU kernels", kernels),
         ("CPU threads", str(_native.thread_count())),
         *_gpu_rows(),

@@ -13,7 +13,7 @@ from pykernels import _native
 from pykernels._cuda import LEGACY_STREAM
 from pykernels._dtypes import DType
 
-_DLPACK_CUDA = 2
+_DLPACK_HOST, _DLPACK_CUDA = (1, 0), 2
 _DLPACK_NO_ORDERING = -1
 
 
@@ -86,7 +86,7 @@ class DeviceArray:
             "version": 3,
             "shape": self.shape,
             "typestr": self.dtype.str,
-            "data": (self._view.address, False),
+            "data": (self._view.address if self.size else 0, False),
             "strides": None if self._view.is_dense else self.strides,
             "stream": LEGACY_STREAM,
         }
@@ -102,14 +102,25 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError(
-                "a DeviceArray is exported only where it is, without a copy; use .numpy() for one"
-            )
-        view = self._view
-        view.lend(None if stream == _DLPACK_NO_ORDERING else stream or LEGACY_STREAM)
+        if stream is not None and (not isinstance(stream, int) or stream < _DLPACK_NO_ORDERING):
+            raise ValueError(f"__dlpack__: stream is {stream!r}, but must be None, -1 or a stream's handle")
+        device = self.__dlpack_device__() if dl_device is None else (int(dl_device[0]), dl_device[1])
+        is_copy = bool(copy) or device == _DLPACK_HOST
+        if device not in (_DLPACK_HOST, self.__dlpack_device__()) or (is_copy and copy is False):
+            raise BufferError("a DeviceArray is exported where it is, or as a copy on the host")
+        exported: Any
+        if device == _DLPACK_HOST:
+            exported = self.numpy()
+            address = exported.ctypes.data
+        else:
+            waiting = None if stream == _DLPACK_NO_ORDERING else stream or LEGACY_STREAM
+            exported = compacted("__dlpack__", self._view, waiting or LEGACY_STREAM) if copy else self._view
+            exported.lend(waiting)
+            address = exported.address
         make = _native.make_versioned_capsule if max_version and max_version[0] >= 1 else _native.make_capsule
-        return make(view, view.address, view.device, view.dtype, view.shape, view.strides)
+        return make(
+            exported, address if self.size else 0, device, self.dtype, self.shape, exported.strides, is_copy
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         from pykernels._transfer import to_device  # It imports this module.

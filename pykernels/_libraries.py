@@ -32,10 +32,13 @@ class Library:
 
     def view(self, op: str, argument: str, array: Array, stream: int) -> _native.DeviceView:
         interface = getattr(array, "__cuda_array_interface__", None)
+        if interface is None:
+            return self._view_by_dlpack(op, argument, array, stream, False)
+        view = _native.view_interface(op, argument, array, interface, self.reuses_memory)
         # With no stream named, only DLPack can order the producer's work before ours.
-        if interface is None or (interface.get("stream") is None and hasattr(array, "__dlpack__")):
-            return self._view_by_dlpack(op, argument, array, stream)
-        return _native.view_interface(op, argument, array, interface, self.reuses_memory)
+        if interface.get("stream") is None and hasattr(array, "__dlpack__"):
+            return self._view_by_dlpack(op, argument, array, stream, view.is_read_only)
+        return view
 
     def empty(
         self, op: str, context: _native.Context, shape: Shape, dtype: DType, order: Order, stream: int
@@ -46,15 +49,27 @@ class Library:
             )
         return DeviceArray(new_view(_native.Turns(context), shape, dtype, stream, order))
 
-    def _view_by_dlpack(self, op: str, argument: str, array: Array, stream: int) -> _native.DeviceView:
+    def _view_by_dlpack(
+        self, op: str, argument: str, array: Array, stream: int, is_read_only: bool
+    ) -> _native.DeviceView:
         if (kind := array.__dlpack_device__()[0]) not in _DLPACK_CUDA:
             raise TypeError(
                 f"{op}: {argument} is on a device of DLPack type {int(kind)}, but must be on CUDA"
             )
         capsule = dlpack_capsule(array, stream=stream)
-        keeper, address, dtype, shape, strides, is_read_only = _native.read_capsule(op, argument, capsule)
+        keeper, address, dtype, shape, strides, is_flagged = _native.read_capsule(op, argument, capsule)
         return _native.view_foreign(
-            op, argument, keeper, address, dtype, shape, strides, 1, is_read_only, self.stream(array), True
+            op,
+            argument,
+            keeper,
+            address,
+            dtype,
+            shape,
+            strides,
+            1,
+            is_read_only or is_flagged,
+            self.stream(array),
+            True,
         )
 
 
@@ -154,6 +169,8 @@ def device_view(
     if not written and is_tensor(array):
         array = array.resolve_conj().resolve_neg()
     view = library_of(op, array).view(op, argument, array, stream)
+    if view.device < 0 and hasattr(array, "__dlpack_device__"):  # An empty array has no address to ask about.
+        view.device = array.__dlpack_device__()[1]
     if written and view.is_read_only:
         raise ValueError(f"{op}: {argument} is read-only")
     return view

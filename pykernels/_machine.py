@@ -1,6 +1,10 @@
 """Devices and threads."""
 
+import threadpoolctl
+
 from pykernels import _native
+
+__version__ = "0.1.0"
 
 
 def devices() -> list[str]:
@@ -23,3 +27,23 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """The thread limit: by default OMP_NUM_THREADS, or else the number of cores this process may use."""
     return _native.thread_count()
+
+
+class _PoolController(threadpoolctl.LibController):  # type: ignore[misc]
+    """threadpoolctl looks among the loaded libraries for a file of this name, with this symbol."""
+
+    user_api = internal_api = "pykernels"
+    filename_prefixes = ("_native",)
+    check_symbols = ("pykernels_thread_pool",)
+
+    def get_num_threads(self) -> int:
+        return get_num_threads()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        set_num_threads(max(1, min(num_threads, _native.MAX_THREADS)))
+
+    def get_version(self) -> str:
+        return __version__
+
+
+threadpoolctl.register(_PoolController)

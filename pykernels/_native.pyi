@@ -13,6 +13,7 @@ _Shared: TypeAlias = tuple[int, Collection[int]]  # A buffer's bytes, and the co
 _Port: TypeAlias = tuple[str, np.dtype[Any], Sequence[int], int, bool]  # Ends with its block, and if written.
 
 MAX_RANK: int
+MAX_THREADS: int
 MAX_ROUND_AXES: int  # The loops whose indices one view may take.
 MAP_ARITIES: dict[str, int]  # How many values each opcode takes.
 MAP_LIMITS: tuple[int, int, int]  # The inputs, instructions and depth that one launch takes on every device.
@@ -113,7 +114,13 @@ def read_capsule(
     """What keeps it alive, the address, type, shape, strides in bytes, and whether it is read-only."""
 
 def make_capsule(
-    keeper: object, address: int, gpu: int, dtype: np.dtype[Any], shape: Sequence[int], strides: Sequence[int]
+    keeper: object,
+    address: int,
+    device: tuple[int, int],
+    dtype: np.dtype[Any],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    is_copy: bool,
 ) -> object: ...
 
 make_versioned_capsule = make_capsule

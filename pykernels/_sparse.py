@@ -70,13 +70,14 @@ class SparseMatrix:
         """From a Matrix Market file, which may be compressed, or one written by `scipy.sparse.save_npz`."""
         from pykernels._sparse_files import read_matrix
 
-        matrix = read_matrix(os.fspath(path))
         try:
-            return cls(matrix, **options)
-        except MemoryError:
-            raise MemoryError(
-                f"SparseMatrix.load: {path} is {matrix.shape}, which does not fit in memory"
+            return cls(read_matrix(os.fspath(path)), **options)
+        except (ValueError, TypeError) as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(
+                f"SparseMatrix.load: cannot read {path}: {error}"
             ) from None
+        except MemoryError:
+            raise MemoryError(f"SparseMatrix.load: there is not enough memory for {path}") from None
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -4,23 +4,20 @@ SciPy's Matrix Market reader stops at the first character of a number that it do
 `2,5` and `2.5D+01` wrongly, with no error. The text is therefore tidied and checked first.
 """
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import re
-import tarfile
-import zipfile
-import zlib
-from collections.abc import Callable
-from pathlib import PurePosixPath
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import scipy.io
 import scipy.sparse
 
+from pykernels._sparse_archives import DAMAGE, unpacked
+
+_ANY_FILES_SIDE, _SIDE_AN_ENTRY = 2**25, 100
+_PIECE_BYTES = 2**20
 _INDEX = rb"\+?\d+"
 _INTEGER = rb"[-+]?\d+"
 _REAL = rb"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[ed][-+]?\d+)?|nan|inf|infinity)"
@@ -35,14 +32,8 @@ _VALUES = {
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
 _COMMENT = re.compile(rb"%[^\n]*")
 _WORDS = re.compile(rb"\S[^\n]*")
-_COMPRESSIONS: dict[bytes, Callable[[bytes], bytes]] = {
-    b"\x1f\x8b": gzip.decompress,
-    b"BZh": bz2.decompress,
-    b"\xfd7zXZ": lzma.decompress,
-}
-# zipfile says with a RuntimeError that it needs a password, or lacks a method.
-_DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 _AS_SCIPY_SPELLS = bytes.maketrans(b"d\t", b"e ")
+_AS_MARKS = bytes(byte if byte == ord("\n") else ord("#") for byte in range(256))
 
 
 def read_matrix(path: str) -> Any:
@@ -50,57 +41,30 @@ def read_matrix(path: str) -> Any:
     with open(path, "rb") as file:
         content = file.read()
     try:
-        found = _unpacked(content)
-        return _read_matrix_market(found) if isinstance(found, bytes) else found
-    except (ValueError, OverflowError, *_DAMAGE) as error:
-        raise ValueError(f"SparseMatrix.load: cannot read {path}: {error}") from None
+        found = unpacked(content)
+        if isinstance(found, bytes):
+            return _read_matrix_market(found)
+        _check_shape(found.shape, found.data.size)
+        return found
+    except (ValueError, OverflowError, *DAMAGE) as error:
+        raise ValueError(str(error)) from None
 
 
-def _unpacked(content: bytes) -> Any:
-    """The text of a Matrix Market file, or else the matrix of an .npz file."""
-    if content.startswith(b"\x28\xb5\x2f\xfd"):
-        raise ValueError("it is compressed with zstd, and not gzip, bzip2 or xz; decompress it first")
-    for magic, decompress in _COMPRESSIONS.items():
-        content = decompress(content) if content.startswith(magic) else content
-    if content.startswith(b"PK"):
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            names = archive.namelist()
-            if not any(name.endswith(".npy") for name in names):
-                return archive.read(_main_member(names))
-        return _read_npz(content, names)
-    if content[257:262] == b"ustar":
-        with tarfile.open(fileobj=io.BytesIO(content)) as tar:
-            member = tar.extractfile(_main_member([each.name for each in tar if each.isfile()]))
-            assert member is not None
-            return member.read()
-    return content
-
-
-def _main_member(names: list[str]) -> str:
-    """SuiteSparse names the matrix as its folder, and may put right-hand sides beside it."""
-    paths = {name: PurePosixPath(name) for name in names}
-    found = [name for name, path in paths.items() if path.suffix.lower() == ".mtx" and path.name[0] != "."]
-    main = [name for name in found if paths[name].stem == paths[name].parent.name] or found
-    if len(main) != 1:
+def _check_shape(shape: Sequence[int], entries: int) -> None:
+    """Each row takes memory, and each column does in the transpose, even with no entries."""
+    most = _ANY_FILES_SIDE + _SIDE_AN_ENTRY * entries
+    if max(shape, default=0) > most:
         raise ValueError(
-            f"the archive has the .mtx files {found}, but must have one; extract the one you want"
+            f"it is {' x '.join(map(str, shape))}, but with {entries} entries the limit for a side is {most}"
+            "; "
+            "if it is meant to be, read it with SciPy and give that to SparseMatrix"
         )
-    return main[0]
-
-
-def _read_npz(content: bytes, names: list[str]) -> Any:
-    if "format.npy" not in names:
-        raise ValueError("this archive was not written by scipy.sparse.save_npz")
-    try:
-        return scipy.sparse.load_npz(io.BytesIO(content))
-    except (KeyError, TypeError, NotImplementedError) as error:
-        raise ValueError(f"the archive is incomplete or damaged ({error})") from None
 
 
 def _read_matrix_market(content: bytes) -> Any:
     text = _plain_text(content)
     layout, field, symmetry = _banner(text)
-    text = _COMMENT.sub(b"", text)  # Line numbers stay as they were.
+    text = _without_comments(text)
     size_line = _WORDS.search(text)
     if size_line is None:
         raise ValueError("there is no size line after the banner")
@@ -108,7 +72,7 @@ def _read_matrix_market(content: bytes) -> Any:
     _check_entries(text, size_line.end(), layout, field)
     field = field.removeprefix("unsigned-")  # No kernel takes uint64.
     body = text[size_line.end() :].translate(_AS_SCIPY_SPELLS, delete=b"+")
-    _check_count(body, sizes, symmetry)
+    _check_shape(sizes[:2], _checked_count(body, sizes, symmetry))
 
     if 0 in sizes[:2] and layout == "array":  # SciPy's reader would divide by zero, and end the process.
         return np.zeros(sizes, {"integer": np.int64, "complex": np.complex128}.get(field, np.float64))
@@ -144,6 +108,16 @@ def _plain_text(content: bytes) -> bytes:
     return content.replace(b"\r\n", b"\n").replace(b"\r", b"\n").lower() + b"\n"
 
 
+def _without_comments(text: bytes) -> bytes:
+    """Line numbers stay as they were. It goes piece by piece, since `sub` takes memory for each match."""
+    pieces, start = [], 0
+    while start < len(text):
+        end = text.index(b"\n", min(start + _PIECE_BYTES, len(text) - 1)) + 1
+        pieces.append(_COMMENT.sub(b"", text[start:end]))
+        start = end
+    return b"".join(pieces)
+
+
 def _banner(text: bytes) -> tuple[str, str, str]:
     first_line = _WORDS.search(text)
     banner = first_line[0][:200].decode(errors="replace") if first_line else ""
@@ -167,7 +141,7 @@ def _banner(text: bytes) -> tuple[str, str, str]:
 
 
 def _sizes(text: bytes, line: re.Match[bytes], layout: str, symmetry: str) -> list[int]:
-    words = line[0].split()
+    words = line[0].split(maxsplit=3)
     count, meaning = (3, "rows, columns and entries") if layout == "coordinate" else (2, "rows and columns")
     if len(words) != count or not all(word.isdigit() for word in words):
         raise _bad_line(text, line.start(), f"the numbers of {meaning}")
@@ -186,7 +160,7 @@ def _check_entries(text: bytes, start: int, layout: str, field: str) -> None:
         raise _bad_line(text, bad.end(), f"a row, a column and {meaning}, separated by spaces")
 
 
-def _check_count(body: bytes, sizes: list[int], symmetry: str) -> None:
+def _checked_count(body: bytes, sizes: list[int], symmetry: str) -> int:
     """SciPy allocates what the size line claims before it reads an entry."""
     rows, columns = sizes[:2]
     if len(sizes) == 3:
@@ -195,9 +169,10 @@ def _check_count(body: bytes, sizes: list[int], symmetry: str) -> None:
         promised = rows * columns
     else:
         promised = rows * (rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
-    found = body.count(b"\n") - len(re.findall(rb"\n(?= *(?:\n|\Z))", body))
+    found = body.translate(_AS_MARKS, delete=b" ").count(b"\n#")
     if found != promised:
         raise ValueError(f"the size line promises {promised} entries, but there are {found}")
+    return found
 
 
 def _check_one_triangle(listed: Any, symmetry: str) -> None:

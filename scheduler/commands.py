@@ -106,6 +106,10 @@ class Command:
     def label(self) -> str:
         return f"{self.op}{f' {self.name!r}' if self.name else ''} at {self.source}"
 
+    def __dir__(self) -> list[str]:
+        """The rest is for the passes, and may change."""
+        return ["attributes", "inputs", "name", "op", "out", "phase", "source"]
+
     def __repr__(self) -> str:
         if self.row.formula:
             return f"{self.out} = {self.row.formula(self)}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from pykernels._cuda import device_name
 from scheduler.assembly import Assembly, assemble, prepare
-from scheduler.budget import within
+from scheduler.budget import OverBudget, within
 from scheduler.buffers import Buffer
 from scheduler.commands import Listing
 from scheduler.devices import Device, open_device
@@ -28,6 +28,8 @@ from scheduler.program import Program
 from scheduler.residence import Residence
 from scheduler.tuning import Tuner
 from scheduler.verify import Arena, verify
+
+_Planned = tuple[Listing, Assembly, list[int]]  # The last has each command's bytes of workspace.
 
 
 def compile(
@@ -56,14 +58,20 @@ def compile(
         raise TypeError(f"compile: share_state is a {type(share_state).__name__}, but must be a plan")
     options = checked_options(optimize, disable, max_inplace_grad_add, tune, memory_budget, saved_dtype)
     lender = share_state._residence if share_state else None
-    if lender and (frozen := program._provenance.frozen_state.intersection(lender.state)):
+    if lender and (frozen := program._provenance.frozen_state.intersection(lender.family)):
         raise ValueError(
             f"compile: converting made constants of {sorted(frozen)}, so they cannot come from "
             "share_state; build the program from the trained arrays, and convert that"
         )
     listing = program._listing()
-    if lender:
-        listing = _with_state(listing, {b for b in program._provenance.imported if b.name in lender.state})
+    if lender and (imported := program._provenance.imported):
+        shared = {buffer for buffer in imported if buffer.name in lender.family}
+        if not shared and lender.family.keys().isdisjoint(program._named):
+            raise ValueError(
+                f"compile: the module has names like {min(each.name for each in imported)!r}, and "
+                f"share_state has {list(lender.family)[:3]}, so nothing would be shared; wrap them alike"
+            )
+        listing = _with_state(listing, shared)
     return compile_listing(listing, _device(device, lender), options, lender)
 
 
@@ -91,11 +99,36 @@ def compile_listing(source: Listing, place: Device, options: Options, lender: Re
     if options.runs("specialize"):
         listing = specialize(listing, place.specialized)
     lent = _lent_orders(listing, lender) if lender else {}
+    listing, assembly, sizes = _leanest(lambda each: _planned(listing, place, each, lent), options)
+    verify(listing, Arena(assembly.memory.arena, assembly.buffer_offsets, assembly.workspace_offsets, sizes))
+    residence = Residence(listing, assembly, place, lender, use_graphs=options.runs("graph"))
+    for buffer in set(assembly.blocks).difference(source.buffers()):
+        if buffer.role == "constant":
+            buffer.forget_initial()
+    return Plan(source, options, listing, assembly, residence)
+
+
+def _leanest(planned: Callable[[Options], _Planned], options: Options) -> _Planned:
+    """A narrow copy is alive beside its original for a moment, so `saved_dtype` can raise the peak."""
+    found, refusals = [], []
+    for each in dict.fromkeys([options, replace(options, saved_dtype=None)]):
+        try:
+            found.append(planned(each))
+        except OverBudget as refusal:
+            refusals.append(refusal)
+        if found and options.memory_budget is not None:
+            break
+    if not found:
+        raise min(refusals, key=lambda refusal: refusal.enough)
+    return min(found, key=lambda each: each[1].memory.total)
+
+
+def _planned(listing: Listing, place: Device, options: Options, lent: dict[str, Order]) -> _Planned:
     prepare_once = cache(place.prepare)
     tuner = Tuner(place) if options.tune and isinstance(place, Gpu) else None
     draft = laid_out(listing, options, lent, prepare_once)
 
-    def finish(listing: Listing) -> tuple[tuple[Listing, Assembly, list[int]], int]:
+    def finish(listing: Listing) -> tuple[_Planned, int]:
         listing = with_memory_shared(
             draft if options.memory_budget is None else draft.continued(listing), options
         )
@@ -108,15 +141,7 @@ def compile_listing(source: Listing, place: Device, options: Options, lender: Re
         sizes = [launch.workspace_bytes if launch else 0 for launch in launches]
         return (listing, assembly, sizes), assembly.memory.total
 
-    listing, assembly, sizes = within(
-        options.memory_budget, draft.uses.listing(), finish, options.runs("recompute")
-    )
-    verify(listing, Arena(assembly.memory.arena, assembly.buffer_offsets, assembly.workspace_offsets, sizes))
-    residence = Residence(listing, assembly, place, lender, use_graphs=options.runs("graph"))
-    for buffer in set(assembly.blocks).difference(source.buffers()):
-        if buffer.role == "constant":
-            buffer.forget_initial()
-    return Plan(source, options, listing, assembly, residence)
+    return within(options.memory_budget, draft.uses.listing(), finish, options.runs("recompute"))
 
 
 def _device(name: object, lender: Residence | None) -> Device:
@@ -133,7 +158,7 @@ def _lent_orders(listing: Listing, lender: Residence) -> dict[str, Order]:
     """The layout that the shared state already has, by name."""
     orders, state = {}, [buffer for buffer in listing.named if buffer.role == "state"]
     for own in state:
-        if lent := lender.state.get(own.name):
+        if lent := lender.family.get(own.name):
             if (own.shape, own.dtype) != (lent.shape, lent.dtype):
                 raise (ValueError if own.dtype == lent.dtype else TypeError)(
                     f"compile: the state {own.name!r} is {own.shape} {own.dtype} here, "
@@ -142,7 +167,7 @@ def _lent_orders(listing: Listing, lender: Residence) -> dict[str, Order]:
             orders[own.name] = lent.order or tuple(range(len(lent.shape)))
     if state and not orders:
         raise ValueError(
-            f"compile: share_state has the state {list(lender.state)} and this program has "
+            f"compile: share_state has the state {list(lender.family)} and this program has "
             f"{[own.name for own in state]}, so nothing would be shared"
         )
     return orders

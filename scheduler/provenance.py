@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 from uuid import UUID, uuid4
 
@@ -30,6 +31,11 @@ class Counterpart(NamedTuple):
     loss_scale: str | None = None  # The state that the result is multiplied by.
 
 
+def layers_of(command: Command) -> Iterator[str]:
+    """Its name, and each start of that which ends at a dot."""
+    return accumulate(str(command.name).split(".") if command.name else (), "{}.{}".format)
+
+
 @dataclass
 class Provenance:
     identity: UUID = field(default_factory=uuid4)
@@ -40,9 +46,10 @@ class Provenance:
     inherited_labels: dict[Command, frozenset[str]] = field(default_factory=dict)
     frozen_state: frozenset[str] = frozenset()  # The names of state that has become constants.
     imported: frozenset[Buffer] = frozenset()  # The constants that are a module's parameters and buffers.
+    is_part_of_a_step: bool = False  # Another program updates the weights from its gradients.
 
     def labels_of(self, command: Command) -> frozenset[str]:
-        own = frozenset(filter(None, (command.op, command.name)))
+        own = frozenset((command.op, *layers_of(command)))
         return own.union(self.inherited_labels.get(command, ()))
 
     def note_gradient(self, forward: Command, backward: Iterable[Command]) -> None:

@@ -28,11 +28,14 @@ class Residence:
         self._assembly = assembly
         self._written = {command.out.buffer for command in listing.commands}
 
-        lent = lender.state_arrays() if lender else {}
+        lent = lender.family_arrays if lender else {}
         self._arrays = {buffer: lent[name] for name, buffer in self.state.items() if name in lent}
         kept = [buffer for buffer in assembly.blocks if buffer.role in ("state", "constant")]
         block = self._load({buffer: buffer.initial for buffer in kept if buffer not in self._arrays})
         self._blocks: list[Native] = [block, *(lender._blocks if lender else ())]
+        # Its own state, and that of the plans that it borrows from, which it passes on.
+        self.family: dict[str, Buffer] = (lender.family if lender else {}) | self.state
+        self.family_arrays: dict[str, Native] = lent | self.state_arrays()
         is_kept = [True, *(buffer in self._arrays for buffer in assembly.blocks)]
         self.runner = device.runner(assembly.script, [use_graphs and each for each in is_kept])
         if device.context is not None:

@@ -23,6 +23,7 @@ class State(Mapping[str, Any]):
         target, device = self._native(name), self._device
         if is_literal(value):
             value = literal_array("state", value, target.dtype)
+            value = value.reshape(()) if value.shape == (1,) and not target.shape else value
         value = value.detach() if is_tensor(value) else value
         stream = device.stream(None, [value])
         source = device.take("state", repr(name), value, stream, False)

@@ -148,6 +148,10 @@ class View:
     def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
         raise TypeError(f"{self} has no values until its plan runs; declare it with `output`")
 
+    def __dir__(self) -> list[str]:
+        """The rest is for the passes, and may change."""
+        return ["T", "dtype", "ndim", "reshape", "shape", "size", "transpose"]
+
     def __str__(self) -> str:
         return self.buffer.name + "".join(map(str, self.steps))
 

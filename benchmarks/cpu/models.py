@@ -1,19 +1,17 @@
 """ResNets as their users have them, and each contender's training step and inference."""
 
 import copy
-import ctypes
-import gc
 import re
 import sys
 import tempfile
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import pykernels as pk
 import scheduler
+from benchmarks.cpu import resident
 from tests.support import networks
 
 THREADS = 2
@@ -82,23 +80,16 @@ def onnx_runtime(net, x):
     return lambda: session.run(None, {"x": x.numpy()})[0]
 
 
-def _resident(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def _print_growth(budget, saved_dtype, size):
     """The most that this process grows by from the built program on, and the plan's total."""
     pk.set_num_threads(THREADS)
     inputs = images(8, size == "small")
     program = training_program(network("ResNet-50", size == "small"), inputs)
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Or the plan could hide in memory that PyTorch has freed.
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = _resident("VmRSS")
+    growth = resident.watch()
     plan = scheduler.compile(program, memory_budget=budget or None, saved_dtype=saved_dtype or None)
     for _ in range(3):
         scheduler.run(plan, networks.as_numpy(inputs))
-    print(_resident("VmHWM") - before, plan.memory.total)
+    print(growth(), plan.memory.total)
 
 
 if __name__ == "__main__":

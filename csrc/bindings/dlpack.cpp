@@ -32,7 +32,6 @@ struct Versioned {
 };
 
 constexpr uint64_t kReadOnly = 1, kIsCopy = 2;
-constexpr int32_t kCudaDevice = 2;
 constexpr uint8_t kTypeCodes[kDTypeCount] = {6, 0, 0, 2, 2, 5, 5, 2, 4, 0};
 
 DType type_of(const Described& tensor, const char* op, const char* argument) {
@@ -86,18 +85,19 @@ struct Export {
 };
 
 template <class Managed>
-py::capsule make_capsule(py::object keeper, uintptr_t address, int device, const py::dtype& numpy_type,
-                         py::handle shape, py::handle strides) {
+py::capsule make_capsule(py::object keeper, uintptr_t address, std::pair<int, int> device,
+                         const py::dtype& numpy_type, py::handle shape, py::handle strides, bool is_copy) {
   const DType dtype = take_dtype(numpy_type, "__dlpack__", "the array");
   auto* const made = new Export<Managed>{{},
                                          take_dims(shape, "__dlpack__", "shape"),
                                          take_dims(strides, "__dlpack__", "strides"),
                                          std::move(keeper)};
   for (int64_t& stride : made->strides) stride /= size_of(dtype);
-  if constexpr (std::is_same_v<Managed, Versioned>) made->managed.major = 1;
+  if constexpr (std::is_same_v<Managed, Versioned>)
+    made->managed.major = 1, made->managed.flags = is_copy ? kIsCopy : 0;
   made->managed.tensor = {reinterpret_cast<void*>(address),
-                          kCudaDevice,
-                          device,
+                          device.first,
+                          device.second,
                           made->shape.size(),
                           kTypeCodes[static_cast<int>(dtype)],
                           static_cast<uint8_t>(8 * size_of(dtype)),

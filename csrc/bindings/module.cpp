@@ -3,6 +3,9 @@
 #include "cpu/machine.h"
 #include "cpu/thread_pool.h"
 
+// threadpoolctl tells this module from others of its name by this symbol.
+extern "C" __attribute__((visibility("default"))) void pykernels_thread_pool() {}
+
 PYBIND11_MODULE(_native, module) {
   using namespace pk::bindings;
   py::register_local_exception_translator([](std::exception_ptr thrown) {
@@ -33,6 +36,7 @@ PYBIND11_MODULE(_native, module) {
 #endif
 
   module.attr("MAX_RANK") = pk::kMaxRank;
+  module.attr("MAX_THREADS") = pk::cpu::kMaxThreads;
   module.def("thread_count", &pk::cpu::thread_count);
   module.def("set_thread_count",
              [](py::handle n) { pk::cpu::set_thread_count(take_integer(n, "set_num_threads", "n")); });

@@ -10,6 +10,7 @@ namespace {
 
 // Keeps every product of a geometry value and a size far inside 64 bits.
 constexpr int64_t kMaxGeometry = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxPhases = 1 << 16;  // A data gradient prepares a contraction for each.
 
 void check_same_type(const char* op, const char* name, DType dtype, const char* other_name, DType other) {
   if (dtype != other)
@@ -144,6 +145,9 @@ Result check_conv(const Conv& conv, const Tensors& inputs, const Tensor* out) {
   const Named x = for_data ? result : Named{"x", inputs[1].shape};
   const Named w = for_data ? Named{"w", inputs[1].shape} : result;
   const Dims needed = convolved_shape(conv, x, w);
+  if (for_data && std::min(conv.stride[0], x.shape[2]) * std::min(conv.stride[1], x.shape[3]) > kMaxPhases)
+    throw ValueError(op, ": stride is ", describe(conv.stride),
+                     ", but the limit for the product of its two sides is ", kMaxPhases);
   if (needed != inputs[0].shape)
     throw ValueError(op, ": ", x, " and ", w, ", which with stride ", describe(conv.stride), ", padding ",
                      describe(conv.padding), " and dilation ", describe(conv.dilation), " need dy of ",

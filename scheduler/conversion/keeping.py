@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from scheduler.commands import Command
 from scheduler.ops import OPS
 from scheduler.program import Program
+from scheduler.provenance import layers_of
 
 
 def may_convert(p: Program, command: Command, keep: frozenset[str]) -> bool:
@@ -19,7 +20,7 @@ def checked_names(p: Program, keep: str | Iterable[str]) -> frozenset[str]:
     if not isinstance(keep, Iterable):
         raise TypeError(f"convert: keep is a {type(keep).__name__}, but must be names of ops or commands")
     given = [keep] if isinstance(keep, str) else list(keep)
-    names = dict.fromkeys(command.name for command in p._commands if command.name)
+    names = dict.fromkeys(name for command in p._commands for name in layers_of(command))
     for name in given:
         if not isinstance(name, str):
             raise TypeError(

@@ -23,6 +23,7 @@ def live_derivatives(program: Program) -> list[Derivative]:
 def inherited(source: Program, became: list[Counterpart], view: Callable[[View], View]) -> Provenance:
     old = source._provenance
     new = Provenance(frozen_state=old.frozen_state | {buffer.name for buffer in old.imported})
+    new.is_part_of_a_step = old.is_part_of_a_step
     counterpart_of = dict(zip(source._commands, became, strict=True))
 
     def followed(commands: Iterable[Command]) -> tuple[Command, ...]:

@@ -6,7 +6,7 @@ is halved and the updates that follow are skipped. After enough good steps the s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -29,7 +29,13 @@ def with_loss_scaling(p: Program, narrowed: set[Command]) -> Program:
     candidates = [
         each for each in live_derivatives(p) if narrowed.intersection(each.commands) and _is_private(p, each)
     ]
-    scaled = [each for each in candidates if _trains(p, each)]
+    updates = {each: _updates(p, each) for each in candidates}
+    scaled = {each: commands for each, commands in updates.items() if _trains(p, each, commands)}
+    if scaled and p._provenance.is_part_of_a_step:
+        raise ValueError(
+            "convert: float16 skips a step that overflows, but with part='gradients' the update is in "
+            "another program, which would not know; use bfloat16, or the whole step"
+        )
     return _LossScaler(p, scaled).convert() if scaled else p
 
 
@@ -53,11 +59,11 @@ def _updates(p: Program, derivative: Derivative) -> list[Command]:
     return updates
 
 
-def _trains(p: Program, derivative: Derivative) -> bool:
+def _trains(p: Program, derivative: Derivative, updates: Sequence[Command]) -> bool:
     """It changes state, or what it was itself computed from. A mere total must leave no step out."""
     before = p._commands[: p._commands.index(derivative.commands[-1])]
     read = {view.buffer for command in before for view in command.reads}
-    return any(each.out.buffer.role == "state" or each.out.buffer in read for each in _updates(p, derivative))
+    return any(each.out.buffer.role == "state" or each.out.buffer in read for each in updates)
 
 
 def _is_private(p: Program, derivative: Derivative) -> bool:
@@ -68,11 +74,11 @@ def _is_private(p: Program, derivative: Derivative) -> bool:
 
 
 class _LossScaler(Converter):
-    def __init__(self, source: Program, derivatives: Sequence[Derivative]) -> None:
+    def __init__(self, source: Program, updates: Mapping[Derivative, Sequence[Command]]) -> None:
         super().__init__(source)
-        self._derivatives = derivatives
+        self._derivatives = derivatives = list(updates)
         self._number_of = {command: n for n, each in enumerate(derivatives) for command in each.commands}
-        self._updates = {command for each in derivatives for command in _updates(source, each)}
+        self._updates = {command for commands in updates.values() for command in commands}
         if taken := [name for name in source._named if name.startswith(_name(0))]:
             raise ValueError(
                 f"convert: loss scaling needs the names that start with {_name(0)!r}; rename {taken}"

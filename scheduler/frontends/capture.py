@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import operator
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from scheduler.frontends.custom_gradients import watching_gradients
-from scheduler.frontends.graph import Graph, Node, Source
-
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+from scheduler.frontends.graph import Graph, Node, Refusal, Source, own_line
+from scheduler.frontends.untraced import watching_attributes, watching_gradients
 
 
 def named_tensors(module: torch.nn.Module) -> Iterator[Source]:
@@ -26,17 +24,27 @@ def named_tensors(module: torch.nn.Module) -> Iterator[Source]:
 
 
 def capture(module: torch.nn.Module, examples: Mapping[str, torch.Tensor], is_training: bool) -> Graph:
-    graph = Graph({}, [], [], [])
+    graph, replaced = Graph({}, [], [], []), set[str]()
+    gradients = watching_gradients(module, graph.refusals) if is_training else nullcontext()
     try:
-        with torch.enable_grad(), watching_gradients(module, graph.refusals, is_training):
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            watching_attributes(module, replaced),
+            gradients,
+        ):
             exported = torch.export.export(module, tuple(examples.values()), strict=False)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
+        cause += " If the module uses .data, use .detach() instead." * ("fake tensor" in cause)
         raise ValueError(
             f"from_torch: PyTorch could not trace the module on the inputs {list(examples)}: "
             f"{type(error).__name__}: {cause}"
         ) from error
     operands = _add_sources(graph, exported, module, examples)
+    for kind, name, _ in graph.sources.values():
+        if kind == "attribute" and name in replaced:
+            graph.refusals.append(Refusal("replacing the attribute", name, "register it as a buffer"))
     results = _add_calls(graph, exported.graph_module, operands, None)
     for spec, result in zip(exported.graph_signature.output_specs, results, strict=True):
         if spec.kind.name != "USER_OUTPUT":
@@ -88,6 +96,8 @@ def _add_calls(graph: Graph, traced: Any, operands: Sequence[Any], no_grad: obje
         elif str(step.target) == "wrap_with_set_grad_enabled":
             is_enabled, block, *captured = positional
             values[step] = _add_calls(graph, block, captured, None if is_enabled else no_grad or step)
+        elif str(step.target) == "wrap_with_autocast" and not positional[2]:  # It turns autocast off.
+            values[step] = _add_calls(graph, positional[4], positional[5:], no_grad)
         else:
             values[step] = node = _call(step, positional, keywords, no_grad)
             graph.calls.append(node)
@@ -98,14 +108,19 @@ def _call(step: Any, positional: Sequence[Any], keywords: Mapping[str, Any], no_
     example, layers = step.meta.get("val"), step.meta.get("nn_module_stack") or {"": ("", "")}
     name, schema = getattr(step.target, "__name__", str(step.target)), getattr(step.target, "_schema", None)
     node = Node(name, "", list(positional), example, _memory_of(example), no_grad=no_grad)
-    node.layer, node.line = [*layers.values()][-1][0], _own_line(step.meta.get("stack_trace") or "")
+    frames = re.findall(r'File "(.*)", line (\d+)', step.meta.get("stack_trace") or "")
+    node.layer, node.line = [*layers.values()][-1][0], own_line(frames)
     if schema is not None:
         node.op, node.overload = schema.name.replace("::", "."), schema.overload_name or "default"
         node.arguments += [
             keywords.get(each.name, each.default_value) for each in schema.arguments[len(positional) :]
         ]
-        if node.op.endswith("_") and not node.op.endswith("__") and isinstance(positional[0], Node):
-            node.op, node.is_in_place, node.memory = node.op[:-1], True, positional[0].memory
+        if node.op.endswith("_") and not node.op.endswith("__") and isinstance(target := positional[0], Node):
+            is_in_place = (
+                torch.Tag.inplace_view not in step.target.tags
+            )  # Such as t_, which changes only strides.
+            if is_in_place or target.op not in ("parameter", "buffer", "attribute"):
+                node.op, node.is_in_place, node.memory = node.op[:-1], is_in_place, target.memory
     return node
 
 
@@ -114,10 +129,3 @@ def _memory_of(example: Any) -> object:
     tensor = example[0] if isinstance(example, (list, tuple)) and example else example
     is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
     return StorageWeakRef(tensor.untyped_storage()).cdata if is_dense else object()
-
-
-def _own_line(stack_trace: str) -> str:
-    """The innermost line that is not PyTorch's."""
-    frames = re.findall(r'File "(.*)", line (\d+)', stack_trace)
-    own = [f"{os.path.basename(path)}:{line}" for path, line in frames if not path.startswith(_TORCH_FOLDER)]
-    return own[-1] if own else ""

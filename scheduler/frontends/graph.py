@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+import torch
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+# The state that an imported program may have beside its module's and each parameter's moments.
+RATE, STEP, GRADIENTS, RANDOM_KEY = OWN_STATE = "lr", "step", "gradients", "random_key"
 
 
 class Refusal(NamedTuple):
@@ -35,7 +42,9 @@ class Node:
 
     def refused(self, reason: str = "") -> Refusal:
         place = " at ".join(filter(None, (self.layer or "the module itself", self.line)))
-        return Refusal(self.op + "_" * self.is_in_place, place, reason)
+        return Refusal(
+            self.op + "_" * self.is_in_place + " with out=" * self.overload.endswith("out"), place, reason
+        )
 
 
 class Source(NamedTuple):
@@ -52,6 +61,12 @@ class Graph:
     calls: list[Node]
     results: list[Node]
     refusals: list[Refusal]
+
+
+def own_line(frames: Iterable[tuple[str, object]]) -> str:
+    """The innermost that is not PyTorch's."""
+    own = [f"{os.path.basename(path)}:{line}" for path, line in frames if not path.startswith(_TORCH_FOLDER)]
+    return own[-1] if own else ""
 
 
 def refusal_error(refusals: list[Refusal]) -> ValueError:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from pykernels._dtypes import DType, wide_type
-from scheduler.frontends.graph import Refusal
+from scheduler.frontends.graph import RATE, STEP, Refusal
 from scheduler.program import Program
 from scheduler.views import View
 
@@ -36,6 +36,8 @@ def refusals_of(optimizer: torch.optim.Optimizer) -> Iterator[Refusal]:
         yield Refusal(name, "the optimizer", "it must be torch.optim's SGD, Adam or AdamW")
     elif any(group.get("amsgrad") for group in optimizer.param_groups):
         yield Refusal(name, "the optimizer", "it has amsgrad")
+    if any("max_momentum" in group for group in optimizer.param_groups):
+        yield Refusal("a schedule of momentum", "the optimizer", "give its scheduler cycle_momentum=False")
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         yield Refusal("a step hook", "the optimizer")
 
@@ -51,7 +53,7 @@ class Update:
         groups, is_sgd = self._optimizer.param_groups, isinstance(self._optimizer, torch.optim.SGD)
         is_double = any(each.weights.dtype == np.float64 for each in self._trained.values())
         values = np.array([float(group["lr"]) for group in groups], np.float64 if is_double else np.float32)
-        rates = self._p.state("lr", values if len(groups) > 1 else values.reshape(())).reshape(-1)
+        rates = self._p.state(RATE, values if len(groups) > 1 else values.reshape(())).reshape(-1)
         needs_steps = not is_sgd or any(group["momentum"] and group["dampening"] for group in groups)
         steps, first = self._counted_steps() if needs_steps else None, 0
         for number, group in enumerate(groups):
@@ -64,7 +66,7 @@ class Update:
         parameters = parameters_of(self._optimizer)
         known = [self._optimizer.state.get(each, {}) for each in parameters]
         counts = [int(each.get("step", each.get("momentum_buffer") is not None)) for each in known]
-        steps = self._p.state("step", np.array(counts, np.int64))
+        steps = self._p.state(STEP, np.array(counts, np.int64))
         steps += np.array([id(each) in self._trained for each in parameters], np.int64)
         return self._p.cast(steps, np.float64)
 

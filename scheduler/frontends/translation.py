@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+import inspect
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
 
 from pykernels._dtypes import as_dtype, kind_of
 from scheduler.frontends.aten import RULES, Call, Missing
-from scheduler.frontends.graph import Graph, Node, Refusal, Source
+from scheduler.frontends.graph import RANDOM_KEY, Graph, Node, Refusal, Source
 from scheduler.frontends.writes import Writes
 from scheduler.program import Program
 from scheduler.views import View
 
 _UNKNOWN = Missing("")  # The result of a call that has been refused.
+# With nothing to do they return the very tensor, which then keeps its gradient even under no_grad.
+_MAY_RETURN_OPERAND = {f"aten.{op}" for op in ("to", "type_as", "contiguous", "dropout", "feature_dropout")}
+
+
+def _takes(rule: Callable[..., Any], node: Node) -> bool:
+    """Whether it is for this overload. None writes an `out`."""
+    try:
+        inspect.signature(rule).bind(None, *node.arguments)
+    except TypeError:
+        return False
+    return not node.overload.endswith("out")
 
 
 class Translation:
@@ -77,6 +89,7 @@ class Translation:
 
     def _translate(self, node: Node) -> Any:
         rule = RULES.get(f"{node.op}.{node.overload}") or RULES.get(node.op)
+        rule = rule if rule and _takes(rule, node) else None
         missing = [value for each in node.operands() if isinstance(value := self._values[each], Missing)]
         is_a_size = missing and isinstance(
             node.example, (torch.SymInt, torch.SymBool)
@@ -100,7 +113,8 @@ class Translation:
             return argument
         value, maker = self._values[argument], self._makers[argument.memory]
         is_tracked = isinstance(value, View) and kind_of(value.dtype) == "f" and maker.op != "buffer"
-        if node.no_grad is None or maker.no_grad is node.no_grad or not is_tracked:
+        is_returned = node.op in _MAY_RETURN_OPERAND and node.memory == argument.memory
+        if node.no_grad is None or is_returned or maker.no_grad is node.no_grad or not is_tracked:
             return value
         if node.is_in_place and argument is node.arguments[0]:
             raise ValueError("under no_grad, it changes a tensor from outside that block")
@@ -146,6 +160,6 @@ class Translation:
 
     def _uniform(self, count: int) -> View:
         if self._random_key is None:  # It is drawn from PyTorch's generator, so `manual_seed` repeats it.
-            self._random_key = self.p.state("random_key", torch.randint(2**62, (), device="cpu"))
+            self._random_key = self.p.state(RANDOM_KEY, torch.randint(2**62, (), device="cpu"))
         self._draws += 1
         return self.p._emit("uniform", (self._random_key + self._draws,), None, None, count=count)

@@ -22,7 +22,7 @@ class Writes:
             int, {node.memory: float("inf") for node in graph.sources}
         )
         for at, node in enumerate(graph.calls):
-            if node.is_in_place and node.op != "aten.detach" and seen_until[node.memory] > at:
+            if node.is_in_place and seen_until[node.memory] > at:
                 self.calls.add(node)
                 self.memory.add(node.memory)
             if node.op in _STATISTICS and node.arguments[_UPDATES_THEM]:

@@ -9,11 +9,10 @@ from pykernels._arrays import in_library_of
 from pykernels._dtypes import as_dtype
 from pykernels._transfer import on_host
 from scheduler.frontends.capture import named_tensors
+from scheduler.frontends.graph import OWN_STATE, RATE, STEP
 from scheduler.frontends.importing import check_module
 from scheduler.frontends.optimizers import MOMENTS, parameters_of
 from scheduler.plan import Plan
-
-_OWN_STATE = ("lr", "step", "gradients", "random_key")
 
 
 def write_back(plan: Plan, module: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
@@ -22,14 +21,14 @@ def write_back(plan: Plan, module: torch.nn.Module, optimizer: torch.optim.Optim
         raise TypeError(f"to_torch: plan is a {type(plan).__name__}, but must be a plan")
     check_module("to_torch", module, optimizer)
     tensors = {name: tensor for _, name, tensor in named_tensors(module)}
-    names = [name for name in plan.state if name in tensors or not _is_own(name)]
+    names = [name for name in plan._residence.family if name in tensors or not _is_own(name)]
     if unknown := [name for name in names if name not in tensors]:
         raise ValueError(
             f"to_torch: the module has no {unknown[0]!r}, which the plan has as state; "
             "give the very module that from_torch was given"
         )
     for name in names:
-        own, target = plan._residence.state[name], tensors[name]
+        own, target = plan._residence.family[name], tensors[name]
         if (own.shape, own.dtype) != (tuple(target.shape), as_dtype("to_torch", repr(name), target.dtype)):
             raise (TypeError if own.shape == target.shape else ValueError)(
                 f"to_torch: {name!r} is {own.shape} {own.dtype} in the plan, "
@@ -46,39 +45,45 @@ def write_back(plan: Plan, module: torch.nn.Module, optimizer: torch.optim.Optim
 
 
 def _is_own(name: str) -> bool:
-    return name in _OWN_STATE or name.startswith("loss_scale") or name.rpartition(":")[2] in MOMENTS
+    return name in OWN_STATE or name.startswith("loss_scale") or name.rpartition(":")[2] in MOMENTS
 
 
 def _tensor(plan: Plan, name: str) -> torch.Tensor:
     return in_library_of(
-        torch.empty(0, device="cpu"), np.array(on_host("to_torch", name, plan.state[name]), order="C")
+        torch.empty(0, device="cpu"),
+        np.array(
+            on_host("to_torch", name, plan._residence.device.expose(plan._residence.family_arrays[name])),
+            order="C",
+        ),
     )
 
 
 def _check_optimizer(plan: Plan, optimizer: torch.optim.Optimizer, tensors: dict[str, torch.Tensor]) -> None:
-    state, parameters = plan._residence.state, set(map(id, parameters_of(optimizer)))
-    if "lr" not in state:
-        raise ValueError("to_torch: an optimizer is given, but the plan has none")
+    state, parameters = plan._residence.family, set(map(id, parameters_of(optimizer)))
+    if RATE not in state:
+        raise ValueError(
+            "to_torch: an optimizer is given, but the plan has none; of two parts, give the update's"
+        )
     kept = MOMENTS[:1] if isinstance(optimizer, torch.optim.SGD) else MOMENTS[1:]
     moments = [name.rpartition(":")[::2] for name in state if name not in tensors and ":" in name]
     if (
-        state["lr"].size != len(optimizer.param_groups)
-        or ("step" in state and state["step"].size != len(parameters))
+        state[RATE].size != len(optimizer.param_groups)
+        or (STEP in state and state[STEP].size != len(parameters))
         or any(key not in kept or id(tensors.get(name)) not in parameters for name, key in moments)
     ):
         raise ValueError("to_torch: the optimizer has another kind, or other parameters, than the plan's")
 
 
 def _write_optimizer(plan: Plan, optimizer: torch.optim.Optimizer, names: dict[int, str]) -> None:
-    rates = _tensor(plan, "lr").reshape(-1)
+    rates = _tensor(plan, RATE).reshape(-1)
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         if (
             torch.as_tensor(group["lr"], dtype=rate.dtype, device="cpu") != rate
         ):  # Or it would only be rounded.
             group["lr"] = torch.full_like(group["lr"], rate) if torch.is_tensor(group["lr"]) else float(rate)
-    steps = _tensor(plan, "step").tolist() if "step" in plan.state else None
+    steps = _tensor(plan, STEP).tolist() if STEP in plan._residence.family else None
     for place, parameter in enumerate(parameters_of(optimizer)):
-        keys = [key for key in MOMENTS if f"{names.get(id(parameter))}:{key}" in plan.state]
+        keys = [key for key in MOMENTS if f"{names.get(id(parameter))}:{key}" in plan._residence.family]
         if not keys or (steps and not steps[place]):
             continue
         known = optimizer.state[parameter]

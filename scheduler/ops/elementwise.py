@@ -185,6 +185,13 @@ def quantized(values: Any) -> Any:
     return np.rint(np.clip(np.nan_to_num(values), -INT8_MOST, INT8_MOST)).astype(INT8)
 
 
+def _share_of_larger(b: Backward, index: int) -> View:
+    """A tie is shared equally."""
+    return b.dy * b.p.sub(
+        b.emit("equal", b.input(index), b.output()), b.emit("equal", b.input(0), b.input(1)), 0.5
+    )
+
+
 def _where_result(call: Call) -> Result:
     shared_dtype("where", call.inputs[:1], "b")
     return broadcast_shape("where", call.inputs), shared_dtype("where", call.inputs[1:], "bqifc")
@@ -281,6 +288,11 @@ ROWS = [
     elementwise_row(
         "equal", lambda c, x, y: x == y, lambda b: [None, None]
     ),  # 1 or 0, in the operands' type.
+    elementwise_row(
+        "maximum",
+        lambda c, x, y: np.maximum(x, y),
+        lambda b: [lambda: _share_of_larger(b, 0), lambda: _share_of_larger(b, 1)],
+    ),
     elementwise_row(
         "where",
         lambda c, test, x, y: np.where(test, x, y),

@@ -100,6 +100,7 @@ ROWS = [
         _kernel,
         None,
         lambda c: 2 * c.inputs[1].size * prod(c.attributes["window"]),
+        picks_largest=True,
         channels_last=True,
         precision="either",
     ),

@@ -82,6 +82,7 @@ class Op:
     # What `convert` does with it: gives it 16-bit operands, lets it work in them, or keeps it in float32.
     precision: Literal["narrow", "either", "wide"] = "wide"
     quantized_as: str | None = None  # The op that does the same on int8 operands, with a scale.
+    picks_largest: bool = False  # Rounding a saved input would change the elements that it picks.
     is_cast: bool = False
     reads_narrow: bool = False  # For a float32 result, it can read 16-bit inputs as they are.
     # The command, changed to store its result as the second command would convert it, or else None.

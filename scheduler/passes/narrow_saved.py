@@ -8,6 +8,7 @@ from dataclasses import replace
 from pykernels._dtypes import DType, is_widening
 from scheduler.buffers import Buffer
 from scheduler.commands import Command, Listing, Record
+from scheduler.ops import Op
 from scheduler.regions import is_whole
 from scheduler.views import View
 
@@ -53,11 +54,12 @@ def _last_forward_use(buffer: Buffer, users: list[Command]) -> Command | None:
         return None
     before, after = users[: forward[-1] + 1], users[forward[-1] + 1 :]
     is_filled = any(each.out.buffer is buffer and is_whole(each.out) for each in before)
-    is_only_read = all(
-        each.out.buffer is not buffer and (each.row.precision != "wide" or each.row.reads_narrow)
-        for each in after
-    )
+    is_only_read = all(each.out.buffer is not buffer and _bears_rounding(each.row) for each in after)
     return before[-1] if is_filled and after and is_only_read else None
+
+
+def _bears_rounding(row: Op) -> bool:
+    return (row.precision != "wide" or row.reads_narrow) and not row.picks_largest
 
 
 def _cast(beside: Command, source: View, target: View) -> Command:

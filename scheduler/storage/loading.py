@@ -42,6 +42,8 @@ def _load(file: BinaryIO, label: str, device: str) -> Plan:
         plan = _compiled(_with_engines_of(place, source), place, options)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"load: cannot use {label}: {error}") from None
+    except MemoryError as error:
+        raise MemoryError(f"load: there is not enough memory for {label} ({error})") from None
     plan._source = source  # Saving it again keeps the engines that the program asked for.
     return plan
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any, TypeVar
 
 from pykernels import SparseMatrix
@@ -118,6 +119,7 @@ class _Replay:
     def _read_buffer(self, role: Role, record: Fields) -> None:
         name = record.take("name", TEXT)
         shape, dtype = checked_type(role, record.take("shape", COUNTS), record.take("dtype", DTYPE))
+        limits.BUFFER_BYTES.check(prod(shape) * dtype.itemsize)
         properties: dict[str, Any] = {}
         if role == "input":
             properties["donated"] = record.get("donated", FLAG, False)

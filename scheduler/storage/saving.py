@@ -75,6 +75,7 @@ class _Description:
     def _declare_buffers(self, scope: Scope) -> None:
         limits.LOOP_DEPTH.check(len(scope))
         for buffer in self._made_in[scope]:
+            limits.BUFFER_BYTES.check(buffer.nbytes)
             flags = {"donated": buffer.donated, "contiguous": buffer.contiguous}
             self._add(
                 buffer.role,

@@ -90,7 +90,7 @@ SIGNATURES = {
     "take_rows_backward": Signature(2, 2, ("padding_index", "rows")),
     **dict.fromkeys(("sum", "mean", "max", "moments"), Signature(1, 1, ("axis",))),
     **dict.fromkeys(_UNARY, Signature(1, 1)),
-    **dict.fromkeys(("mul", "div", "equal", "cross_entropy", *_BACKWARD), Signature(2, 2)),
+    **dict.fromkeys(("mul", "div", "equal", "maximum", "cross_entropy", *_BACKWARD), Signature(2, 2)),
     **dict.fromkeys(("where", "cross_entropy_backward", "centred_sums"), Signature(3, 3)),
 }
 

@@ -116,18 +116,12 @@ def test_cupy_takes_our_arrays(monkeypatch):
         np.testing.assert_array_equal(library.get(take(pk.to_device(A.T))), A.T)
 
 
-class OnlyDLPack:
-    def __init__(self, array, *, is_old=False):
-        self.__dlpack_device__ = array.__dlpack_device__
-        self.__dlpack__ = (lambda stream: array.__dlpack__(stream=stream)) if is_old else array.__dlpack__
-
-
 @pytest.mark.parametrize("is_old", [False, True])
 def test_dlpack_alone_is_enough(monkeypatch, is_old):
     library = CuPyDouble(monkeypatch)
     with library.on_new_stream():
         result = pk.matmul(
-            *(OnlyDLPack(array, is_old=is_old) for array in (library.put(A.T), pk.to_device(B)))
+            *(gpu.OnlyDLPack(array, is_old=is_old) for array in (library.put(A.T), pk.to_device(B)))
         )
         assert_close(result.numpy(), wide(A).T @ B, 24)
 
@@ -161,3 +155,41 @@ def test_an_interface_that_cannot_be_right_is_refused():
         foreign.__cuda_array_interface__ |= change
         with pytest.raises(error, match=message):
             pk.matmul(foreign, ours)
+
+
+def test_what_the_interface_says_holds_when_the_data_come_by_dlpack():
+    ours = pk.to_device(A[:, :24].copy())
+    both = gpu.OnlyDLPack(ours, is_old=True)
+    interface = ours.__cuda_array_interface__ | {"stream": None}
+    both.__cuda_array_interface__ = interface | {"data": (interface["data"][0], True)}
+    with pytest.raises(ValueError, match="out is read-only"):
+        pk.matmul(ours, ours, both)
+    both.__cuda_array_interface__ = interface | {"mask": ours}
+    with pytest.raises(TypeError, match="mask"):
+        pk.matmul(both, ours)
+
+
+@pytest.mark.parametrize("stream", [None, 1, -1])
+def test_dlpack_gives_a_copy_on_request(stream):
+    ours = pk.to_device(A.T)
+    capsule = ours.__dlpack__(stream=stream, max_version=(1, 0), copy=True)
+    keeper, address, dtype, shape, strides, is_flagged = pk._native.read_capsule("test", "a", capsule)
+    copy = gpu.Foreign(address, np.empty(shape, dtype), stream=1, keep=keeper)
+    pk.matmul(pk.to_device(A.T), pk.to_device(np.eye(len(A), dtype=dtype)), ours, alpha=2)
+    assert (strides, is_flagged) == (copy.__cuda_array_interface__["strides"], True)
+    np.testing.assert_array_equal(pk.to_device(copy).numpy(), A.T)
+    np.testing.assert_array_equal(np.from_dlpack(ours, device="cpu"), 2 * A.T)
+    for keywords in ({"dl_device": (1, 0), "copy": False}, {"dl_device": (2, 7)}):
+        with pytest.raises(BufferError):
+            ours.__dlpack__(**keywords)
+    with pytest.raises(ValueError, match="stream is -2"):
+        ours.__dlpack__(stream=-2)
+
+
+def test_an_empty_array_is_exported_with_no_address():
+    p = scheduler.Program()
+    p.state("full", np.ones(3))
+    p.state("empty", np.ones(0))
+    empty = scheduler.compile(p, "cuda").state["empty"]
+    assert empty.__cuda_array_interface__["data"][0] == 0
+    assert pk._native.read_capsule("test", "a", empty.__dlpack__())[1] == 0

@@ -105,6 +105,9 @@ def test_each_call_runs_on_the_device_of_its_arrays():
         """
         assert pk.devices() == ["cpu", "cuda:0", "cuda:1"]
         assert product(device="cuda:1") == product() == RIGHT
+        from tests.support.gpu import OnlyDLPack
+        empty = (OnlyDLPack(pk.to_device(np.ones(shape), "cuda:1")) for shape in ((2, 0), (0, 2)))
+        assert pk.matmul(*empty).device == "cuda:1"
         first, second = pk.to_device(A), pk.to_device(pk.to_device(B), "cuda:1")
         assert pk.matmul(second, second).device == "cuda:1"
         with pytest.raises(TypeError, match="a is on cuda:0 but b is on cuda:1"):
@@ -134,20 +137,48 @@ def test_memory_comes_back_and_running_out_of_it_does_no_harm():
     )
 
 
+OWN_CONTEXTS = """
+from tests.emulator.harness import NON_BLOCKING, Driver
+cuda = Driver(ctypes.CDLL("libcuda.so.1"))
+cuda.cuInit(0)
+"""
+
+
 @pytest.mark.gpu
-def test_an_array_of_a_destroyed_context_is_a_clear_error():
-    script("""
-        from tests.emulator.harness import Driver
-        cuda = Driver(ctypes.CDLL("libcuda.so.1"))
-        cuda.cuInit(0)
+def test_an_array_of_a_destroyed_context_is_a_clear_error_and_gives_its_memory_back():
+    program = """
+        for _ in range(5):
+            own = cuda.get("cuCtxCreate_v2", 0, 0)
+            orphan = pk.to_device(np.zeros(2**20))
+            cuda.cuCtxDestroy_v2(own)
+            assert product() == RIGHT
+            with pytest.raises(RuntimeError, match="context .* has been destroyed"):
+                orphan.numpy()
+            del orphan
+    """
+    script(OWN_CONTEXTS + textwrap.dedent(program), **({"memory": 2**25} if counters.is_emulated() else {}))
+
+
+@pytest.mark.gpu
+def test_memory_with_no_context_is_used_in_that_of_its_producers_stream():
+    program = """
+        from tests.support.gpu import Foreign
         own = cuda.get("cuCtxCreate_v2", 0, 0)
-        orphan = pk.to_device(A)
-        cuda.cuCtxDestroy_v2(own)
-        assert product() == RIGHT
-        with pytest.raises(RuntimeError, match="context .* has been destroyed"):
-            orphan.numpy()
-        del orphan
-    """)
+        ours, stream = pk.to_device(A), cuda.get("cuStreamCreate", NON_BLOCKING)
+        foreign = Foreign(ours.__cuda_array_interface__["data"][0], A, stream=stream)
+        cuda.cuCtxSynchronize()
+        cuda.get("cuCtxPopCurrent_v2")
+        assert pk.matmul(foreign, foreign).numpy().tolist() == (A @ A).tolist()
+    """
+    script(OWN_CONTEXTS + textwrap.dedent(program))
+
+
+def test_a_card_that_reads_ordinary_host_memory_gets_the_values_of_the_call():
+    script("on_card = pk.to_device(A); A[:] = 0; assert on_card.numpy().sum() == 10", pageable=1)
+
+
+def test_a_card_with_no_memory_pools_says_so():
+    script("assert pk.devices() == ['cpu']; pytest.raises(RuntimeError, product).match('allocator')", pools=0)
 
 
 @pytest.mark.parametrize(

@@ -188,3 +188,15 @@ def test_a_promoted_vector_is_never_captured_in_memory_that_we_free():
     foreign = gpu.Foreign(x.__cuda_array_interface__["data"][0], np.ones(2, np.float32), stream=stream)
     with gpu.captured(stream), pytest.raises(RuntimeError, match="during a graph capture"):
         matrix @ foreign
+
+
+def test_a_call_that_needs_the_default_stream_spoils_no_other_capture():
+    lent, own = pk.to_device(A), pk.to_device(A)
+    lent.__dlpack__()
+    blocking, side = gpu.driver().get("cuStreamCreate", 0), gpu.new_stream()
+    with gpu.captured(blocking) as replay:
+        pk.matmul(own, own, own, stream=blocking)
+        with pytest.raises(RuntimeError, match="default stream cannot be used"):
+            pk.matmul(lent, lent, lent, stream=side)
+    replay()
+    np.testing.assert_array_equal(own.numpy(), A @ A)

@@ -76,5 +76,6 @@ def test_the_overlap_test_is_exact_on_small_arrays():
 
 
 def test_importing_loads_no_other_library():
-    code = "import sys, pykernels, scheduler; print({'scipy', 'torch', 'cupy'} & set(sys.modules))"
+    others = {"scipy", "torch", "cupy", "pycuda", "llvmlite"}
+    code = f"import sys, pykernels, scheduler; print({others} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

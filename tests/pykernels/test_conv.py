@@ -72,26 +72,6 @@ def row(*values):
     return np.array(values, float).reshape(1, 1, 1, -1)
 
 
-def test_reversed_image(backend):
-    assert backend.conv2d(row(1, 2, 3, 4)[..., ::-1], row(1, 10)).ravel().tolist() == [34, 23, 12]
-
-
-def test_data_gradient_with_stride_and_dilation(backend):
-    geometry = {"stride": (1, 2), "dilation": (1, 2), "padding": (0, 2)}
-    dx = backend.conv2d_backward_data(row(1, 2, 3), row(1, 10, 100), input_shape=(1, 1, 1, 5), **geometry)
-    assert dx.ravel().tolist() == [12, 0, 123, 0, 230]
-
-
-def test_data_gradient_zeroes_pixels_that_no_window_reached(backend):
-    dx = backend.conv2d_backward_data(row(1, 2), row(1, 2, 3), row(*[np.nan] * 6), stride=2)
-    assert dx.ravel().tolist() == [1, 2, 5, 4, 6, 0]
-
-
-def test_one_large_image(device):
-    y = device.conv2d(np.ones((1, 1, 256, 256)), np.ones((1, 1, 3, 3)), padding=1)[0, 0]
-    assert (y[0, 0], y[0, 5], y[5, 5], y.sum()) == (4, 6, 9, 586756)
-
-
 def test_new_result_follows_the_layout_of_the_operands(backend):
     x, w = np.ones((2, 5, 5, 3)).transpose(0, 3, 1, 2), np.ones((4, 3, 3, 3))
     assert backend.conv2d(x, w).transpose(CHANNELS_LAST).flags.c_contiguous

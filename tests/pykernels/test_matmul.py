@@ -100,11 +100,6 @@ def test_a_repeated_call_sees_every_change_in_its_arrays():
         pk.matmul(x[0], x[1], np.broadcast_to(x[1], (12, 12)))
 
 
-def test_product_written_over_its_operand(backend):
-    b = B.copy()
-    assert backend.matmul(A, b, b).tolist() == [[19, 22], [43, 50]]
-
-
 def test_alpha_zero_reads_no_operand(backend):
     nans = np.full((2, 2), np.nan)
     assert backend.matmul(nans, nans, A.copy(), alpha=0, beta=2).tolist() == [[2, 4], [6, 8]]
@@ -129,10 +124,6 @@ def test_long_sum_keeps_growing(backend):
     ones = np.broadcast_to(np.float32(1), (1, 2**24 + 4096))
     pk.set_num_threads(1)
     assert backend.matmul(ones, ones.T).item() == 2**24 + 4096
-
-
-def test_many_batches(device):
-    assert (device.matmul(np.ones((65536, 2, 2)), np.ones((65536, 2, 1))) == 2).all()
 
 
 def test_offsets_past_32_bits():

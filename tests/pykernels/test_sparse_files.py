@@ -2,6 +2,9 @@ import bz2
 import gzip
 import io
 import lzma
+import re
+import subprocess
+import sys
 import tarfile
 import zipfile
 
@@ -11,6 +14,7 @@ import scipy.io
 import scipy.sparse
 
 import pykernels as pk
+from tests.support.arrays import generators, pick
 
 CLEAN = "%%MatrixMarket matrix coordinate real general\n% café\n2 3 3\n1 2 2.5e1\n2 1 3\n2 3 -.5\n"
 EXPECTED = [[0, 25, 0], [3, 0, -0.5]]
@@ -166,3 +170,100 @@ def test_a_refusal_names_its_cause(tmp_path, content, message):
     (path := tmp_path / "bad.mtx").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         pk.SparseMatrix.load(path)
+
+
+def as_npz(matrix):
+    scipy.sparse.save_npz(content := io.BytesIO(), matrix, compressed=False)
+    return content.getvalue()
+
+
+def test_files_past_the_limits_are_refused_in_little_memory(tmp_path):
+    banner, blanks = CLEAN.partition("\n")[0], gzip.compress(b"\n" * 2**24)
+    contents = {
+        "limit for a side": f"{banner}\n2000000000 3 1\n1 1 1\n".encode(),
+        "9000000000000 x 0": b"%%MatrixMarket matrix array real general\n9000000000000 0\n",
+        "with 1 entries": as_npz(scipy.sparse.coo_array(([1.0], ([0], [0])), (2**40, 1))),
+        "promises 100000000000000": f"{banner}\n3 3 100000000000000\n1 1 1\n".encode(),
+        "expands to more": blanks * 30,
+        "store it uncompressed": gzip.compress(bz2.compress(bytes(2**22)) * 2**10),
+        "more members": zipped(dict.fromkeys(map(str, range(10_001)), "")),
+        "but there are 0": gzip.compress(f"{banner}\n1 1 1\n".encode()) + gzip.compress(b"\n%\n" * 2**20),
+    }
+    for number, content in enumerate(contents.values()):
+        (tmp_path / str(number)).write_bytes(content)
+    script = """if True:
+        import pykernels as pk, resource, sys
+        resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+        for number in range(8):
+            try:
+                pk.SparseMatrix.load(f"{sys.argv[1]}/{number}")
+            except ValueError as error:
+                print(error)
+    """
+    lines = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).splitlines()
+    assert [cause for cause, line in zip(contents, lines, strict=True) if cause not in line] == []
+
+
+WORDS = [
+    b"0",
+    b"-1",
+    b"9" * 19,
+    b"9" * 5000,
+    b"1e999",
+    b"nan",
+    b" ",
+    b"\n",
+    b"%",
+    b"\0",
+    b"\x0b",
+    b"\xff",
+    b"+",
+    b".",
+]
+KINDS = ("coordinate", "array", "real", "integer", "complex", "pattern", "general", "symmetric", "hermitian")
+
+
+def mutated(rng, content):
+    words = re.split(rb"(\s)", content)
+    place, byte = rng.integers(len(words)), rng.integers(len(content))
+    changed = pick(rng, pick(rng, *WORDS), pick(rng, *words), pick(rng, *KINDS).encode(), b"")
+    return (
+        pick(
+            rng,
+            b"".join([*words[:place], changed, *words[place + pick(rng, 0, 1, 1) :]]),
+            content[:byte] + rng.bytes(1) + content[byte + 1 :],
+            content[:byte] + content[byte + rng.integers(30) :],
+        )
+        or content
+    )
+
+
+def test_a_changed_file_is_refused_or_gives_a_matrix_that_works(tmp_path):
+    dense, path, loaded = np.array([[1.0, 2, 0], [2, 0, -3], [0, -3, 4]]), tmp_path / "matrix", 0
+    originals = [CLEAN.encode(), gzip.decompress(tarred({"a.mtx": CLEAN})), zipped({"a.mtx": CLEAN})]
+    originals += [
+        as_npz(scipy.sparse.coo_array(dense).asformat(form)) for form in ("csr", "csc", "coo", "dia", "bsr")
+    ]
+    for matrix in (dense, dense.astype(int), dense * 1j, np.triu(dense)):
+        for given in (matrix, scipy.sparse.coo_array(matrix)):
+            scipy.io.mmwrite(content := io.BytesIO(), given)
+            originals.append(content.getvalue())
+    for rng in generators(1500):
+        content = pick(rng, *originals)
+        if content.startswith(b"PK") and rng.random() < 0.7:  # Inside, where no checksum catches it.
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                members = {name: archive.read(name) for name in archive.namelist()}
+            name = pick(rng, *members)
+            content = zipped(members | {name: mutated(rng, members[name])})
+        else:
+            content = mutated(rng, content)
+        path.write_bytes(pick(rng, content, content, mutated(rng, gzip.compress(content, mtime=0))))
+        try:
+            matrix = pk.SparseMatrix.load(path)
+        except ValueError as error:
+            assert str(path) in str(error)  # noqa: PT017
+            continue
+        x, loaded = np.ones(matrix.shape[1], matrix.dtype), loaded + 1
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(matrix @ x, matrix.to_scipy() @ x, atol=1e-9)
+    assert loaded > 100

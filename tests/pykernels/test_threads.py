@@ -1,8 +1,10 @@
 import os
+import platform
 import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,3 +71,30 @@ def test_the_instruction_set_can_be_chosen():
 def test_a_bad_thread_count_is_refused(count):
     with pytest.raises(ValueError, match=str(count)):
         pk.set_num_threads(count)
+
+
+def test_threadpoolctl_sees_the_pool_and_limits_it():
+    code = """
+    import threadpoolctl
+    pools = threadpoolctl.threadpool_info()
+    print([each["num_threads"] for each in pools if each["user_api"] == "pykernels"])
+    workers = lambda: [open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")]
+    with threadpoolctl.threadpool_limits(1):
+        pk.matmul(a, a)
+        print(pk.get_num_threads(), workers().count("pykernels\\n"))
+    print(pk.get_num_threads())
+    """
+    assert output_of(code, OMP_NUM_THREADS="3").splitlines() == ["[3]", "1 0", "3"]
+
+
+def test_the_pool_has_no_data_race(tmp_path):
+    root, program = Path(__file__).parents[2], tmp_path / "pool_races"
+    sources = ["tests/builds/pool_races.cpp", "csrc/cpu/thread_pool.cpp", "csrc/cpu/cores.cpp"]
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    options = {"cwd": root, "env": environment, "check": True}
+    subprocess.run(
+        ["c++", "-std=c++17", "-O1", "-g1", "-fsanitize=thread", "-Icsrc", *sources, "-o", program], **options
+    )
+    # Older sanitizers cannot start where addresses are widely randomised.
+    fixed = ["setarch", platform.machine(), "-R"]
+    subprocess.run([*fixed * (subprocess.call([*fixed, "true"]) == 0), program], timeout=300, **options)

@@ -17,6 +17,7 @@ from tests.support.plan_files import header, joined, split
 from tests.support.programs import RandomProgram
 
 WHOLE = Path(__file__).with_name("format_1.plan").read_bytes()
+LAYERS = Path(__file__).with_name("format_1_layers.plan").read_bytes()
 PLAN = {
     "kind": "plan",
     "options": {"optimize": True, "disable": [], "max_inplace_grad_add": 8, "tune": False},
@@ -102,7 +103,7 @@ INVALID = {
     "limit is 256": [view(*[{"transpose": [1, 0]}] * 257)],
     "too large for any memory": [buffer("temporary", (2**40, 2**40))],
     "17 dimensions": [buffer("temporary", (1,) * 17)],
-    "too short to hold": [buffer("constant", (2**50,))],
+    "too short to hold": [buffer("constant", (2**35,))],
     "already taken": [DECLARED[0]],
     "uses operand 6": [command("exp", [6], 1)],
     "uses matrix 0": [command("spmv", [0], 1, alpha=1, beta=0, matrix=0)],
@@ -149,11 +150,25 @@ def test_invalid_arrays():
     assert_refused(joined([]), "first record")
 
 
+def counted_loop(depth):
+    return [buffer("temporary", dtype="int64"), loop(depth)]
+
+
+def wide_stride():
+    geometry = {"stride": 10**5, "padding": 0, "dilation": 1, "groups": 1, "engine": "auto", "shape": None}
+    gradient = command("conv2d_backward_data", [0, 0], 1, alpha=1, beta=0, tf32=False, **geometry)
+    return [buffer("input", (1, 1, 1, 1)), buffer("output", (1, 1, 10**5, 10**5)), gradient]
+
+
 def test_refusals_past_the_limits_need_little_memory(tmp_path):
     contents = {
         "limit is 2000000": joined([PLAN, b"[]\n" * 2_000_000]),
         "limit is 8388608": joined([PLAN, b"[" + b"[]," * 2**22]),
         "limit is 268435456": header(32, 2**40),
+        "limit is 1099511627776": joined([PLAN, buffer("output", (2**38,))]),
+        "limit is 64": joined([PLAN, *(each for depth in range(65) for each in counted_loop(depth))]),
+        "nested too deeply": joined([PLAN, b"[" * 10**6]),
+        "two sides is 65536": joined([PLAN, *wide_stride()]),
         "too short to hold": joined([PLAN, buffer("state", (2**30,))]),
     }
     for index, data in enumerate(contents.values()):
@@ -161,7 +176,7 @@ def test_refusals_past_the_limits_need_little_memory(tmp_path):
     script = """if True:
         import resource, scheduler, sys
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
-        for index in range(4):
+        for index in range(8):
             try:
                 scheduler.load(f"{sys.argv[1]}/{index}")
             except ValueError as error:
@@ -202,14 +217,16 @@ def test_changed_fields_are_refused_or_give_a_plan_that_runs(device):
     """On the emulator, and under a sanitizer, this also shows that no kernel leaves its buffers."""
     ran = 0
     for rng in generators(device.share(40)):
-        original = WHOLE if rng.random() < 0.3 else scheduler.compile(RandomProgram(rng).p).__reduce__()[1][0]
+        original = (
+            pick(rng, WHOLE, LAYERS, None, None) or scheduler.compile(RandomProgram(rng).p).__reduce__()[1][0]
+        )
         for _ in range(20):
             records, arrays = split(original)
             mutate(rng, records)
             try:
                 plan = from_bytes(joined(records, arrays), device.device)
             except (ValueError, MemoryError) as error:
-                assert isinstance(error, MemoryError) or str(error).startswith("load: ")  # noqa: PT017
+                assert str(error).startswith("load: ")  # noqa: PT017
                 continue
             is_small = max(each.nbytes for each in plan.buffers) < 2**20
             if is_small and all(each.attributes.get("rounds", 0) < 200 for each in plan.commands):

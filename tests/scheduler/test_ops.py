@@ -54,6 +54,12 @@ CASES = {
     "relu": (lambda p, a: p.relu(a), torch.relu, (3, 41)),
     "tanh": (lambda p, a: p.tanh(a), torch.tanh, (3, 41)),
     "sigmoid": (lambda p, a: p.sigmoid(a), torch.sigmoid, (3, 41)),
+    "maximum": (
+        lambda p, a, b: emit(p, "maximum", p.relu(a), p.relu(b)),
+        lambda a, b: a.relu().maximum(b.relu()),
+        (3, 41),
+        (41,),
+    ),
     "gelu": (lambda p, a: emit(p, "gelu", a), functional.gelu, (3, 41)),
     "detach": (lambda p, a: a * emit(p, "detach", a, alpha=1), lambda a: a * a.detach(), (41,)),
     "clamp": (

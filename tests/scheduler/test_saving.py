@@ -21,9 +21,11 @@ import scheduler
 from pykernels._cuda import has_cudnn
 from pykernels._dtypes import DTYPES, NUMBERS
 from scheduler.storage import limits
+from scheduler.storage.signatures import SIGNATURES
 from tests.scheduler.test_ops import CASES, differentiated
 from tests.support import plan_files
 from tests.support.arrays import generators, pick, random_values
+from tests.support.plan_files import split
 from tests.support.plans import normal
 from tests.support.programs import RandomProgram
 
@@ -368,7 +370,7 @@ def test_bad_arguments(path):
 
 
 def test_format_1_keeps_opening(device):
-    """Never write this file again. It holds every op, record and step of format 1.
+    """Never write this file again. It holds every record and step of format 1.
 
     Beside each output, the state `expected NAME` has what that output was when the file was made.
     """
@@ -378,3 +380,17 @@ def test_format_1_keeps_opening(device):
     for name, result in results.items():
         np.testing.assert_allclose(result, plan.state[f"expected {name}"], rtol=1e-9, atol=1e-12, strict=True)
     assert np.asarray(plan.state["runs"]) == 3
+
+
+def test_format_1_keeps_opening_with_layers(device):
+    """Nor this one, which has the ops of imported models, int8, loop.index and the options for memory."""
+    plan = scheduler.load(FORMAT_1.with_name("format_1_layers.plan"), device.device)
+    results = scheduler.run(plan)
+    assert len(results) == 6
+    for name, result in results.items():
+        np.testing.assert_allclose(result, plan.state[f"expected {name}"], rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_the_kept_files_hold_every_op():
+    files = (split(path.read_bytes())[0] for path in FORMAT_1.parent.glob("format_1*.plan"))
+    assert {record["op"] for records in files for record in records if "op" in record} == set(SIGNATURES)

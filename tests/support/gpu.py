@@ -97,6 +97,12 @@ class Foreign:
         }
 
 
+class OnlyDLPack:
+    def __init__(self, array, *, is_old=False):
+        self.__dlpack_device__ = array.__dlpack_device__
+        self.__dlpack__ = (lambda stream: array.__dlpack__(stream=stream)) if is_old else array.__dlpack__
+
+
 class Mirror:
     """Copies the memory under NumPy arrays to the GPU, keeping their strides, alignment and overlap."""
 

@@ -57,7 +57,7 @@ class Double:
             gpu.driver().cuEventRecord(event, self.current)
             gpu.driver().cuStreamWaitEvent(stream, event, 0)
         like, make = array.like, _native.make_versioned_capsule if max_version else _native.make_capsule
-        return make(array.memory, array.memory.address, 0, like.dtype, like.shape, like.strides)
+        return make(array.memory, array.memory.address, (2, 0), like.dtype, like.shape, like.strides, False)
 
 
 def _layout(shape, dtype, strides=None):

@@ -37,7 +37,7 @@ void add_once(std::vector<Item>& items, Item item) {
 // The ordering around one call. The context must be current.
 class Loan {
  public:
-  Loan(const Context& context, const DeviceViews& views, CUstream stream)
+  Loan(const char* op, const Context& context, const DeviceViews& views, CUstream stream)
       : context_(context), stream_(stream) {
     const bool is_captured = is_capturing(stream);
     for (const DeviceView* view : views) {
@@ -47,6 +47,9 @@ class Loan {
       if (view->memory && view->memory->is_exported()) add_once(producers_, CU_STREAM_LEGACY);
       if (view->producer) add_once(producers_, *view->producer);
     }
+    // Ordering with the legacy stream would spoil another stream's capture.
+    if (!is_captured && std::count(producers_.begin(), producers_.end(), CU_STREAM_LEGACY))
+      check_stream(op, context, CU_STREAM_LEGACY);
     for (Turns* turns : turns_) turns->take(stream);
     for (CUstream producer : producers_) follow(context, stream, producer);
   }
@@ -94,10 +97,15 @@ DeviceView view_foreign(const char* op, const char* argument, py::object keeper,
   const Whereabouts found = locate(view.data);
   if (!found.is_reachable)
     throw ValueError(op, ": ", argument,
-                     " says that it is on a GPU, but the driver does not know its address. Has it been "
-                     "freed, or its context destroyed?");
+                     " says that it is on a GPU, but the driver does not know its address. It may have been "
+                     "freed, or its context destroyed, or it may be system memory, which is not taken");
   view.device = found.device;
-  if (found.owner) view.owner = &Context::of(found.owner);
+  // Memory from a pool has no context, so then its producer's stream decides.
+  CUcontext owner = found.owner;
+  const CUstream source = view.producer.value_or(CU_STREAM_LEGACY);
+  if (!owner && source != CU_STREAM_LEGACY && source != CU_STREAM_PER_THREAD && !is_capturing(source))
+    PK_CUDA(cuStreamGetCtx, source, &owner);
+  if (owner) view.owner = &Context::of(owner);
   return view;
 }
 
@@ -209,7 +217,7 @@ void on_stream(const char* op, Context& context, const DeviceViews& views, CUstr
     const py::gil_scoped_release release;
     const Entered entered(context);
     check_stream(op, context, stream);
-    const Loan loan(context, views, stream);
+    const Loan loan(op, context, views, stream);
     try {
       work();
     } catch (...) {
@@ -249,7 +257,7 @@ void bind_device_views(py::module_& module) {
       .def_property_readonly("dtype", [](const DeviceView& view) { return numpy_dtype(view.tensor.dtype); })
       .def_property_readonly("address", &DeviceView::address)
       .def_property_readonly("is_dense", &is_dense)
-      .def_readonly("device", &DeviceView::device)
+      .def_readwrite("device", &DeviceView::device)
       .def_readonly("is_read_only", &DeviceView::is_read_only)
       .def("overlaps",
            [](const DeviceView& a, const DeviceView& b) {

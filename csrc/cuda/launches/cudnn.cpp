@@ -19,6 +19,7 @@ using namespace cudnn;
 // An algorithm that wants more is taken only if there is no other.
 constexpr size_t kModestWorkspace = size_t{256} << 20;
 constexpr size_t kMostChoicesKept = 4096;
+constexpr int kStatusesAKind = 1000;
 
 std::mutex loading;
 std::atomic<const Library*> loaded{nullptr};
@@ -105,12 +106,13 @@ class CudnnLaunch final : public Launch {
               conv.dilation[1], CUDNN_CROSS_CORRELATION, data_type(wide_type(out.dtype))),
           "describe the convolution");
     check(library().cudnnSetConvolutionGroupCount(conv_.get(), conv.groups), "set the groups");
-    check(library().cudnnSetConvolutionMathType(conv_.get(), math), "set the math type");
+    use_math(math);
     const Dims settings{
         context.device(), static_cast<int>(kind_), data_type(out.dtype), format,         math,
         conv.groups,      conv.padding[0],         conv.padding[1],      conv.stride[0], conv.stride[1],
         conv.dilation[0], conv.dilation[1]};
-    choice_ = remembered_choice(text(settings, inputs[0].shape, inputs[1].shape, out.shape));
+    choice_ = remembered_choice(text(settings, inputs[0].shape, inputs[1].shape, out.shape), math);
+    if (choice_) use_math(choice_->math);
   }
 
   bool is_possible() const { return choice_.has_value(); }
@@ -137,9 +139,13 @@ class CudnnLaunch final : public Launch {
 
  private:
   struct Choice {
-    int algorithm;
+    int algorithm, math;
     size_t workspace_bytes;
   };
+
+  void use_math(int math) const {
+    check(library().cudnnSetConvolutionMathType(conv_.get(), math), "set the math type");
+  }
 
   template <class Function>
   Function by_kind(Function forward, Function data, Function filter) const {
@@ -161,17 +167,17 @@ class CudnnLaunch final : public Launch {
   }
 
   // Its heuristics take longer than most convolutions.
-  std::optional<Choice> remembered_choice(const std::string& problem) const {
+  std::optional<Choice> remembered_choice(const std::string& problem, int math) const {
     static std::mutex mutex;
     static std::map<std::string, std::optional<Choice>> known;
     const std::lock_guard lock(mutex);
     if (known.size() >= kMostChoicesKept) known.clear();
     const auto found = known.find(problem);
-    return found != known.end() ? found->second : known[problem] = choose();
+    return found != known.end() ? found->second : known[problem] = choose(math);
   }
 
   // The heuristics run nothing, so no data is touched.
-  std::optional<Choice> choose() const {
+  std::optional<Choice> choose(int math) const {
     const Library& calls = library();
     const Object handle = handle_for(context_);
     const OutsideCapture outside;
@@ -183,13 +189,16 @@ class CudnnLaunch final : public Launch {
     SizeWorkspace* const size = by_kind(calls.cudnnGetConvolutionForwardWorkspaceSize,
                                         calls.cudnnGetConvolutionBackwardDataWorkspaceSize,
                                         calls.cudnnGetConvolutionBackwardFilterWorkspaceSize);
-    if (rank(handle, first_.get(), second_.get(), conv_.get(), out_.get(), std::size(rankings), &count,
-             rankings) != CUDNN_STATUS_SUCCESS)
-      return std::nullopt;
+    const int status = rank(handle, first_.get(), second_.get(), conv_.get(), out_.get(), std::size(rankings),
+                            &count, rankings);
+    if (status / kStatusesAKind * kStatusesAKind == CUDNN_STATUS_NOT_SUPPORTED) return std::nullopt;
+    check(status, "rank its algorithms");
     std::optional<Choice> smallest;
     for (const Ranking* each = rankings; each != rankings + count; ++each) {
-      Choice choice{each->algo, 0};
       if (each->status != CUDNN_STATUS_SUCCESS || !is_deterministic(kind_, *each)) continue;
+      // What is ranked is an algorithm with a math type. Only for float32 would another change the precision.
+      Choice choice{each->algo, math == CUDNN_TENSOR_OP_MATH ? each->mathType : math, 0};
+      use_math(choice.math);
       if (size(handle, first_.get(), second_.get(), conv_.get(), out_.get(), each->algo,
                &choice.workspace_bytes) != CUDNN_STATUS_SUCCESS)
         continue;

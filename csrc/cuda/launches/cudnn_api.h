@@ -8,7 +8,7 @@ namespace pk::cuda::cudnn {
 
 // clang-format off
 #define PK_CUDNN_CONSTANTS(CONSTANT)                                                                       \
-  CONSTANT(CUDNN_STATUS_SUCCESS, 0)                                                                        \
+  CONSTANT(CUDNN_STATUS_SUCCESS, 0) CONSTANT(CUDNN_STATUS_NOT_SUPPORTED, 3000)                             \
   CONSTANT(CUDNN_DATA_FLOAT, 0) CONSTANT(CUDNN_DATA_DOUBLE, 1)                                             \
   CONSTANT(CUDNN_DATA_HALF, 2) CONSTANT(CUDNN_DATA_BFLOAT16, 9)                                            \
   CONSTANT(CUDNN_TENSOR_NCHW, 0) CONSTANT(CUDNN_TENSOR_NHWC, 1)                                            \

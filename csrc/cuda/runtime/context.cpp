@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <map>
+#include <utility>
 
 #include "core/errors.h"
 #include "cuda/runtime/images.h"
@@ -29,7 +30,10 @@ Card card_of(int device) {
   return {name,
           10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device) +
               attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device),
-          attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device), static_cast<int64_t>(bytes)};
+          attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device),
+          static_cast<int64_t>(bytes),
+          attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, device) != 0,
+          attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, device) != 0};
 }
 
 int device_count() {
@@ -64,6 +68,14 @@ void check_registers(CUfunction function, const std::string& name, int needed) {
   }
 }
 
+// 0 for memory that has gone.
+unsigned long long buffer_id(CUdeviceptr address) {
+  CUpointer_attribute question = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+  unsigned long long id = 0;
+  void* answer = &id;
+  return driver().cuPointerGetAttributes(1, &question, &answer, address) == CUDA_SUCCESS ? id : 0;
+}
+
 CUcontext living_handle(const Context& context) {
   if (!context.is_alive())
     throw DeviceError("the CUDA context that holds this array or plan has been destroyed");
@@ -87,16 +99,21 @@ bool hopper_is_enabled() {
   return setting == "1";
 }
 
-Context::Context(CUcontext handle, unsigned long long id) : handle_(handle), id_(id) {
+Context::Context(CUcontext handle) : handle_(handle) {
   const Entered entered(handle);
   const OutsideCapture outside;
   PK_CUDA(cuCtxGetDevice, &device_);
   card_ = card_of(device_);
+  if (!card_.has_pools)
+    throw DeviceError("cuda:", device_, " (", card_.name,
+                      ") has no stream-ordered allocator, which is needed");
   if (!card_.is_supported())
     throw DeviceError("cuda:", device_, " (", card_.name, ") is sm_", card_.architecture,
                       ", but sm_80 or later is needed");
   multiprocessors_ = card_.multiprocessors;
 
+  PK_CUDA(cuMemAlloc, &witness_, 1);
+  witness_id_ = buffer_id(witness_);
   CUmemPoolProps properties{};
   properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
@@ -114,8 +131,14 @@ Context& Context::of(CUcontext handle) {
   PK_CUDA(cuCtxGetId, handle, &id);
   const std::lock_guard lock(mutex);
   Context*& context = known[id];
-  if (!context) context = new Context(handle, id);
-  return *context;
+  if (context) return *context;
+  const Entered entered(handle);
+  const OutsideCapture outside;
+  // A pool outlives its context.
+  for (const auto& [_, other] : known)
+    if (other && other->pool_ && !other->is_alive())
+      PK_CUDA(cuMemPoolDestroy, std::exchange(other->pool_, nullptr));
+  return *(context = new Context(handle));
 }
 
 Context& Context::for_device(int device) {
@@ -129,10 +152,7 @@ Context& Context::for_device(int device) {
   return primary_context(std::max(device, 0));
 }
 
-bool Context::is_alive() const {
-  unsigned long long id;
-  return driver().cuCtxGetId(handle_, &id) == CUDA_SUCCESS && id == id_;
-}
+bool Context::is_alive() const { return buffer_id(witness_) == witness_id_; }
 
 std::vector<std::string> Context::kernels_used() {
   const std::lock_guard lock(mutex_);

@@ -16,8 +16,9 @@ struct Card {
   int architecture;  // 80 for sm_80.
   int multiprocessors;
   int64_t memory_bytes;
+  bool has_pools, reads_pageable_memory;
 
-  bool is_supported() const { return architecture >= 80; }
+  bool is_supported() const { return architecture >= 80 && has_pools; }
 };
 
 std::vector<Card> cards();
@@ -47,6 +48,7 @@ class Context {
   int device() const { return device_; }
   bool is_alive() const;
 
+  const Card& card() const { return card_; }
   int architecture() const { return card_.architecture; }
   int multiprocessors() const { return multiprocessors_; }
   // Tests steer the choice of kernels with this. Zero puts back the card's own count.
@@ -72,11 +74,14 @@ class Context {
     int shared_bytes;
   };
 
-  Context(CUcontext handle, unsigned long long id);
+  explicit Context(CUcontext handle);
   CUmodule module(std::string_view image);
 
   CUcontext handle_;
-  unsigned long long id_;  // Unlike a handle, it is never used again.
+  // A destroyed context's handle may not be used even to ask about it. This byte goes with the context, and
+  // its id is never used again.
+  CUdeviceptr witness_;
+  unsigned long long witness_id_;
   int device_;
   Card card_;
   std::atomic<int> multiprocessors_;
@@ -112,7 +117,7 @@ class OutsideCapture {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-// For destructors. What a dead or faulted context held has gone with it, so there is nothing to report.
+// For destructors. A dead or faulted context has nothing that can still be released through it.
 template <class Action>
 void clean_up(const Context& context, const Action& action) noexcept {
   try {

@@ -11,7 +11,7 @@ namespace pk::cuda {
   CALL(cuInit) CALL(cuGetErrorName) CALL(cuGetErrorString)                                                     \
   CALL(cuDeviceGetCount) CALL(cuDeviceGetName) CALL(cuDeviceGetAttribute) CALL(cuDeviceTotalMem)               \
   CALL(cuDevicePrimaryCtxRetain) CALL(cuCtxGetCurrent) CALL(cuCtxPushCurrent) CALL(cuCtxPopCurrent)            \
-  CALL(cuCtxGetDevice) CALL(cuCtxGetId)                                                                        \
+  CALL(cuCtxGetDevice) CALL(cuCtxGetId) CALL(cuMemAlloc) CALL(cuMemFree) CALL(cuMemPoolDestroy)                \
   CALL(cuModuleLoadData) CALL(cuModuleGetFunction) CALL(cuFuncSetAttribute) CALL(cuLaunchKernel)               \
   CALL(cuMemPoolCreate) CALL(cuMemPoolSetAttribute) CALL(cuMemPoolTrimTo)                                      \
   CALL(cuMemAllocFromPoolAsync) CALL(cuMemFreeAsync) CALL(cuMemHostAlloc) CALL(cuMemFreeHost)                  \

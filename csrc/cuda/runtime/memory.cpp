@@ -7,9 +7,33 @@
 namespace pk::cuda {
 namespace {
 
+// Memory from a pool outlives its context, and can be freed only while another is current.
+class Orphans {
+ public:
+  static void add(char* data) {
+    const std::lock_guard lock(all().mutex_);
+    all().blocks_.push_back(data);
+  }
+
+  static void free_all() {
+    const std::lock_guard lock(all().mutex_);
+    for (char* data : std::exchange(all().blocks_, {})) driver().cuMemFree(on_device(data));
+  }
+
+ private:
+  static Orphans& all() {
+    static Orphans& orphans = *new Orphans;
+    return orphans;
+  }
+
+  std::mutex mutex_;
+  std::vector<char*> blocks_;
+};
+
 char* allocate(const Context& context, int64_t bytes, CUstream stream) {
   if (bytes == 0) return nullptr;
   const OutsideCapture outside;
+  Orphans::free_all();
   CUdeviceptr address;
   const auto attempt = [&] {
     return driver().cuMemAllocFromPoolAsync(&address, bytes, context.pool(), stream);
@@ -67,7 +91,8 @@ Memory::Memory(std::shared_ptr<Turns> turns, int64_t bytes, CUstream stream) : t
 
 Memory::~Memory() {
   const Context& context = turns_->context();
-  if (!data_) return;
+  if (!data_ || !may_clean_up()) return;
+  if (!context.is_alive()) Orphans::add(data_);
   clean_up(context, [&] {
     turns_->take(context.housekeeping());
     free_after_borrowers(context, data_, is_exported_);
@@ -78,8 +103,9 @@ void upload(char* to, const void* from, int64_t bytes, CUstream stream) {
   if (bytes == 0) return;
   const OutsideCapture outside;
   PK_CUDA(cuMemcpyHtoDAsync, on_device(to), from, bytes, stream);
-  // The driver has already copied ordinary memory aside, but reads pinned memory when the stream gets there.
-  if (locate(from).is_reachable) PK_CUDA(cuStreamSynchronize, stream);
+  // What the card can reach may be read only when the stream gets there. The rest is copied aside first.
+  if (Context::for_device(Context::kAnyDevice).card().reads_pageable_memory || locate(from).is_reachable)
+    PK_CUDA(cuStreamSynchronize, stream);
 }
 
 void download(void* to, const char* from, int64_t bytes, CUstream stream) {

@@ -6,7 +6,7 @@ import numpy as np
 
 from pykernels._dtypes import kind_of
 from scheduler.frontends.aten.call import Call, rule
-from scheduler.frontends.aten.pointwise import absolute
+from scheduler.frontends.aten.pointwise import absolute, log_sigmoids
 from scheduler.views import View
 
 _NONE, _MEAN, _SUM = range(3)  # PyTorch's numbers for a reduction.
@@ -73,10 +73,7 @@ def l1_loss(c: Call, x: View, target: View, reduction: int) -> View:
 def binary_cross_entropy_with_logits(
     c: Call, x: View, target: View, weight: View | None, positive_weight: View | None, reduction: int
 ) -> View:
-    """The log of a sigmoid is the log-softmax of x and 0."""
-    pairs, target = c.new(0, (*x.shape, 2), c.wide(x).dtype), c.wide(target)
-    pairs[..., 0] = c.wide(x)
-    logs = c.p.log_softmax(pairs)
+    (if_one, if_zero), target = log_sigmoids(c, x), c.wide(target)
     positive = target if positive_weight is None else target * c.wide(positive_weight)
-    losses = -(positive * logs[..., 0] + (1 - target) * logs[..., 1])
+    losses = -(positive * if_one + (1 - target) * if_zero)
     return _reduced(c, losses if weight is None else losses * c.wide(weight), reduction)

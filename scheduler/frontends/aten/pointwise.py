@@ -7,7 +7,10 @@ from functools import partial
 from typing import Any
 
 from scheduler.frontends.aten.call import Call, rule
+from scheduler.frontends.aten.shapes import along
 from scheduler.views import View
+
+_MOST_FACTORS = 16
 
 
 def _unary(op: str, c: Call, x: View) -> View:
@@ -73,12 +76,31 @@ def absolute(c: Call, x: View) -> View:
 @rule("pow.Tensor_Scalar", "square")
 def power(c: Call, x: View, exponent: float = 2) -> View:
     x = c.wide(x)
-    if exponent not in (0.5, -0.5, *range(-4, 0), *range(1, 5)):
-        raise ValueError(f"the exponent is {exponent}, but must be a half or a whole number, up to 4 in size")
+    if exponent % 1 and abs(exponent) != 0.5:
+        is_nonzero = c.p.cast(x, bool)
+        return c.p.where(
+            is_nonzero,
+            c.p.exp(c.p.log(c.p.where(is_nonzero, x, 1)) * exponent),
+            0 if exponent > 0 else math.inf,
+        )
+    if not 0 < abs(exponent) <= _MOST_FACTORS:
+        raise ValueError(
+            f"the exponent is {exponent}, but a whole one must be from 1 to {_MOST_FACTORS} in size"
+        )
     result = c.p.sqrt(x) if abs(exponent) == 0.5 else x
     for _ in range(int(abs(exponent)) - 1):
         result = result * x
     return result if exponent > 0 else 1 / result
+
+
+@rule("addcmul")
+def addcmul(c: Call, term: View, a: View, b: View, factor: float) -> View:
+    return c.p.add(c.typed(term), mul(c, a, b), factor)
+
+
+@rule("lerp")
+def lerp(c: Call, start: View, end: View, weight: Any) -> View:
+    return start + c.p.mul(end - start, weight)
 
 
 @rule("where.self", "where.ScalarSelf", "where.ScalarOther")
@@ -151,6 +173,37 @@ def prelu(c: Call, x: View, slope: View) -> View:
 def elu(c: Call, x: View, alpha: float, scale: float, input_scale: float) -> View:
     x = c.wide(x)
     return _by_sign(c, x, x, (c.p.exp(clamp_max(c, x, 0) * input_scale) - 1) * alpha) * scale
+
+
+def log_sigmoids(c: Call, x: View) -> tuple[View, View]:
+    """Of x and of -x. They are the log-softmax of x and 0."""
+    x = c.wide(x)
+    pairs = c.new(0, (*x.shape, 2), x.dtype)
+    pairs[..., 0] = x
+    logs = c.p.log_softmax(pairs)
+    return logs[..., 0], logs[..., 1]
+
+
+@rule("softplus")
+def softplus(c: Call, x: View, beta: float = 1, threshold: float = 20) -> View:
+    x = c.wide(x)
+    return _by_sign(c, x * beta - threshold, x, log_sigmoids(c, x * beta)[1] / -beta)
+
+
+@rule("mish")
+def mish(c: Call, x: View) -> View:
+    return c.p.mul(c.wide(x), c.p.tanh(softplus(c, x)))
+
+
+@rule("glu")
+def glu(c: Call, x: View, axis: int) -> View:
+    half = c.shape[axis]
+    return along(x, axis, slice(half)) * c.p.sigmoid(along(x, axis, slice(half, None)))
+
+
+@rule("rand.default", "rand_like.default")
+def rand(c: Call, *ignored: object) -> View:
+    return c.uniform(c.shape)
 
 
 def _kept(c: Call, shape: tuple[int, ...], chance: float, value: float) -> View:

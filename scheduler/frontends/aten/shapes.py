@@ -56,6 +56,33 @@ def transpose(c: Call, x: View, first: int = -2, second: int = -1) -> View:
     return x.transpose(axes)
 
 
+@rule("movedim.int", "moveaxis.int")
+def move_axis(c: Call, x: View, source: int, target: int) -> View:
+    axes = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+    axes.insert(target % x.ndim, source % x.ndim)
+    return x.transpose(axes)
+
+
+@rule("index_select")
+def index_select(c: Call, x: View, axis: int, indices: View) -> View:
+    return move_axis(c, c.p.take_rows(move_axis(c, x, axis, 0), indices.reshape(-1)), 0, axis)
+
+
+@rule("one_hot")
+def one_hot(c: Call, labels: View, classes: int) -> View:
+    checked = c.p.take_rows(np.arange(float(c.shape[-1])), labels)
+    return c.emit("equal", checked[..., None], c.p.constant(np.arange(float(c.shape[-1]))))
+
+
+@rule("upsample_nearest2d.vec")
+def nearest(c: Call, x: View, size: object, factors: Sequence[float] | None) -> View:
+    down, across = (new / old for new, old in zip(c.shape[2:], x.shape[2:], strict=True))
+    if down % 1 or across % 1 or (factors and [down, across] != list(factors)):
+        raise ValueError("the sizes do not grow by whole factors")
+    tiles = (*x.shape[:3], int(down), x.shape[3], int(across))
+    return c.new(x[..., None, :, None], tiles).reshape(c.shape)
+
+
 @rule("expand", "expand_as", "broadcast_to")
 def expand(c: Call, x: View, *ignored: object) -> View:
     return x.reshape(c.shape) if x.size == np.prod(c.shape) else c.new(x)

@@ -51,6 +51,22 @@ def deviation(c: Call, *arguments: Any) -> View:
     return _root(c, variance(c, *arguments))
 
 
+@rule("var_mean")
+def variance_and_mean(c: Call, *arguments: Any) -> list[View]:
+    return [c.typed(variance(c, *arguments)), mean(c, *arguments)]
+
+
+@rule("std_mean")
+def deviation_and_mean(c: Call, *arguments: Any) -> list[View]:
+    return [c.typed(deviation(c, *arguments)), mean(c, *arguments)]
+
+
+@rule("_weight_norm")
+def weight_norm(c: Call, direction: View, size: View, axis: int) -> View:
+    others = [each for each in range(direction.ndim) if each != axis]
+    return direction * (size / c.p.sqrt(c.p.sum(direction * direction, others, keepdims=True)))
+
+
 @rule("linalg_vector_norm")
 def vector_norm(c: Call, x: View, order: float, axes: Any, *ignored: object) -> View:
     if order != 2:

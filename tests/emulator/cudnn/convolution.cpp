@@ -132,6 +132,12 @@ struct Problem {
   }
 };
 
+// Algorithm 1 is offered only without tensor cores, so that a caller must take the math type that is ranked.
+int math_for(const Problem& problem, int algorithm) {
+  constexpr int kDefault = 0, kTensorOps = 1;
+  return algorithm == 1 && problem.conv.math == kTensorOps ? kDefault : problem.conv.math;
+}
+
 int rank(const Problem& problem, int room, Ranking* rankings) {
   int count = 0;
   for (const int algorithm : {0, 3, 1}) {
@@ -141,7 +147,7 @@ int rank(const Problem& problem, int room, Ranking* rankings) {
                            -1,
                            problem.workspace_bytes(algorithm),
                            is_deterministic(problem.kind, algorithm),
-                           problem.conv.math,
+                           math_for(problem, algorithm),
                            {}};
   }
   return count;
@@ -150,6 +156,7 @@ int rank(const Problem& problem, int room, Ranking* rankings) {
 void convolve(const Problem& problem, Handle stream, int algorithm, const void* alpha, const void* beta,
               std::array<uint64_t, 3> addresses, uint64_t workspace, size_t workspace_bytes) {
   demand(is_deterministic(problem.kind, algorithm), "that algorithm is not deterministic");
+  demand(problem.conv.math == math_for(problem, algorithm), "that algorithm has another math type");
   demand(workspace_bytes >= problem.workspace_bytes(algorithm), "the workspace is too small");
   for (const uint64_t address : addresses)
     demand(address % 16 == 0 && workspace % 16 == 0, "arrays must be aligned to 16 bytes");

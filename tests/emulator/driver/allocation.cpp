@@ -87,6 +87,7 @@ enum PointerAttribute {
   kMemoryType = 2,
   kDevicePointer = 3,
   kHostPointer = 4,
+  kBufferId = 7,
   kIsManaged = 8,
   kDeviceOrdinal = 9,
   kRangeStart = 11,
@@ -108,6 +109,8 @@ void get_attribute(void* output, int attribute, uint64_t address, const Allocati
       return put(wide, found ? address : 0);
     case kHostPointer:
       return put(wide, on_host ? address : 0);
+    case kBufferId:  // A device address is never used twice.
+      return put(wide, found ? found->base : 0);
     case kIsManaged:
       return put(narrow, 0);
     case kDeviceOrdinal:
@@ -154,6 +157,10 @@ EXPORTED Status cuMemPoolSetAttribute(Handle pool, int attribute, const void* va
     constexpr int kReleaseThreshold = 4;
     require(driver().pools.at(pool) && attribute == kReleaseThreshold && value);
   });
+}
+
+EXPORTED Status cuMemPoolDestroy(Handle pool) {
+  return enter(__func__, [&] { driver().pools.remove(pool); });
 }
 
 EXPORTED Status cuMemPoolTrimTo(Handle pool, size_t /*bytes*/) {

@@ -1,5 +1,7 @@
 // Contexts, and each thread's stack of them.
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 
 #include "driver/scheduling.h"
 
@@ -15,7 +17,10 @@ Context& add_context(int device, bool primary) {
 
 Context& find_context(Handle handle) {
   Context& context = *driver().contexts.at(handle, CUDA_ERROR_INVALID_CONTEXT);
-  require(context.primary || context.references > 0, CUDA_ERROR_INVALID_CONTEXT);
+  if (!context.primary && context.references == 0) {  // On a real driver this is undefined.
+    std::fputs("emulator: the handle of a destroyed context was used\n", stderr);
+    std::abort();
+  }
   return context;
 }
 

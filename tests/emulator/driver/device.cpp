@@ -43,14 +43,16 @@ int device_attribute(const Card& card, int attribute) {
     case 18:  // INTEGRATED
     case 20:  // COMPUTE_MODE
     case 83:  // MANAGED_MEMORY
-    case 88:  // PAGEABLE_MEMORY_ACCESS
     case 95:
       return 0;  // COOPERATIVE_LAUNCH
     case 19:     // CAN_MAP_HOST_MEMORY
     case 31:     // CONCURRENT_KERNELS
-    case 41:     // UNIFIED_ADDRESSING
+    case 41:
+      return 1;  // UNIFIED_ADDRESSING
+    case 88:
+      return card.reads_pageable_memory;
     case 115:
-      return 1;  // MEMORY_POOLS_SUPPORTED
+      return card.has_pools;
     case 36:
       return is_hopper ? 2'619'000 : 1'215'000;  // MEMORY_CLOCK_RATE
     case 37:
@@ -99,6 +101,8 @@ Card card_from_environment() {
   card.arch = is_hopper ? 90 : 80;
   card.count = setting("PYKERNELS_EMULATOR_DEVICES", 1);
   card.multiprocessors = setting("PYKERNELS_EMULATOR_MULTIPROCESSORS", is_hopper ? 132 : 108);
+  card.reads_pageable_memory = setting("PYKERNELS_EMULATOR_PAGEABLE", 0);
+  card.has_pools = setting("PYKERNELS_EMULATOR_POOLS", 1);
   card.memory_bytes = setting("PYKERNELS_EMULATOR_MEMORY", uint64_t(8) << 30);
   card.max_shared_bytes = (is_hopper ? 227 : 163) << 10;
   return card;

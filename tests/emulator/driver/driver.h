@@ -39,6 +39,7 @@ struct Card {
   int arch, count, multiprocessors;
   uint64_t memory_bytes;
   uint32_t max_shared_bytes;  // For one block, with the attribute set.
+  bool reads_pageable_memory, has_pools;
 };
 
 constexpr uint32_t kDefaultSharedBytes = 48 << 10;

@@ -38,7 +38,8 @@ void copy_to_device(Stream& stream, uint64_t target, const void* source, size_t 
   if (is_pinned(source)) return copy_within(stream, target, reinterpret_cast<uint64_t>(source), bytes);
   check_range(target, bytes);
   const char* const start = static_cast<const char*>(source);
-  const auto staged = stream.capture ? nullptr : std::make_shared<std::string>(start, bytes);
+  const bool is_read_late = stream.capture || driver().card->reads_pageable_memory;
+  const auto staged = is_read_late ? nullptr : std::make_shared<std::string>(start, bytes);
   submit(stream, [=] { std::memcpy(reach(target, bytes), staged ? staged->data() : start, bytes); });
 }
 

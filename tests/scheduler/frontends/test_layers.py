@@ -39,6 +39,23 @@ def without_gradient(x):
     return x / scale + x.detach() * x
 
 
+def with_strides_changed(x):
+    y = x[:, :3] * 2
+    first = y[0]
+    return y.t_().unsqueeze_(0) * first
+
+
+def returned_as_it_is(x):
+    with torch.no_grad():
+        y = F.dropout(x.to(x.dtype), training=False)
+    with torch.autocast("cpu", enabled=False):
+        return y * x
+
+
+def with_nan(x):
+    return torch.where(MASK, x.detach().relu() / x.detach().relu(), x.relu())
+
+
 # Each is a list of layers, and the shape that they all take.
 CASES = {
     "activations": (
@@ -69,6 +86,36 @@ CASES = {
         ROWS,
     ),
     "writes in place": ([in_a_view, under_a_view, without_gradient, lambda x: x.mul_(2).add_(1)], ROWS),
+    "views of the same tensor": ([with_strides_changed, returned_as_it_is], ROWS),
+    "comparisons": (
+        [
+            lambda x: (
+                x * (x > 0)
+                + x * (x.relu() >= 0)
+                + x * (x.relu() <= x[0].relu())
+                + x * (x < 1) * (x.relu() != 0)
+            ),
+            lambda x: x.masked_fill(
+                ~(torch.arange(4) < CLASSES[:, None]) & (x > -1) | (CLASSES == 1)[:, None], 0
+            ),
+            lambda x: x * (with_nan(x) >= 0) + 2 * x * (with_nan(x) != 1) + with_nan(x).argmax(1, True),
+            lambda x: (
+                x.relu().maximum(x[0].relu()) + torch.min(x, x.flip(0)) + x.amin(0) + x.min() + x.argmin()
+            ),
+            lambda x: sum(x.relu().max(1)) + sum(x.min(-1, True)) * x.relu().min(0)[0][:3],
+        ],
+        ROWS,
+    ),
+    "other layers": (
+        [
+            *(nn.Softplus(2, 3), nn.Mish(), nn.GLU(1), nn.Upsample(scale_factor=(2, 3))),
+            nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 3, 2)),
+            lambda x: x.relu() ** 1.5 + torch.addcmul(x, x, x[0], value=2) + x.lerp(x[1], 0.3),
+            lambda x: x.movedim(1, -1).index_select(-2, CLASSES) * F.one_hot(CLASSES, 4),
+            lambda x: sum(torch.std_mean(x, 2)) + sum(torch.var_mean(x, 2, keepdim=True))[:, :, 0],
+        ],
+        IMAGES,
+    ),
     "views": (
         [
             lambda x: (

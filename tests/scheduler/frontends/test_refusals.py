@@ -31,10 +31,12 @@ def refusal(module, **options):
 
 
 def test_every_unsupported_op_is_listed_with_each_of_its_places():
-    head = Function(lambda m, x: (x.cumsum(1) ** 2.5).sort()[0].nonzero().float().sin())
-    message = refusal(nn.Sequential(nn.Mish(), nn.Conv2d(4, 4, 1), nn.Sequential(nn.ReLU(), nn.Mish()), head))
-    assert re.search(r"aten\.mish, in 0\b.*; 2\.1\b", message)
-    for op in ("cumsum", r"pow \(the exponent is 2.5.*\)", "sort", "nonzero", "sin"):
+    head = Function(lambda m, x: (x.cumsum(1) ** 99).sort()[0].nonzero().float().sin())
+    message = refusal(
+        nn.Sequential(nn.Hardshrink(), nn.Conv2d(4, 4, 1), nn.Sequential(nn.ReLU(), nn.Hardshrink()), head)
+    )
+    assert re.search(r"aten\.hardshrink, in 0\b.*; 2\.1\b", message)
+    for op in ("cumsum", r"pow \(the exponent is 99.*\)", "sort", "nonzero", "sin"):
         assert re.search(rf"aten\.{op}, in 3 at networks.py:\d+", message)
     assert len(message.splitlines()) == 7
 
@@ -55,6 +57,7 @@ def test_gradients_that_the_graph_does_not_show_are_refused_only_in_training():
     assert torch.equal(scheduler.run(plan, X)["output"], X["x"])
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -64,11 +67,39 @@ def test_gradients_that_the_graph_does_not_show_are_refused_only_in_training():
         (lambda m, x: functional.adaptive_max_pool2d(x, 1, return_indices=True), "indices"),
         (lambda m, x: x.view(torch.int32), "reads the bits"),
         (lambda m, x: x.to(torch.uint8), "uint8"),
+        (lambda m, x: setattr(m, "plain", m.plain + 1) or x + m.plain, "replacing the attribute"),
+        (lambda m, x: torch.add(x, x, out=x * 2), "aten.add with out="),
         (lambda m, x: None, "returns no tensor"),
     ],
 )
 def test_other_causes(body, cause):
     assert cause in refusal(Function(body, plain=torch.zeros(4)))
+
+
+def test_what_pytorch_would_train_differently_is_refused():
+    def loss(m, x):
+        with torch.inference_mode():
+            target = m.teacher(x)
+        return (m.second(m.first(x)) * m.loose + target + m.step).sum()
+
+    module = Function(loss, **{name: nn.Linear(4, 4) for name in ("first", "second", "teacher")})
+    module.second.weight = nn.Parameter(module.first.weight.t())
+    module.loose = torch.ones((), requires_grad=True)
+    module.register_buffer("step", torch.zeros(()))
+    optimizer = torch.optim.SGD([*module.parameters(), module.loose], 0.1)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, 10)
+    message = refusal(module, optimizer=optimizer)
+    for part in ("use no_grad", "in loose", "second.weight", "in step", "cycle_momentum"):
+        assert part in message
+
+
+def test_an_input_that_is_named_as_another_argument_gets_a_warning():
+    class Difference(nn.Module):
+        def forward(self, a, b):
+            return a - b
+
+    with pytest.warns(RuntimeWarning, match="'.' is given as the module's"):
+        scheduler.from_torch(Difference(), {"b": X["x"], "a": X["x"]})
 
 
 def test_bad_arguments():
@@ -79,6 +110,7 @@ def test_bad_arguments():
     for module, inputs, optimizer, cause in (
         (torch.relu, X, None, "torch.nn.Module"),
         (layer, X["x"], None, "dict of example arrays"),
+        (layer, {3: X["x"]}, None, "must be a str"),
         (layer, {"x": 3}, None, "must be an array"),
         (layer, X, "sgd", "torch.optim.SGD"),
     ):

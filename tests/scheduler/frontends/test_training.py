@@ -111,8 +111,7 @@ def test_training_passes_from_pytorch_to_a_plan_and_back(device, name):
         step(twin, theirs, inputs)
         for group in theirs.param_groups:
             group["lr"] *= 0.5
-        rates = [group["lr"] for group in theirs.param_groups]
-        plan.state["lr"] = rates if rates[1:] else rates[0]
+        plan.state["lr"] = [group["lr"] for group in theirs.param_groups]
     scheduler.to_torch(plan, model, ours)
     step(model, ours, batches[4])
     step(twin, theirs, batches[4])
@@ -170,6 +169,33 @@ def test_an_evaluation_plan_follows_the_plan_whose_state_it_shares(device, tmp_p
         )
     with pytest.raises(ValueError, match="converting made constants of"):
         device.compile(scheduler.convert(p, "bfloat16"), share_state=training)
+    with pytest.raises(ValueError, match="nothing would be shared"):
+        device.compile(scheduler.from_torch(model.net, {"x": batches[0]["x"]}), share_state=training)
+
+
+def test_keep_takes_a_layer_with_all_that_is_in_it():
+    model, (inputs,) = model_and_batches("resnet", 1, torch.float32)
+    converted = scheduler.convert(scheduler.from_torch(model, inputs), "bfloat16", keep=["net.2"])
+    products = [command for command in converted._commands if command.op == "conv2d"]
+    assert {(each.name.startswith("net.2."), each.inputs[0].dtype.name) for each in products} == {
+        (True, "float32"),
+        (False, "bfloat16"),
+    }
+
+
+def test_saving_in_sixteen_bits_never_costs_memory_or_moves_a_maximum():
+    torch.manual_seed(0)
+    inputs, layer = {"x": torch.randn(8, 8, 200)}, nn.Conv1d(8, 32, 3)
+    p = training_program(Function(lambda m, x: m.layer(x).std(2).sum(), layer=layer), inputs)
+    total = scheduler.compile(p).memory.total
+    for budget in (None, total):
+        assert scheduler.compile(p, memory_budget=budget, saved_dtype="bfloat16").memory.total <= total
+    deep = nn.Sequential(layer, nn.MaxPool1d(2), *[nn.Tanh()] * 9)
+    p = training_program(Function(lambda m, x: m.net(x).sum(), net=deep), inputs)
+    plans = [scheduler.compile(p, saved_dtype=dtype) for dtype in (None, "bfloat16")]
+    assert [scheduler.run(plan, inputs) for plan in plans]
+    exact, narrow = (plan.state["net.0.weight"] - layer.weight.detach().numpy() for plan in plans)
+    assert 0 < np.linalg.norm(narrow - exact) < 0.01 * np.linalg.norm(exact)
 
 
 def test_the_two_parts_of_a_step_make_the_whole(device):
@@ -185,8 +211,12 @@ def test_the_two_parts_of_a_step_make_the_whole(device):
         scheduler.run(gradients, as_numpy(inputs))
         scheduler.run(update)
         step(twin, theirs, inputs)
-    scheduler.to_torch(gradients, model)
+    scheduler.to_torch(update, model, make(model))
     assert_same_state(model, twin)
+    evaluation = device.compile(scheduler.from_torch(model.eval(), batches[0]), share_state=update)
+    assert set(evaluation.state) >= {name for name in model.state_dict() if "running" in name}
+    with pytest.raises(ValueError, match="use bfloat16"):
+        scheduler.convert(first, "float16")
 
 
 def test_a_saved_training_plan_goes_on_where_it_stopped(tmp_path):

@@ -1,0 +1,19 @@
+#!/bin/sh
+# Runs the property tests and the fuzzers on a build with AddressSanitizer and UBSan, CUDA's host code included.
+# Its arguments, if any, go to pytest.
+name=sanitize
+. "$(dirname "$0")/common.sh"
+
+flags="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+# shellcheck disable=SC2046
+build_package -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="$flags" -DPython_EXECUTABLE="$BIN/python" \
+  $(PYTHONPATH=build_support "$BIN/python" -c "from cuda_toolchain import cmake_options; print(*cmake_options())")
+
+[ $# -gt 0 ] || set -- tests/pykernels tests/scheduler tests/test_known_faults.py \
+  --ignore tests/scheduler/test_report.py --ignore tests/scheduler/test_allocations.py
+# Python does not free everything at its exit, so leaks are left to tests/test_load.py.
+exec tests/emulator/run --arch sm_90 env PYTHONPATH="$work/site" \
+  LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:log_path=$work/report" \
+  UBSAN_OPTIONS="print_stacktrace=1:log_path=$work/report" \
+  "$BIN/pytest" -q -n 2 --dist worksteal -o pythonpath="$work/site ." "$@"

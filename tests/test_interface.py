@@ -1,0 +1,69 @@
+"""The public interface, as released. `interface.txt` may only gain lines, or optional arguments."""
+
+import inspect
+from pathlib import Path
+
+import numpy as np
+
+import pykernels
+import scheduler
+
+OPERATORS = (
+    *(f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "matmul") for side in ("", "r", "i")),
+    *("__neg__", "__getitem__", "__setitem__", "__len__", "__array__", "__reduce__", "__dlpack__"),
+    *("__dlpack_device__", "__cuda_array_interface__"),
+)
+
+
+def described(name, member):
+    if not callable(member) or isinstance(member, scheduler.View):
+        return name
+    given = [each for each in inspect.signature(member).parameters.values() if each.name != "self"]
+    return f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in given])}"
+
+
+def examples():
+    """An object of each kind that users get, whether or not its class is exported."""
+    p, x = scheduler.Program(), {"x": np.ones(3, np.float32)}
+    view = p.input("x", 3, "float32")
+    with p.loop(2) as loop:
+        p.exp(view)
+    p.output("y", view * 2)
+    plan, comparison = scheduler.compile(p), scheduler.compare(p, scheduler.convert(p, "float16"), x)
+    converter = scheduler.Converter(p)
+    converter.convert()
+    return {
+        "DeviceArray": pykernels.DeviceArray,
+        "SparseMatrix": pykernels.SparseMatrix([[1.0]]),
+        "Program": p,
+        "View": view,
+        "loop": loop,
+        "Converter": converter,
+        "Plan": plan,
+        "command": plan.commands[0],
+        "buffer": plan.buffers[0],
+        "memory": plan.memory,
+        "state": plan.state,
+        "comparison": comparison,
+        "comparison row": comparison[0],
+    }
+
+
+def interface():
+    for package in (pykernels, scheduler):
+        for name in package.__all__:
+            is_only_returned = name in ("DeviceArray", "Plan", "View")
+            yield described(
+                f"{package.__name__}.{name}", None if is_only_returned else getattr(package, name)
+            )
+    for kind, example in examples().items():
+        owner = example if inspect.isclass(example) else type(example)
+        inherited = dir(next(base for base in owner.__mro__ if base.__module__ == "builtins"))
+        names = [name for name in dir(example) if not name.startswith("_") and name not in inherited]
+        yield from (described(f"{kind}: {name}", getattr(example, name)) for name in sorted(names))
+        if operators := [name for name in OPERATORS if name in vars(owner)]:
+            yield f"{kind}: {' '.join(operators)}"
+
+
+def test_the_public_names_and_signatures_are_those_on_record():
+    assert list(interface()) == Path(__file__).with_name("interface.txt").read_text().splitlines()
