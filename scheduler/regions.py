@@ -127,14 +127,16 @@ def _last_narrowed(view: View) -> View:
     return view
 
 
+def seen_as(view: View, whole: Any) -> Any:
+    """What the view would hold if its buffer were the array `whole`."""
+    for step in view.steps:
+        whole = step.of(whole)
+    return whole
+
+
 def known_values(view: View) -> NDArray[Any] | None:
     """What a view of a constant holds."""
-    if view.buffer.role != "constant":
-        return None
-    values: Any = view.buffer.initial
-    for step in view.steps:
-        values = step.of(values)
-    return np.asarray(values)
+    return np.asarray(seen_as(view, view.buffer.initial)) if view.buffer.role == "constant" else None
 
 
 def known_number(view: View) -> complex | None:

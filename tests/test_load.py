@@ -126,7 +126,7 @@ assert_steady(lambda: scheduler.run(new_plan(), {"x": given}), compiles)
 
 
 def test_calls_and_compiles_leak_nothing(device):
-    calls, compiles = (8000, 400) if device.device == "cpu" else (400, 80)
+    calls, compiles = (8000, 400) if device.device == "cpu" else (1200, 80)
     script(f"device, calls, compiles = {device.device!r}, {calls}, {compiles}\n{LEAKS}")
 
 

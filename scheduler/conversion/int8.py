@@ -18,9 +18,10 @@ from scheduler.conversion.calibration import Operand, ranges_of
 from scheduler.conversion.converter import Converter
 from scheduler.conversion.keeping import may_convert
 from scheduler.conversion.lineage import live_derivatives
-from scheduler.ops.contractions import flipped
 from scheduler.ops.elementwise import INT8_MOST, quantized
+from scheduler.ops.matrices import flipped
 from scheduler.program import Program
+from scheduler.regions import seen_as
 from scheduler.views import View
 
 _LONGEST_SUM = (2**31 - 1) // INT8_MOST**2
@@ -171,9 +172,7 @@ def _scale_of_each_element(uses: list[tuple[View, NDArray[np.float64]]]) -> NDAr
     buffer = uses[0][0].buffer
     scales = np.full(buffer.size, np.inf)
     for view, own in uses:
-        numbers = np.arange(buffer.size).reshape(buffer.shape)
-        for step in view.steps:
-            numbers = step.of(numbers)
+        numbers = seen_as(view, np.arange(buffer.size).reshape(buffer.shape))
         if np.any(np.isfinite(scales[numbers]) & (scales[numbers] != own)):
             return None
         scales[numbers] = own

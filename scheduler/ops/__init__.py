@@ -1,11 +1,13 @@
 """The op table. Passes read an op's properties from its row, and never test its name."""
 
 from scheduler.ops import (
-    contractions,
+    activations,
+    convolutions,
     elementwise,
     fused,
     indexed,
     loops,
+    matrices,
     normalizing,
     pooling,
     random,
@@ -14,21 +16,20 @@ from scheduler.ops import (
 )
 from scheduler.ops.row import Op
 
-OPS: dict[str, Op] = {
-    row.name: row
-    for family in (
-        contractions,
-        elementwise,
-        fused,
-        indexed,
-        loops,
-        normalizing,
-        pooling,
-        random,
-        reductions,
-        rounds,
-    )
-    for row in family.ROWS
-}
+_FAMILIES = (
+    activations,
+    convolutions,
+    elementwise,
+    fused,
+    indexed,
+    loops,
+    matrices,
+    normalizing,
+    pooling,
+    random,
+    reductions,
+    rounds,
+)
+OPS: dict[str, Op] = {row.name: row for family in _FAMILIES for row in family.ROWS}
 
 __all__ = ["OPS", "Op"]

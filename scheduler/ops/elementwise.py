@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 INT8_MOST = 127  # -128 is left out, so that the range is symmetric.
 
 
-def _same_type(kinds: str) -> Callable[[Call], Result]:
+def same_type(kinds: str) -> Callable[[Call], Result]:
     def result(call: Call) -> Result:
         dtype = shared_dtype(call.op, call.inputs, kinds)
         if call.attributes.get("alpha", 1) != 1:
@@ -68,7 +68,7 @@ def elementwise_row(
     def kernel(command: Command) -> _native.Operation:
         return _native.map(working_type(command), expression(command))
 
-    rule = _same_type(result) if isinstance(result, str) else result
+    rule = same_type(result) if isinstance(result, str) else result
     properties |= {"elementwise": True, "in_place": slice(None), "expression": expression}
     return Op(name, rule, reference, kernel, gradient, elements_touched, **properties)
 
@@ -178,7 +178,7 @@ def _cast_reference(command: Command, a: Any) -> Any:
 
 
 def _quantize_result(call: Call) -> Result:
-    return _same_type("f")(call)[0], INT8
+    return same_type("f")(call)[0], INT8
 
 
 def quantized(values: Any) -> Any:
@@ -195,34 +195,6 @@ def _share_of_larger(b: Backward, index: int) -> View:
 def _where_result(call: Call) -> Result:
     shared_dtype("where", call.inputs[:1], "b")
     return broadcast_shape("where", call.inputs), shared_dtype("where", call.inputs[1:], "bqifc")
-
-
-def normal_cdf(x: Any) -> Any:
-    return (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
-
-
-def _gelu_slope(x: Any) -> Any:
-    return normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
-
-
-def _clamp_result(call: Call) -> Result:
-    shape, dtype = _same_type("f")(call)
-    for end in ("low", "high"):
-        _native.check_scalar("clamp", end, call.attributes[end], dtype)
-    return shape, dtype
-
-
-def _clamp_expression(command: Command) -> Expression:
-    low, high = command.attributes["low"], command.attributes["high"]
-    return [("load", 0), ("constant", low), ("maximum", 0), ("constant", high), ("minimum", 0)]
-
-
-def _clamp_gradient(b: Backward) -> View:
-    """A `closed` one passes it on at the ends too. The other kind needs only its result, as relu does."""
-    y, given = b.output(), b.command.attributes
-    if given["closed"]:
-        return b.p.relu_backward(b.dy, b.emit("equal", b.input(0), y))
-    return b.p.relu_backward(b.p.relu_backward(b.dy, y - given["low"]), given["high"] - y)
 
 
 ROWS = [
@@ -300,60 +272,4 @@ ROWS = [
         _where_result,
         precision="either",
     ),
-    elementwise_row(
-        "relu",
-        lambda c, x: np.maximum(x, 0),
-        lambda b: [lambda: b.p.relu_backward(b.dy, b.output())],
-        activation="relu",
-        precision="either",
-    ),
-    elementwise_row(
-        "tanh",
-        lambda c, x: np.tanh(x),
-        lambda b: [lambda: b.p.tanh_backward(b.dy, b.output())],
-        precision="either",
-    ),
-    elementwise_row(
-        "sigmoid",
-        lambda c, x: np.exp(-np.logaddexp(0, -x)),
-        lambda b: [lambda: b.p.sigmoid_backward(b.dy, b.output())],
-        precision="either",
-    ),
-    elementwise_row(
-        "gelu",
-        lambda c, x: x * normal_cdf(x),
-        lambda b: [lambda: b.emit("gelu_backward", b.dy, b.input(0))],
-        activation="gelu",
-        precision="either",
-    ),
-    elementwise_row(
-        "clamp",
-        lambda c, x: np.minimum(np.maximum(x, c.attributes["low"]), c.attributes["high"]),
-        lambda b: [lambda: _clamp_gradient(b)],
-        _clamp_result,
-        _clamp_expression,
-        precision="either",
-    ),
-    elementwise_row(
-        "relu_backward",
-        lambda c, dy, y: np.where(y <= 0, 0, dy),
-        lambda b: [lambda: b.p.relu_backward(b.dy, b.input(1)), None],
-        precision="either",
-    ),
-    elementwise_row(
-        "tanh_backward",
-        lambda c, dy, y: dy * (1 - y * y),
-        lambda b: [lambda: b.p.tanh_backward(b.dy, b.input(1)), lambda: -2 * b.input(1) * b.input(0) * b.dy],
-        precision="either",
-    ),
-    elementwise_row(
-        "sigmoid_backward",
-        lambda c, dy, y: dy * y * (1 - y),
-        lambda b: [
-            lambda: b.p.sigmoid_backward(b.dy, b.input(1)),
-            lambda: (1 - 2 * b.input(1)) * b.input(0) * b.dy,
-        ],
-        precision="either",
-    ),
-    elementwise_row("gelu_backward", lambda c, dy, x: dy * _gelu_slope(x), None, precision="either"),
 ]

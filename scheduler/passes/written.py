@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from scheduler.boxes import Box, meet, without
 from scheduler.buffers import Buffer
-from scheduler.regions import box_of, covers, fills_its_box, is_whole
+from scheduler.regions import box_of, covers, fills_its_box, is_whole, seen_as
 from scheduler.views import View
 
 _MOST_GAPS = 64
@@ -57,7 +57,5 @@ class Written:
 
 def select(whole: NDArray[Any], view: View) -> tuple[NDArray[Any], Any]:
     """An array over the memory of `whole`, and the index into it that gives the view's elements."""
-    array: Any = whole if view.placement else np.arange(whole.size).reshape(whole.shape)
-    for step in view.steps:
-        array = step.of(array)
+    array = seen_as(view, whole if view.placement else np.arange(whole.size).reshape(whole.shape))
     return (array, ...) if view.placement else (whole.reshape(-1), array)

@@ -1,0 +1,109 @@
+"""Activations, and the ops that give their gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pykernels import _native
+from scheduler.ops.elementwise import elementwise_row, same_type
+from scheduler.ops.row import (
+    Call,
+    Expression,
+    Result,
+)
+from scheduler.views import View
+
+if TYPE_CHECKING:
+    from scheduler.autodiff.backward import Backward
+    from scheduler.commands import Command
+
+
+def normal_cdf(x: Any) -> Any:
+    return (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
+
+
+def _gelu_slope(x: Any) -> Any:
+    return normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+def _clamp_result(call: Call) -> Result:
+    shape, dtype = same_type("f")(call)
+    for end in ("low", "high"):
+        _native.check_scalar("clamp", end, call.attributes[end], dtype)
+    return shape, dtype
+
+
+def _clamp_expression(command: Command) -> Expression:
+    low, high = command.attributes["low"], command.attributes["high"]
+    return [("load", 0), ("constant", low), ("maximum", 0), ("constant", high), ("minimum", 0)]
+
+
+def _clamp_gradient(b: Backward) -> View:
+    """A `closed` one passes it on at the ends too. The other kind needs only its result, as relu does."""
+    y, given = b.output(), b.command.attributes
+    if given["closed"]:
+        return b.p.relu_backward(b.dy, b.emit("equal", b.input(0), y))
+    return b.p.relu_backward(b.p.relu_backward(b.dy, y - given["low"]), given["high"] - y)
+
+
+ROWS = [
+    elementwise_row(
+        "relu",
+        lambda c, x: np.maximum(x, 0),
+        lambda b: [lambda: b.p.relu_backward(b.dy, b.output())],
+        activation="relu",
+        precision="either",
+    ),
+    elementwise_row(
+        "tanh",
+        lambda c, x: np.tanh(x),
+        lambda b: [lambda: b.p.tanh_backward(b.dy, b.output())],
+        precision="either",
+    ),
+    elementwise_row(
+        "sigmoid",
+        lambda c, x: np.exp(-np.logaddexp(0, -x)),
+        lambda b: [lambda: b.p.sigmoid_backward(b.dy, b.output())],
+        precision="either",
+    ),
+    elementwise_row(
+        "gelu",
+        lambda c, x: x * normal_cdf(x),
+        lambda b: [lambda: b.emit("gelu_backward", b.dy, b.input(0))],
+        activation="gelu",
+        precision="either",
+    ),
+    elementwise_row(
+        "clamp",
+        lambda c, x: np.minimum(np.maximum(x, c.attributes["low"]), c.attributes["high"]),
+        lambda b: [lambda: _clamp_gradient(b)],
+        _clamp_result,
+        _clamp_expression,
+        precision="either",
+    ),
+    elementwise_row(
+        "relu_backward",
+        lambda c, dy, y: np.where(y <= 0, 0, dy),
+        lambda b: [lambda: b.p.relu_backward(b.dy, b.input(1)), None],
+        precision="either",
+    ),
+    elementwise_row(
+        "tanh_backward",
+        lambda c, dy, y: dy * (1 - y * y),
+        lambda b: [lambda: b.p.tanh_backward(b.dy, b.input(1)), lambda: -2 * b.input(1) * b.input(0) * b.dy],
+        precision="either",
+    ),
+    elementwise_row(
+        "sigmoid_backward",
+        lambda c, dy, y: dy * y * (1 - y),
+        lambda b: [
+            lambda: b.p.sigmoid_backward(b.dy, b.input(1)),
+            lambda: (1 - 2 * b.input(1)) * b.input(0) * b.dy,
+        ],
+        precision="either",
+    ),
+    elementwise_row("gelu_backward", lambda c, dy, x: dy * _gelu_slope(x), None, precision="either"),
+]

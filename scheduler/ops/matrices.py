@@ -1,0 +1,140 @@
+"""Dense and sparse matrix products."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pykernels import _native
+from scheduler.geometry import Slice
+from scheduler.ops.products import Attributes, product_row, with_bias_along, with_quantized_row
+from scheduler.ops.row import Call, Op, Partials, Result
+from scheduler.views import View
+
+if TYPE_CHECKING:
+    from scheduler.autodiff.backward import Backward
+    from scheduler.commands import Command
+
+
+def _matmul(attributes: Attributes) -> _native.Operation:
+    return _native.matmul(
+        attributes["alpha"],
+        attributes["beta"],
+        attributes.get("activation"),
+        attributes.get("out_dtype"),
+        attributes["tf32"],
+    )
+
+
+def _matrix_product(command: Command, a: Any, b: Any) -> Any:
+    return a @ b
+
+
+def flipped(matrix: View) -> View:
+    return matrix.transpose(*range(matrix.ndim - 2), -1, -2)
+
+
+def _as_rows(matrices: View) -> View:
+    return matrices.reshape(math.prod(matrices.shape[:-1]), matrices.shape[-1])
+
+
+def _matmul_partials(b: Backward, dz: View) -> Partials:
+    a, w = b.command.inputs[:2]
+    a_shape, w_shape = a.shape if a.ndim > 1 else (1, *a.shape), w.shape if w.ndim > 1 else (*w.shape, 1)
+    dz = dz.reshape(*np.broadcast_shapes(a_shape[:-2], w_shape[:-2]), a_shape[-2], w_shape[-1])
+    options = {key: b.command.attributes[key] for key in ("alpha", "tf32")}
+
+    def product_like(operand: View, left: View, right: View) -> View:
+        """Stored as `operand` is, so that an update runs along both."""
+        strides = operand.placement.strides[-2:] if operand.placement else ()
+        if len(strides) == 2 and 0 < abs(strides[0]) < abs(strides[1]):
+            return flipped(b.p.matmul(flipped(right), flipped(left), **options))
+        return b.p.matmul(left, right, **options)
+
+    def for_a() -> View:
+        return b.summed_to(product_like(a, dz, flipped(b.input(1).reshape(w_shape))), a_shape).reshape(
+            a.shape
+        )
+
+    def for_w() -> View:
+        left, right = b.input(0).reshape(a_shape), dz
+        if len(w_shape) == 2:  # One product over all batches needs no sum afterwards.
+            left, right = _as_rows(left), _as_rows(right)
+        return b.summed_to(product_like(w, flipped(left), right), w_shape).reshape(w.shape)
+
+    return [for_a, for_w]
+
+
+def _matmul_with_bias(command: Command, term: View) -> Command | None:
+    """A bias runs along b's columns, so a matrix times a vector is turned round."""
+    a, b = command.inputs
+    if b.ndim > 1:
+        return with_bias_along(command, term, -1)
+    return with_bias_along(command.on((b, flipped(a)), command.out), term, -1) if a.ndim > 1 else None
+
+
+def _matmul_part(command: Command, cut: Slice) -> Command | None:
+    a, b = command.inputs[:2]
+    if (a.ndim, b.ndim) != (2, 2):
+        return None
+    (rows, columns), depth = cut.ranges, range(len(b))
+    cuts = (rows, depth), (depth, columns), (columns,)
+    inputs = tuple(view.through([Slice(ranges)]) for view, ranges in zip(command.inputs, cuts, strict=False))
+    return command.on(inputs, command.out.through([cut]))
+
+
+def _matmul_cost(command: Command) -> int:
+    return 2 * command.out.size * command.inputs[0].shape[-1]
+
+
+def _dot_row(matmul: Op) -> Op:
+    def result(call: Call) -> Result:
+        a, b = call.inputs
+        if a.ndim != 1 or a.shape != b.shape:
+            raise ValueError(
+                f"dot: a is {a.shape} and b is {b.shape}, but they must be vectors of one length"
+            )
+        return matmul.result(call)
+
+    return replace(matmul, result=result, precision="wide")
+
+
+def _sparse_product(command: Command, x: Any) -> Any:
+    data, indices, indptr = command.attributes["matrix"]._rows.arrays()
+    result = np.zeros(command.out.shape, x.dtype)
+    rows = np.repeat(np.arange(len(result)), np.diff(indptr))
+    np.add.at(result, rows, (data * x[indices].T).T)
+    return result
+
+
+def _sparse_partials(b: Backward, dz: View) -> Partials:
+    return [lambda: b.p.spmv(b.command.attributes["matrix"].T, dz, alpha=b.command.attributes["alpha"])]
+
+
+ROWS = [
+    *with_quantized_row(
+        product_row(
+            "matmul",
+            _matmul,
+            _matrix_product,
+            _matmul_partials,
+            _matmul_cost,
+            with_bias=_matmul_with_bias,
+            part=_matmul_part,
+        ),
+        _matmul,
+        _matrix_product,
+    ),
+    _dot_row(product_row("dot", _matmul, _matrix_product, _matmul_partials, _matmul_cost)),
+    product_row(
+        "spmv",
+        lambda given: given["matrix"]._operation(given["alpha"], given["beta"]),
+        _sparse_product,
+        _sparse_partials,
+        lambda c: 2 * c.attributes["matrix"].nnz * math.prod(c.out.shape[1:]),
+        operands=1,
+    ),
+]
