@@ -8,6 +8,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import PurePosixPath
 from tokenize import TokenError
 from typing import IO, Any
@@ -18,7 +19,9 @@ import scipy.sparse
 DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 
 _ANY_FILES_BYTES, _MOST_EXPANSION = 2**27, 200  # Real matrices expand by a few tens at most.
-_MOST_MEMBERS = 10_000
+_MOST_MEMBERS = 1000
+_MOST_HEADER_BYTES = 2**13  # Python before 3.11.10 takes quadratic time over a tar's extended header.
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # zipfile expands the others without a bound.
 _PIECE_BYTES = 2**22
 _COMPRESSIONS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -38,18 +41,31 @@ def unpacked(content: bytes) -> Any:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             names = archive.namelist()
             _check_members(len(names))
+            if any(member.compress_type not in _ZIP_METHODS for member in archive.infolist()):
+                raise ValueError("the archive uses another method than deflate; extract it first")
             if not any(name.endswith(".npy") for name in names):
                 return _read(archive.open(_main_member(names)), most)
             _check_size(sum(member.file_size for member in archive.infolist()), most)
         return _read_npz(content, names)
     if content[257:262] == b"ustar":
+        _check_tar_headers(content)
         with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as tar:
-            names = []
-            for count, member in enumerate(tar, 1):
-                _check_members(count)
-                names += [member.name] * member.isfile()
-            return _read(tar.extractfile(_main_member(names)), most)
+            return _read(tar.extractfile(_main_member([each.name for each in tar if each.isfile()])), most)
     return content
+
+
+def _check_tar_headers(content: bytes) -> None:
+    """A header that is damaged is left for tarfile."""
+    start, count = 0, 0
+    with suppress(tarfile.HeaderError):
+        while True:
+            header = tarfile.TarInfo.frombuf(content[start : start + tarfile.BLOCKSIZE], "utf-8", "replace")
+            _check_members(count := count + 1)
+            if header.size < 0 or (header.size > _MOST_HEADER_BYTES and not header.isreg()):
+                raise ValueError(
+                    f"the archive has a header of {header.size} bytes; the limit is {_MOST_HEADER_BYTES}"
+                )
+            start += (1 + -(-header.size // tarfile.BLOCKSIZE)) * tarfile.BLOCKSIZE
 
 
 def _read(file: Any, most: int) -> bytes:

@@ -16,7 +16,7 @@ import scipy.sparse
 
 from pykernels._sparse_archives import DAMAGE, unpacked
 
-_ANY_FILES_SIDE, _SIDE_AN_ENTRY = 2**25, 100
+_ANY_FILES_SIDE, _SIDE_A_BYTE = 2**25, 20
 _PIECE_BYTES = 2**20
 _INDEX = rb"\+?\d+"
 _INTEGER = rb"[-+]?\d+"
@@ -41,27 +41,25 @@ def read_matrix(path: str) -> Any:
     with open(path, "rb") as file:
         content = file.read()
     try:
-        found = unpacked(content)
+        found, longest = unpacked(content), _ANY_FILES_SIDE + _SIDE_A_BYTE * len(content)
         if isinstance(found, bytes):
-            return _read_matrix_market(found)
-        _check_shape(found.shape, found.data.size)
+            return _read_matrix_market(found, longest)
+        _check_shape(found.shape, longest)
         return found
-    except (ValueError, OverflowError, *DAMAGE) as error:
+    except (ValueError, ArithmeticError, *DAMAGE) as error:
         raise ValueError(str(error)) from None
 
 
-def _check_shape(shape: Sequence[int], entries: int) -> None:
+def _check_shape(shape: Sequence[int], longest: int) -> None:
     """Each row takes memory, and each column does in the transpose, even with no entries."""
-    most = _ANY_FILES_SIDE + _SIDE_AN_ENTRY * entries
-    if max(shape, default=0) > most:
+    if max(shape, default=0) > longest:
         raise ValueError(
-            f"it is {' x '.join(map(str, shape))}, but with {entries} entries the limit for a side is {most}"
-            "; "
-            "if it is meant to be, read it with SciPy and give that to SparseMatrix"
+            f"it is {' x '.join(map(str, shape))}, but in a file of its size the limit for a side is "
+            f"{longest}; if it is meant to be, read it with SciPy and give that to SparseMatrix"
         )
 
 
-def _read_matrix_market(content: bytes) -> Any:
+def _read_matrix_market(content: bytes, longest: int) -> Any:
     text = _plain_text(content)
     layout, field, symmetry = _banner(text)
     text = _without_comments(text)
@@ -72,7 +70,8 @@ def _read_matrix_market(content: bytes) -> Any:
     _check_entries(text, size_line.end(), layout, field)
     field = field.removeprefix("unsigned-")  # No kernel takes uint64.
     body = text[size_line.end() :].translate(_AS_SCIPY_SPELLS, delete=b"+")
-    _check_shape(sizes[:2], _checked_count(body, sizes, symmetry))
+    _check_count(body, sizes, symmetry)
+    _check_shape(sizes[:2], longest)
 
     if 0 in sizes[:2] and layout == "array":  # SciPy's reader would divide by zero, and end the process.
         return np.zeros(sizes, {"integer": np.int64, "complex": np.complex128}.get(field, np.float64))
@@ -160,7 +159,7 @@ def _check_entries(text: bytes, start: int, layout: str, field: str) -> None:
         raise _bad_line(text, bad.end(), f"a row, a column and {meaning}, separated by spaces")
 
 
-def _checked_count(body: bytes, sizes: list[int], symmetry: str) -> int:
+def _check_count(body: bytes, sizes: list[int], symmetry: str) -> None:
     """SciPy allocates what the size line claims before it reads an entry."""
     rows, columns = sizes[:2]
     if len(sizes) == 3:
@@ -172,7 +171,6 @@ def _checked_count(body: bytes, sizes: list[int], symmetry: str) -> int:
     found = body.translate(_AS_MARKS, delete=b" ").count(b"\n#")
     if found != promised:
         raise ValueError(f"the size line promises {promised} entries, but there are {found}")
-    return found
 
 
 def _check_one_triangle(listed: Any, symmetry: str) -> None:

@@ -58,7 +58,7 @@ class Builder(ABC):
             "matmul", operands, out, name, alpha, beta, out_dtype, activation=activation, tf32=tf32
         )
 
-    def dot(self, a: Operand, b: Operand, out: View | None = None, *, name: str | None = None) -> View:
+    def dot(self, a: Operand, b: Operand, *, out: View | None = None, name: str | None = None) -> View:
         """Of two vectors. The result is 0-d."""
         return self._product("dot", (a, b), out, name, 1, 0, None, tf32=False)
 

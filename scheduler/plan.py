@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from types import MappingProxyType
 
 from pykernels._arrays import Array
 from pykernels._cuda import device_name
@@ -28,11 +31,17 @@ class Plan:
         """`source` is the program as it was written, and `listing` what the passes made of it."""
         self._source, self._options = source, options
         self.device = device_name(residence.device.context)
-        self.commands: tuple[Command, ...] = listing.commands
         self.buffers: tuple[PlannedBuffer, ...] = assembly.buffers
         self.memory: Memory = assembly.memory
         self._listing, self._assembly, self._residence = listing, assembly, residence
         self._state = State(residence.state_arrays(), residence.device)
+
+    @cached_property
+    def commands(self) -> tuple[Command, ...]:
+        """Their attributes are read-only, since the program that `save` writes shares them."""
+        return tuple(
+            replace(each, attributes=MappingProxyType(each.attributes)) for each in self._listing.commands
+        )
 
     @property
     def state(self) -> State:

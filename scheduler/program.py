@@ -206,6 +206,8 @@ class Program(Builder):
         return views
 
     def _literal(self, op: str, value: Any, dtype: np.dtype[Any]) -> View:
+        if isinstance(value, bool) and dtype.kind != "b":  # Most likely what == made of two views.
+            raise TypeError(f"{op}: an operand is {value}, but must be a number; == does not compare views")
         array = literal_array(op, value, dtype)
         if array.ndim:
             return self.constant(array)

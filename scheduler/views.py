@@ -135,7 +135,7 @@ class View:
 
     def __eq__(self, other: object) -> bool:
         """Python's answer would be one bool, which is a valid operand and so a silent mistake."""
-        if isinstance(other, (numbers.Number, np.ndarray, np.generic)):
+        if isinstance(other, (numbers.Number, np.ndarray, np.generic, list)):
             raise TypeError(f"{self} has no values until its plan runs, so == and != cannot compare them")
         return self is other
 

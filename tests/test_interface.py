@@ -10,7 +10,17 @@ import scheduler
 
 OPERATORS = (
     *(f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "matmul") for side in ("", "r", "i")),
-    *("__neg__", "__getitem__", "__setitem__", "__len__", "__array__", "__reduce__", "__dlpack__"),
+    *(
+        "__neg__",
+        "__getitem__",
+        "__setitem__",
+        "__len__",
+        "__iter__",
+        "__contains__",
+        "__array__",
+        "__reduce__",
+        "__dlpack__",
+    ),
     *("__dlpack_device__", "__cuda_array_interface__"),
 )
 

@@ -10,7 +10,7 @@ namespace {
 
 // Keeps every product of a geometry value and a size far inside 64 bits.
 constexpr int64_t kMaxGeometry = std::numeric_limits<int32_t>::max();
-constexpr int64_t kMaxPhases = 1 << 16;  // A data gradient prepares a contraction for each.
+constexpr int64_t kMaxPhases = 1 << 12;  // A data gradient prepares a contraction for each.
 
 void check_same_type(const char* op, const char* name, DType dtype, const char* other_name, DType other) {
   if (dtype != other)

@@ -20,7 +20,7 @@ _FLOAT16 = np.dtype("float16")
 
 
 def convert(
-    p: Program,
+    program: Program,
     dtype: DTypeLike,
     *,
     keep: str | Iterable[str] = (),
@@ -33,13 +33,15 @@ def convert(
     running on each dict of inputs in `calibration`. `clip` limits a constant that is too large for a 16-bit
     type, which is otherwise an error.
     """
-    check_program("convert", "p", p)
+    check_program("convert", "program", program)
     target = as_dtype("convert", "dtype", dtype, (_FLOAT16, BFLOAT16, INT8))
-    kept = checked_names(p, keep)
+    kept = checked_names(program, keep)
     if not isinstance(clip, (bool, np.bool_)):
         raise TypeError(f"convert: clip is {clip!r}, but must be True or False")
     if target == INT8:
-        return Int8(p, kept, calibration).convert()
+        return Int8(program, kept, calibration).convert()
     if target == _FLOAT16:
-        p = with_loss_scaling(p, {each for each in p._commands if is_narrowed_product(p, each, target, kept)})
-    return SixteenBits(p, target, kept, clip).convert()
+        program = with_loss_scaling(
+            program, {each for each in program._commands if is_narrowed_product(program, each, target, kept)}
+        )
+    return SixteenBits(program, target, kept, clip).convert()

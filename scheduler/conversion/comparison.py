@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from math import inf, isnan, nan
 from typing import Any, NamedTuple
 
@@ -27,7 +28,8 @@ _INT8_SLACK = 1.1  # Earlier rounding alone takes some values a little past thei
 _PASSES_THAT_ROUND = ("simplify", "fuse", "addto")
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class Row:
     """One command of the original program."""
 
     number: int

@@ -218,7 +218,7 @@ class Converter:
         out = result = self.view(original.out)
         if out.dtype != types.out:
             result = self._as_type(out, types.out, None) if original.beta else self._beside(out, types.out)
-        command = original.on(inputs, result)
+        command = original.on(inputs, result).with_attributes()  # Its own, in case a hook changes them.
         if "matrix" in command.attributes:
             command = command.with_attributes(
                 matrix=self._matrix(command.attributes["matrix"], inputs[0].dtype)

@@ -115,6 +115,7 @@ def _call(step: Any, positional: Sequence[Any], keywords: Mapping[str, Any], no_
         node.arguments += [
             keywords.get(each.name, each.default_value) for each in schema.arguments[len(positional) :]
         ]
+        node.op = re.sub(r"__i(and|or|xor)__", r"bitwise_\1_", node.op)
         if node.op.endswith("_") and not node.op.endswith("__") and isinstance(target := positional[0], Node):
             is_in_place = (
                 torch.Tag.inplace_view not in step.target.tags

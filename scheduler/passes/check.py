@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from scheduler.buffers import Buffer
 from scheduler.commands import Command, Listing
-from scheduler.passes.written import Written, select
-from scheduler.regions import is_whole
+from scheduler.passes.written import Written, assign
+from scheduler.regions import is_whole, seen_as
 from scheduler.views import View
 
 
@@ -130,14 +130,13 @@ class _Checker:
 
         written = write.table[(*[slice(None)] * shared, *write.certain[shared:])]
         when = np.full(written.buffer.shape, prod(lead), np.min_scalar_type(prod(lead)))  # Never, at first.
-        array, index = select(when, written)
-        array[index] = round_numbers(written)
-        array, index = select(when, read.table)
+        assign(when, written.steps, round_numbers(written))
+        given = seen_as(read.table, when)
         supplied = np.zeros(read.table.shape, bool)
         if self._may_end_early.isdisjoint(read.loops[1:shared]):
-            supplied |= array[index] < round_numbers(read.table)
+            supplied |= given < round_numbers(read.table)
         if write.at < read.at and all(self._ends[loop] < read.at for loop in write.loops[shared:]):
-            supplied |= array[index] == round_numbers(read.table)
+            supplied |= given == round_numbers(read.table)
         return supplied
 
     def _unwritten(self, command: Command, view: View) -> ValueError:

@@ -1,5 +1,6 @@
 """Which elements of a buffer hold a value."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from scheduler.boxes import Box, meet, without
 from scheduler.buffers import Buffer
+from scheduler.geometry import Reshape, Step
 from scheduler.regions import box_of, covers, fills_its_box, is_whole, seen_as
 from scheduler.views import View
 
@@ -49,13 +51,16 @@ class Written:
         if self._mask is None:
             self._mask = np.zeros(view.buffer.shape, bool)
         while self._unmarked:
-            array, index = select(self._mask, self._unmarked.pop())
-            array[index] = True
-        array, index = select(self._mask, view)
-        return np.asarray(~array[index])
+            assign(self._mask, self._unmarked.pop().steps, True)
+        return np.asarray(~seen_as(view, self._mask))
 
 
-def select(whole: NDArray[Any], view: View) -> tuple[NDArray[Any], Any]:
-    """An array over the memory of `whole`, and the index into it that gives the view's elements."""
-    array = seen_as(view, whole if view.placement else np.arange(whole.size).reshape(whole.shape))
-    return (array, ...) if view.placement else (whole.reshape(-1), array)
+def assign(whole: NDArray[Any], steps: Sequence[Step], values: Any) -> None:
+    """Writes through the steps. Where NumPy's reshape copies, the copy is put back."""
+    if not steps:
+        whole[...] = values
+        return
+    part = steps[0].of(whole)
+    assign(part, steps[1:], values)
+    if isinstance(steps[0], Reshape) and not np.may_share_memory(part, whole):
+        whole[...] = part.reshape(whole.shape)

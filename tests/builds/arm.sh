@@ -45,14 +45,14 @@ on_processor() {
   processor=$1
   shift
   PYTHONPATH="$work/site:$work/wheels" QEMU_CPU=$processor "$work/python" \
-    -m pytest -q -p no:cacheprovider -o pythonpath="$work/site ." "$@" >"$work/$processor.log" 2>&1
+    -m pytest -q -p no:cacheprovider -o pythonpath="$work/site ." "$@" >"$work/${processor%%,*}.log" 2>&1
 }
 on_processor cortex-a72 -k neon tests/pykernels tests/test_known_faults.py tests/scheduler/test_ops.py \
   tests/scheduler/test_layer_ops.py tests/scheduler/passes/test_weights.py &
 plain=$!
 status=0
-on_processor max -k neon tests/pykernels/test_matmul.py tests/pykernels/test_conv.py tests/pykernels/test_int8.py ||
-  status=1
+# The reference's libraries would use SVE, which is slow to emulate.
+on_processor max,sve=off,sme=off,pauth=off -k "neon and (bfloat16 or int8)" tests/pykernels || status=1
 wait $plain || status=1
 cat "$work/cortex-a72.log" "$work/max.log"
 exit $status

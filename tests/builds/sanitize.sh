@@ -10,10 +10,11 @@ build_package -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="$flags" -DPython
   $(PYTHONPATH=build_support "$BIN/python" -c "from cuda_toolchain import cmake_options; print(*cmake_options())")
 
 [ $# -gt 0 ] || set -- tests/pykernels tests/scheduler tests/test_known_faults.py \
-  --ignore tests/scheduler/test_report.py --ignore tests/scheduler/test_allocations.py
+  --ignore tests/scheduler/test_report.py --ignore tests/scheduler/test_allocations.py \
+  -k "not little_memory"  # A cap on memory leaves the sanitizer no room.
 # Python does not free everything at its exit, so leaks are left to tests/test_load.py.
 exec tests/emulator/run --arch sm_90 env PYTHONPATH="$work/site" \
   LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
-  ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:log_path=$work/report" \
-  UBSAN_OPTIONS="print_stacktrace=1:log_path=$work/report" \
-  "$BIN/pytest" -q -n 2 --dist worksteal -o pythonpath="$work/site ." "$@"
+  ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1" \
+  UBSAN_OPTIONS=print_stacktrace=1 \
+  "$BIN/pytest" -q --capture=sys -n 2 --dist worksteal -o pythonpath="$work/site ." "$@"

@@ -29,8 +29,8 @@ def tarred(files):
     return content.getvalue()
 
 
-def zipped(files):
-    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+def zipped(files, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", method) as archive:
         for name, text in files.items():
             archive.writestr(name, text)
     return content.getvalue()
@@ -182,11 +182,14 @@ def test_files_past_the_limits_are_refused_in_little_memory(tmp_path):
     contents = {
         "limit for a side": f"{banner}\n2000000000 3 1\n1 1 1\n".encode(),
         "9000000000000 x 0": b"%%MatrixMarket matrix array real general\n9000000000000 0\n",
-        "with 1 entries": as_npz(scipy.sparse.coo_array(([1.0], ([0], [0])), (2**40, 1))),
+        "1099511627776 x 1": as_npz(scipy.sparse.coo_array(([1.0], ([0], [0])), (2**40, 1))),
         "promises 100000000000000": f"{banner}\n3 3 100000000000000\n1 1 1\n".encode(),
         "expands to more": blanks * 30,
         "store it uncompressed": gzip.compress(bz2.compress(bytes(2**22)) * 2**10),
-        "more members": zipped(dict.fromkeys(map(str, range(10_001)), "")),
+        "400000000 x 2": gzip.compress(f"{banner}\n400000000 2 400000\n".encode() + b"1 1 1\n" * 400_000),
+        "a header of": tarred({"1" * 200_000: ""}),
+        "another method": zipped({"a.mtx": CLEAN}, zipfile.ZIP_BZIP2),
+        "more members": zipped(dict.fromkeys(map(str, range(1001)), "")),
         "but there are 0": gzip.compress(f"{banner}\n1 1 1\n".encode()) + gzip.compress(b"\n%\n" * 2**20),
     }
     for number, content in enumerate(contents.values()):
@@ -194,7 +197,7 @@ def test_files_past_the_limits_are_refused_in_little_memory(tmp_path):
     script = """if True:
         import pykernels as pk, resource, sys
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
-        for number in range(8):
+        for number in range(11):
             try:
                 pk.SparseMatrix.load(f"{sys.argv[1]}/{number}")
             except ValueError as error:

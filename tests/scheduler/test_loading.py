@@ -168,7 +168,7 @@ def test_refusals_past_the_limits_need_little_memory(tmp_path):
         "limit is 1099511627776": joined([PLAN, buffer("output", (2**38,))]),
         "limit is 64": joined([PLAN, *(each for depth in range(65) for each in counted_loop(depth))]),
         "nested too deeply": joined([PLAN, b"[" * 10**6]),
-        "two sides is 65536": joined([PLAN, *wide_stride()]),
+        "two sides is 4096": joined([PLAN, *wide_stride()]),
         "too short to hold": joined([PLAN, buffer("state", (2**30,))]),
     }
     for index, data in enumerate(contents.values()):

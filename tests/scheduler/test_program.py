@@ -133,3 +133,18 @@ def test_a_sparse_matrix_times_a_view_is_spmv():
     p = scheduler.Program()
     p.output("y", pk.SparseMatrix([[1.0, 2], [0, 3]]) @ p.constant(np.ones(2)))
     assert scheduler.run(scheduler.compile(p))["y"].tolist() == [3, 3]
+
+
+def test_comparing_views_is_never_a_silent_false():
+    p = scheduler.Program()
+    a, b = (p.input(name, 3, "int64") for name in "ab")
+    for mistake in (lambda: a * (a == b), lambda: a + (a != b), lambda: a == [1, 2, 3]):
+        with pytest.raises(TypeError, match="=="):
+            mistake()
+
+
+def test_a_plans_commands_cannot_change_what_it_saves():
+    p = scheduler.Program()
+    p.add(total := p.state("total", np.zeros(2)), 1.0, out=total)
+    with pytest.raises(TypeError):
+        scheduler.compile(p).commands[0].attributes["alpha"] = 5

@@ -391,7 +391,7 @@ class GemmTask {
           tile_.b = packed_b_ + (column - first_packed_) * words_;
           tile_.b_step = tiling_.tile_columns, tile_.panel_step = tiling_.tile_columns * words_;
         } else {
-          tile_.b = b_ + (b_columns_[column].offset + b_depths_->offset) * stored_bytes_;
+          tile_.b = b_ + (b_columns_[column].offset + (depth_ ? b_depths_->offset : 0)) * stored_bytes_;
           tile_.b_step = problem_.k.back().step[kB].offset, tile_.panel_step = width;
         }
         tile_.panels = panels;

@@ -11,7 +11,7 @@ from scheduler.frontends.aten.shapes import transpose
 from scheduler.views import View
 
 
-def _axes(x: View, given: Any) -> tuple[int, ...]:
+def axes_of(x: View, given: Any) -> tuple[int, ...]:
     """None and an empty list mean all. The overloads that have no axes give a type or a flag here."""
     if not x.ndim or not isinstance(given, Sequence) or not given:
         return tuple(range(x.ndim))
@@ -20,23 +20,18 @@ def _axes(x: View, given: Any) -> tuple[int, ...]:
 
 @rule("sum")
 def total(c: Call, x: View, axes: Any = None, *ignored: object) -> View:
-    return c.p.sum(c.typed(x), _axes(x, axes)).reshape(c.shape)
+    return c.p.sum(c.typed(x), axes_of(x, axes)).reshape(c.shape)
 
 
 @rule("mean")
 def mean(c: Call, x: View, axes: Any = None, *ignored: object) -> View:
-    return c.p.mean(c.typed(x), _axes(x, axes)).reshape(c.shape)
-
-
-@rule("amax", "max.default")
-def largest(c: Call, x: View, axes: Any = None, *ignored: object) -> View:
-    return c.p.max(x, _axes(x, axes)).reshape(c.shape)
+    return c.p.mean(c.typed(x), axes_of(x, axes)).reshape(c.shape)
 
 
 @rule("var")
 def variance(c: Call, x: View, axes: Any = None, correction: Any = None, *ignored: object) -> View:
     correction = axes if isinstance(axes, bool) else 1 if correction is None else correction
-    axes = _axes(x, axes)
+    axes = axes_of(x, axes)
     count = prod(x.shape[axis] for axis in axes)
     return (c.emit("moments", c.wide(x), axis=axes)[1] * count / max(count - correction, 0)).reshape(c.shape)
 
@@ -72,7 +67,7 @@ def vector_norm(c: Call, x: View, order: float, axes: Any, *ignored: object) -> 
     if order != 2:
         raise ValueError(f"ord is {order}, but must be 2")
     x = c.wide(x)
-    return _root(c, c.p.sum(x * x, _axes(x, axes))).reshape(c.shape)
+    return _root(c, c.p.sum(x * x, axes_of(x, axes))).reshape(c.shape)
 
 
 @rule("log_softmax", "_log_softmax")

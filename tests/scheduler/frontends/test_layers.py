@@ -316,3 +316,51 @@ def test_a_sixteen_bit_module(dtype):
     torch.testing.assert_close(
         actual.double(), module.double()(x.double()), rtol=0, atol=2 * torch.finfo(dtype).eps
     )
+
+
+def masks(m, a, b):
+    mask = a > 0
+    mask &= b.isfinite()
+    mask |= a.isnan()
+    return (
+        mask,
+        mask ^ b.isinf(),
+        mask.any(),
+        mask.all(0),
+        torch.greater(a, b),
+        a.not_equal(b),
+        a <= b[0],
+        a < 1e6,
+    )
+
+
+def extremes(m, a, b):
+    return a.min(), a.max(), a.argmin(), a.argmax(), *a.min(0), a.minimum(b), a.maximum(b), a == b, a >= b[-1]
+
+
+@pytest.mark.parametrize(
+    "types",
+    [
+        *(("int32", "int32"), ("int64", "int32"), ("int8", "int8"), ("int32", "float32")),
+        *(("float16", "bfloat16"), ("bfloat16", "float16"), ("float32", "float64"), ("float16", "float32")),
+    ],
+    ids="-".join,
+)
+def test_comparisons_of_any_types_are_exactly_pytorchs(types):
+    def extreme_values(dtype):
+        limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+        values = (
+            [0.1, 1.001, 1, limits.max, limits.min]
+            if dtype.is_floating_point
+            else [3, 1, 1, limits.max, limits.min]
+        )
+        return torch.tensor(values, dtype=dtype)
+
+    a, b = (extreme_values(getattr(torch, name)) for name in types)
+    for body, inputs in (
+        (masks, {"a": a, "b": b}),
+        (extremes, {"a": a, "b": b.flip(0)}),
+        (extremes, {"a": a, "b": b}),
+    ):
+        found = scheduler.run(scheduler.compile(scheduler.from_torch(Function(body), inputs)), inputs)
+        torch.testing.assert_close(tuple(found.values()), body(None, *inputs.values()), rtol=0, atol=0)
