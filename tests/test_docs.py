@@ -16,7 +16,7 @@ def with_code():
             yield pytest.param(page, id=page.name, marks=[pytest.mark.gpu] * (page.name == "gpu.md"))
 
 
-@pytest.mark.parametrize("page", with_code())
+@pytest.mark.parametrize("page", list(with_code()))
 def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {"__name__": "manual"}

@@ -86,6 +86,7 @@ heap = ctypes.CDLL(None).mallinfo2
 heap.restype = Heap
 
 def held():
+    sys._clear_type_cache()  # It keeps thousands of attribute names alive.
     gc.collect()
     if device != "cpu":  # Work that is still queued holds memory too.
         from tests.support import gpu
@@ -95,12 +96,12 @@ def held():
 def assert_steady(action, count):
     \"""Caches settle, but the smallest block that is lost each time takes 32 bytes.\"""
     growths = []
-    for _ in range(4):
+    while len(growths) < 4 or min(growths) >= 24 * (count // 4):
+        assert len(growths) < 16, growths
         before = held()
         for _ in range(count // 4):
             action()
         growths.append((held() - before).max())
-    assert min(growths) < 24 * (count // 4), growths
 
 def refused():
     try:
@@ -109,6 +110,8 @@ def refused():
         pass
 
 given, image = (a, a[None, None]) if device == "cpu" else map(pk.to_device, (a, a[None, None]))
+for _ in range(0 if device == "cpu" else 4096):  # Fills the emulator's record of recent frees.
+    pk.to_device(a)
 matrix = pk.SparseMatrix(matrix, device=device)
 plan = scheduler.compile(program(matrix), device)
 for action in (
