@@ -39,7 +39,7 @@ endfunction()
 
 # Oldest first. Of an inline function that several of these compile, the linker keeps the first copy, and
 # that must be one that every caller's processor can run.
-add_instruction_set(generic)
+add_instruction_set(generic -O2 -ftree-vectorize)  # It is seldom chosen, and compiles much sooner so.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mprefer-vector-width=512)

@@ -11,17 +11,19 @@ KALDI ?=
 PACKING ?=
 # Empty where there is a real GPU. It is worked out when a recipe runs, after the build.
 EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arch sm_90" * (pk.devices() == ["cpu"]))')
+WAIT_FOR_BOTH = status=$$?; wait $$! && exit $$status
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-release test-install test-sanitize test-arm test-large gpu-check bench bench-loops bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser report-picture clean
+.PHONY: demo test test-release test-install test-sanitize test-arm test-large gpu-check bench bench-loops bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/examples.installed build
 	$(RUN) examples/train_digits.py
 
-# PyCUDA compiles for minutes on one core, so it is built beside the extension.
-test: $(VENV)/test.installed $(VENV)/cute.installed toolchain
-	$(RUN) tests/emulator/install_pycuda.py & $(MAKE) -o toolchain build browser; built=$$?; wait $$! && exit $$built
+# pip, and PyCUDA's build, each take minutes on one core, so other work goes beside them.
+test:
+	$(MAKE) browser emulator & $(MAKE) $(VENV)/test.installed $(VENV)/cute.installed toolchain; $(WAIT_FOR_BOTH)
+	$(RUN) tests/emulator/install_pycuda.py & $(MAKE) -o toolchain build; $(WAIT_FOR_BOTH)
 	$(EMULATOR) env $(RUN) -m pytest -q -n 2 --dist worksteal $(MATRIX_OPTION)
 
 # These take too long for every change.
@@ -93,6 +95,9 @@ build: toolchain
 
 toolchain: $(VENV)/build.installed
 	wheels=$$($(BIN)/python build_support/cuda_toolchain.py) && { [ -z "$$wheels" ] || $(BIN)/python -m pip install -q $$wheels; }
+
+emulator:
+	tests/emulator/run true
 
 browser:
 	tests/support/install_browser.sh

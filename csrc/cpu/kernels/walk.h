@@ -52,6 +52,7 @@ class Walk {
   // In bytes.
   int64_t offset(int64_t index) const {
     int64_t offset = 0;
+#pragma GCC unroll 1
     for (int i = sizes_.size() - 1; i > 0; index /= sizes_[i--]) offset += index % sizes_[i] * strides_[i];
     return offset + index * strides_[0];
   }
@@ -128,22 +129,35 @@ class Walk {
   template <int64_t Bytes>
   using Fixed = std::integral_constant<int64_t, Bytes>;
 
+  // These two are kept out of line. GCC unrolls their loops kMaxRank times, which in every caller doubles
+  // the time to compile.
+  __attribute__((noinline)) int64_t locate(int64_t element, int64_t* index) const {
+    int64_t offset = 0;
+    for (int i = sizes_.size() - 1; i > 0; element /= sizes_[i--])
+      offset += (index[i] = element % sizes_[i]) * strides_[i];
+    return offset + (index[0] = element) * strides_[0];
+  }
+
+  // Steps past the end of `axis`, and gives the change of offset.
+  __attribute__((noinline)) int64_t carry(int axis, int64_t* index) const {
+    int64_t change = 0;
+    do {
+      change += strides_[axis - 1] - index[axis] * strides_[axis];
+      index[axis--] = 0;
+    } while (++index[axis] == sizes_[axis]);
+    return change;
+  }
+
   template <class Visit>
   void for_each_run(int64_t first, int64_t count, const Visit& visit) const {
     const int inner = sizes_.size() - 1;
-    int64_t index[kMaxRank], offset = 0;
-    for (int i = inner; i > 0; first /= sizes_[i--]) index[i] = first % sizes_[i];
-    index[0] = first;
-    for (int i = 0; i <= inner; ++i) offset += index[i] * strides_[i];
-    for (int64_t done = 0;;) {
-      const int64_t run = std::min(count - done, sizes_[inner] - index[inner]);
+    int64_t index[kMaxRank], offset = inner ? locate(first, index) : first * strides_[0];
+    for (int64_t done = 0, start = inner ? index[inner] : first;; start = 0) {
+      const int64_t run = std::min(count - done, sizes_[inner] - start);
       visit(offset, strides_[inner], done, run);
       if ((done += run) == count) return;
-      int i = inner;
-      do {
-        offset += strides_[i - 1] - index[i] * strides_[i];
-        index[i--] = 0;
-      } while (++index[i] == sizes_[i]);
+      offset += strides_[inner - 1] - start * strides_[inner];
+      if (++index[inner - 1] == sizes_[inner - 1]) offset += carry(inner - 1, index);
     }
   }
 
