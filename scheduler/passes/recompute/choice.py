@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -14,7 +15,7 @@ from scheduler.passes.recompute.replay import CannotRepeat, Gap, Replay, Uses, s
 
 _OPERATIONS_A_BYTE = 8  # What a processor computes in the time that it moves one.
 _SPACINGS = (0.5, 1, 2, 8)
-_MOST_TRIALS = 300  # Each rewrites the whole list, so with more gaps than this they are tried in groups.
+_GROUP_SHARE = 64  # A trial rewrites the whole list, so it drops as much as this share of the peak at once.
 
 
 class Leaner(NamedTuple):
@@ -50,7 +51,6 @@ class _Search:
     def __init__(self, uses: Uses) -> None:
         self.uses, self.best = uses, _trial(uses, [])
         self._prices = {gap: _least_time(uses, gap) / gap.buffer.nbytes for gap in _gaps(uses)}
-        self._at_once = 1 + len(self._prices) // _MOST_TRIALS
 
     def drops(self, longest_burst: float) -> Iterator[_Trial]:
         untried = dict.fromkeys(self._prices)
@@ -63,7 +63,7 @@ class _Search:
             )
             if not across:
                 return
-            group = across[: 1 if across[0] in alone else self._at_once]
+            group = across[:1] if across[0] in alone else self._group(across, peak // _GROUP_SHARE)
             try:
                 trial = _trial(self.uses, best.gaps + group)
             except CannotRepeat:
@@ -71,17 +71,24 @@ class _Search:
             price = (trial.time - best.time) / sum(gap.buffer.nbytes for gap in group)
             helps = trial.loads[moment] < peak and max(trial.loads) <= peak and trial.burst <= longest_burst
             is_dearer = price > 2 * self._prices[group[-1]]  # Its operands have to be made again too.
-            if group[1:] and (is_dearer or not helps):
+            is_mixed = self._prices[group[0]] != self._prices[group[-1]]
+            if group[1:] and ((is_dearer and is_mixed) or not helps):
                 alone.update(group)
             elif not helps:
                 del untried[group[0]]
             elif is_dearer:
-                self._prices[group[0]] = price
+                self._prices.update(dict.fromkeys(group, price))
             else:
                 for gap in group:
                     del untried[gap], self._prices[gap]
                 self.best = trial
                 yield trial
+
+    def _group(self, cheapest_first: list[Gap], nbytes: int) -> list[Gap]:
+        """Of those that cost the same, it takes ones far apart, since neighbours are made from one another."""
+        count = max(1, bisect(list(accumulate(gap.buffer.nbytes for gap in cheapest_first)), nbytes))
+        equals = sum(self._prices[gap] == self._prices[cheapest_first[0]] for gap in cheapest_first)
+        return cheapest_first[:: max(1, equals // count)][:count]
 
 
 def _gaps(uses: Uses) -> Iterator[Gap]:
