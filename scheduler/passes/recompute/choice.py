@@ -85,7 +85,7 @@ class _Search:
                 yield trial
 
     def _group(self, cheapest_first: list[Gap], nbytes: int) -> list[Gap]:
-        """Of those that cost the same, it takes ones far apart, since neighbours are made from one another."""
+        """Of those that cost the same it takes ones far apart, as neighbours are made from each other."""
         count = max(1, bisect(list(accumulate(gap.buffer.nbytes for gap in cheapest_first)), nbytes))
         equals = sum(self._prices[gap] == self._prices[cheapest_first[0]] for gap in cheapest_first)
         return cheapest_first[:: max(1, equals // count)][:count]
