@@ -9,6 +9,8 @@ MATRIX_OPTION := $(if $(MATRICES),--matrices=$(MATRICES))
 # Folders of Kaldi computations and of packing problems, for `make bench-scheduler`.
 KALDI ?=
 PACKING ?=
+# The steps of `make gpu-check` to run, by name. By default, all.
+STEPS ?=
 # Empty where there is a real GPU. It is worked out when a recipe runs, after the build.
 EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arch sm_90" * (pk.devices() == ["cpu"]))')
 WAIT_FOR_BOTH = status=$$?; wait $$! && exit $$status
@@ -43,7 +45,7 @@ test-large: $(VENV)/test.installed build
 
 # It uses the Python that it finds, and installs nothing.
 gpu-check:
-	$(PYTHON) tests/gpu_check.py
+	$(PYTHON) -m tests.gpu_check $(STEPS)
 
 # Without the first two variables OpenBLAS uses its best kernels. With the third its threads go to sleep sooner.
 BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OPENBLAS_THREAD_TIMEOUT=24 PYTHONPATH=.

@@ -14,6 +14,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.stash[REPORT] = []
     config.addinivalue_line("filterwarnings", "ignore:Sparse CSR tensor support is in beta")
+    config.addinivalue_line("filterwarnings", "always:pykernels is using slower kernels")
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -4,21 +4,18 @@ import argparse
 import platform
 import sys
 from collections.abc import Iterator
+from typing import get_args
 
-from pykernels import __version__, _native, _selftest, devices
+from pykernels import __version__, _hopper, _native, _selftest, devices
 from pykernels._cuda import load_cudnn
+from pykernels._selftest import Fault, Group
 
 
-def _hopper_setting() -> str:
+def _hopper_state(device: int) -> str:
     try:
-        is_enabled = _native.hopper_is_enabled()
+        return _hopper.state(device)
     except ValueError as error:
         return str(error)
-    return (
-        "on (PYKERNELS_HOPPER=1)"
-        if is_enabled
-        else "off, except under tune=True; PYKERNELS_HOPPER=1 turns them on"
-    )
 
 
 def _gpu_rows() -> Iterator[tuple[str, str]]:
@@ -29,7 +26,6 @@ def _gpu_rows() -> Iterator[tuple[str, str]]:
         "CUDA kernels",
         f"built with CUDA {_native.CUDA_VERSION} for sm_80 and sm_90, with PTX for newer cards",
     )
-    yield "Hopper kernels", _hopper_setting()
     try:
         major, rest = divmod(_native.driver_version(), 1000)
         yield "CUDA driver", f"supports CUDA {major}.{rest // 10}"
@@ -41,6 +37,8 @@ def _gpu_rows() -> Iterator[tuple[str, str]]:
                 if is_supported
                 else f"{facts}: unusable, since it is older than sm_80 or has no memory pools",
             )
+            if architecture == 90:
+                yield "Hopper kernels", _hopper_state(number)
     except RuntimeError as error:
         yield "CUDA driver", str(error)
     try:
@@ -64,28 +62,42 @@ def _print_info() -> None:
         print(f"{label:<16}{text}", flush=True)
 
 
-def _passes_selftest() -> bool:
-    gpus = devices()[1:]
-    has_passed = bool(gpus)
-    if not gpus:
-        print("\nselftest: there is no usable GPU, so nothing was checked")
-    for device in gpus:
-        print(f"\nselftest on {device}, with the Hopper kernels too if it is sm_90", flush=True)
-        findings = _selftest.check(
-            device, lambda kernel, fault: print(f"  FAILED {kernel}: {fault}", flush=True)
-        )
-        right = len(set(findings.kernels) - findings.faults.keys())
-        print(f"{device}: {right} of {len(findings.kernels)} kernels are right", flush=True)
-        has_passed &= not findings.faults
-    return has_passed
+def _print_fault(fault: Fault) -> None:
+    print(f"  FAILED {fault.kernel}: {fault.cause}", flush=True)
+
+
+def _passes_selftest(device: int, groups: list[Group]) -> bool:
+    print(f"\nselftest on cuda:{device}", flush=True)
+    kernels: set[str] = set()
+    faults: set[str] = set()
+    right = 0
+    for group in groups:
+        if group == "hopper" and _native.cards()[device][1] != 90:
+            continue
+        findings = _selftest.check(device, group, _print_fault)
+        kernels.update(findings.kernels)
+        faults.update(findings.faults)
+        right += len(findings.used.intersection(findings.kernels) - faults)
+        if group == "hopper":
+            _hopper.remember(device, next(iter(findings.faults.values()), None))
+    print(f"cuda:{device}: {right} of {len(kernels)} kernels are right", flush=True)
+    return not faults
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m pykernels", description=__doc__)
     parser.add_argument("command", choices=["info", "selftest"])
-    command = parser.parse_args().command
+    groups = list(get_args(Group))
+    parser.add_argument("--only", choices=groups, help="check only the Hopper kernels, or only the others")
+    options = parser.parse_args()
     _print_info()
-    return 0 if command == "info" or _passes_selftest() else 1
+    if options.command == "info":
+        return 0
+    gpus = [int(device.removeprefix("cuda:")) for device in devices()[1:]]
+    if not gpus:
+        print("\nselftest: there is no usable GPU, so nothing was checked")
+    passes = [_passes_selftest(device, [options.only] if options.only else groups) for device in gpus]
+    return 0 if passes and all(passes) else 1
 
 
 if __name__ == "__main__":

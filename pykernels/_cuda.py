@@ -7,7 +7,7 @@ import re
 import sys
 from typing import Any
 
-from pykernels import _native
+from pykernels import _hopper, _native
 
 LEGACY_STREAM = 1  # The default stream. Libraries also call it 0.
 _CURRENT_DEVICE = -1
@@ -27,7 +27,7 @@ def context_for(op: str, device: object) -> "_native.Context | None":
     if match is None:
         raise ValueError(f"{op}: device is {device!r}, but must be 'cpu', 'cuda' or one such as 'cuda:0'")
     require_cuda(op)
-    _native.hopper_is_enabled()  # A bad setting is raised here, since it is not the device's fault.
+    _hopper.setting()  # A bad setting is raised here, since it is not the device's fault.
     try:
         return _native.context_for_device(int(match[1]) if match[1] else _CURRENT_DEVICE)
     except (RuntimeError, ValueError) as error:

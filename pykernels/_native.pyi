@@ -1,6 +1,6 @@
 """The C++ module. Private: it trusts `pykernels` and `scheduler` to keep addresses inside their arrays."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -215,7 +215,7 @@ class Context:
     def wish_for(self, kernel: str, allows_hopper: bool | None = None) -> None:
         """For tests. Products then prefer kernels whose description has that text.
 
-        None allows the Hopper kernels if PYKERNELS_HOPPER did at first.
+        None allows the Hopper kernels if they are trusted on this card.
         """
 
     def assume_multiprocessors(self, count: int) -> None:
@@ -275,7 +275,9 @@ def call_on_arrays(
     """Each is a DeviceView, or has the CUDA array interface."""
 
 def timed_on_device(context: Context, script: Script) -> TimedScript: ...
-def time_launch(context: Context, launch: Launch, operands: Sequence[DeviceView], repeats: int) -> float: ...
+def time_launch(context: Context, launch: Launch, operands: Sequence[DeviceView], repeats: int, copies: int = 1) -> float:
+    """Seconds a run. `operands` holds that many sets, which the runs take turns on."""
+
 def allocate(turns: Turns, nbytes: int, stream: int) -> DeviceView: ...
 def transfer(context: Context, view: DeviceView, array: NDArray[Any], to_device: bool, stream: int) -> None:
     """The two have the same strides, with no gaps."""
@@ -294,7 +296,7 @@ def prepare_on_device(
     inputs: Sequence[Operand],
     out: Operand,
     guard_out: bool,
-    wish: tuple[int, bool, str] | None,
+    wish: tuple[int, bool | None, str] | None,
 ) -> Launch: ...
 def csr_from_device(
     context: Context,
@@ -307,7 +309,12 @@ def csr_from_device(
 ) -> Sparse: ...
 def sparse_to_device(matrix: Sparse, context: Context, finds_structure: bool) -> Sparse: ...
 def load_ptx(matrix: Sparse, ptx: str, blocks: int) -> GeneratedCode: ...
-def hopper_is_enabled() -> bool: ...
+def set_hopper_check(check: Callable[[int], bool]) -> None:
+    """Given a device, it says whether the Hopper kernels may be used there."""
+
+def identity_of(device: int) -> str:
+    """The card's UUID, and the driver's version and file."""
+
 def cards() -> list[tuple[str, int, int, int, bool]]:
     """Each one's name, architecture, multiprocessors and bytes, and whether the kernels run on it."""
 

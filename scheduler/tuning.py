@@ -77,10 +77,7 @@ class Tuner:
 
     def _candidates(self, command: Command, guard_out: bool) -> Iterator[tuple[_native.Launch, float]]:
         """Each with the error that it may have, as a share of the largest result."""
-        wishes = [
-            *(Wish(rank, allows_hopper=True) for rank in range(_BEST_FEW)),
-            Wish(0, allows_hopper=False),
-        ]
+        wishes = [*map(Wish, range(_BEST_FEW)), Wish(0, allows_hopper=False)]
         launches = filter(None, (self._prepared(command, guard_out, wish) for wish in wishes))
         yield from ((launch, 0) for launch in {launch.kernel: launch for launch in launches}.values())
         if command.attributes.get("engine") != "auto" or command.inputs[0].dtype == INT8 or not has_cudnn():

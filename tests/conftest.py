@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,9 @@ import pytest
 import pykernels as pk
 from pykernels import _native
 from tests.support import backends, gpu
+
+# The Hopper kernels' verdict is kept out of the user's home, and shared by all the tests' processes.
+os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / "build/cache")
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 

@@ -1,13 +1,11 @@
 import re
 import sys
 
-import networkx
 import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse.linalg
 import torch
-from hmmlearn.hmm import CategoricalHMM
 
 import pykernels as pk
 import scheduler
@@ -56,7 +54,7 @@ def test_the_digits_network_keeps_its_accuracy_in_narrow_types():
 
 
 def test_pagerank_agrees_with_networkx(device, tmp_path, monkeypatch, capsys):
-    rng = np.random.default_rng(0)
+    networkx, rng = pytest.importorskip("networkx"), np.random.default_rng(0)
     weights = rng.standard_normal((60, 60)) * (rng.random((60, 60)) < 0.04)
     scipy.io.mmwrite(path := str(tmp_path / "graph.mtx"), scipy.sparse.coo_array(weights))
     assert not abs(weights).sum(axis=1).all()
@@ -74,7 +72,7 @@ def test_pagerank_agrees_with_networkx(device, tmp_path, monkeypatch, capsys):
 def test_the_forward_algorithm_agrees_with_hmmlearn(device, states):
     model, symbols = hmm_forward.random_model(states), np.random.default_rng(0).integers(8, size=120)
     results = scheduler.run(device.compile(hmm_forward.forward_program(model, 120)), {"symbols": symbols})
-    peer = CategoricalHMM(states)
+    peer = pytest.importorskip("hmmlearn.hmm").CategoricalHMM(states)
     peer.startprob_, peer.transmat_, peer.emissionprob_ = (
         model.start,
         model.transitions.toarray(),

@@ -8,22 +8,29 @@ import importlib
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 import torch
 
 import pykernels as pk
-from benchmarks.contest import OURS, ROUNDS, Call, Case, Outcome, check
+from benchmarks.contest import OURS, Call, Case, Outcome, check
 from tests.emulator import counters
 from tests.support.gpu import driver
 
 IS_REHEARSAL = counters.is_emulated()
 DEVICE = "cpu" if IS_REHEARSAL else "cuda"
+ROUNDS = 10
 ROUND_SECONDS = 0.002
 MOST_CALLS = 100  # They must all fit the driver's queue.
+FEWEST_CALLS = 2  # So that the host's work on one call overlaps the card's on the one before.
+CASE_SECONDS = 1.0  # For each contender. Longer calls get fewer rounds.
+FEWEST_ROUNDS = 3
+WARM_UP_CALLS = 3  # A plan builds its graphs in the second.
 MOST_COPIES = 64
+if IS_REHEARSAL:
+    MOST_CALLS = FEWEST_CALLS = ROUNDS = FEWEST_ROUNDS = WARM_UP_CALLS = 1
 _L2_BYTES, _CLOCK_KHZ = 38, 13
 
 
@@ -47,12 +54,42 @@ def cupy_modules() -> tuple[object, object]:
 
 def copies_for(nbytes: int) -> range:
     """Enough copies of a case's data to exceed three times the L2 cache, unless it is tiny."""
-    return range(2 if IS_REHEARSAL else min(MOST_COPIES, 3 * _attribute(_L2_BYTES) // nbytes + 1))
+    return range(1 if IS_REHEARSAL else min(MOST_COPIES, 3 * _attribute(_L2_BYTES) // nbytes + 1))
 
 
-def rotating(function: Callable[..., object], argument_sets: Sequence[Sequence[object]]) -> Call:
-    turns = itertools.cycle(argument_sets)
-    return lambda: function(*next(turns))
+class Rotation:
+    """Calls a function on each set of arguments in turn."""
+
+    def __init__(self, function: Callable[..., object], argument_sets: Sequence[Sequence[object]]) -> None:
+        self._function, self._turns, self.period = function, itertools.cycle(argument_sets), len(argument_sets)
+
+    def __call__(self) -> object:
+        return self._function(*next(self._turns))
+
+
+@dataclass
+class Replay:
+    """A PyTorch step in a CUDA graph. The graph holds only addresses, so `step` keeps the tensors alive."""
+
+    step: Call
+
+    def __post_init__(self) -> None:
+        self._graph = None if IS_REHEARSAL else torch.cuda.CUDAGraph()
+        if self._graph is None:
+            return
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(WARM_UP_CALLS):
+                self.step()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(self._graph):
+            self._result = self.step()
+
+    def __call__(self) -> object:
+        if self._graph is None:
+            return self.step()
+        self._graph.replay()
+        return self._result
 
 
 def _sample(result: object) -> np.ndarray:
@@ -74,8 +111,9 @@ def _time(call: Call, repeats: int, head_start: float) -> tuple[float, float]:
     """Seconds a call on the card and on the host. The card idles for `head_start`, while the calls queue."""
     start, end = _events()
     driver().cuCtxSynchronize()
-    if head_start and not IS_REHEARSAL:
-        torch.cuda._sleep(int(head_start * _attribute(_CLOCK_KHZ) * 1000))
+    cycles = int(head_start * _attribute(_CLOCK_KHZ) * 1000)
+    if cycles and not IS_REHEARSAL:
+        torch.cuda._sleep(cycles)
     driver().cuEventRecord(start, 0)
     began = time.perf_counter()
     for _ in range(repeats):
@@ -88,16 +126,23 @@ def _time(call: Call, repeats: int, head_start: float) -> tuple[float, float]:
     return max(milliseconds.value, 1e-6) / 1000 / repeats, on_host / repeats
 
 
+def _warm_up(call: Call) -> None:
+    """A library may load kernels at its first call, and check each array at its first use."""
+    for _ in range(max(WARM_UP_CALLS, call.period if isinstance(call, Rotation) else 0)):
+        call()
+
+
 def time_in_turn(calls: dict[str, Call], with_host: bool = False) -> dict[str, float]:
     """Each contender's best round. Without `with_host`, the time that Python takes to launch is hidden."""
-    settings, best = {}, dict.fromkeys(calls, float("inf"))
+    settings, best, longest_round = {}, dict.fromkeys(calls, float("inf")), 0.0
     for name, call in calls.items():
-        on_card, on_host = _time(call, 2, 0)
-        repeats = 1 if IS_REHEARSAL else int(np.clip(ROUND_SECONDS / on_card, 2, MOST_CALLS))
-        settings[name] = (
-            (MOST_CALLS, 0) if with_host and not IS_REHEARSAL else (repeats, 2 * repeats * on_host)
-        )
-    for _, name in itertools.product(range(1 if IS_REHEARSAL else ROUNDS), calls):
+        _warm_up(call)
+        on_card, on_host = _time(call, FEWEST_CALLS, 0)
+        repeats = int(np.clip(ROUND_SECONDS / on_card, FEWEST_CALLS, MOST_CALLS))
+        settings[name] = repeats, 0 if with_host else 2 * repeats * on_host
+        longest_round = max(longest_round, repeats * on_card)
+    rounds = int(np.clip(CASE_SECONDS / longest_round, FEWEST_ROUNDS, ROUNDS))
+    for _, name in itertools.product(range(rounds), calls):
         best[name] = min(best[name], _time(calls[name], *settings[name])[0])
     return best
 

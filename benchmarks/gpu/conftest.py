@@ -6,6 +6,7 @@ import torch
 
 from benchmarks import contest
 from benchmarks.gpu import card
+from pykernels import _hopper, _native
 from tests.support import gpu
 
 
@@ -16,35 +17,38 @@ def _record(**facts):
             print(json.dumps(facts), file=file)
 
 
-@pytest.fixture
-def gate(benchmark, report, request):
-    """Fails if a result is wrong or, on a real card, if the ratios' geometric mean is under the target."""
+@pytest.fixture(scope="session")
+def machine():
     gpu.require()
-    gpu.context().wish_for("", True)  # The targets are for the Hopper kernels, where the card has them.
+    hopper = "on" if gpu.architecture() == 90 and _hopper.are_trusted(0) else "off"
+    peers = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    cupy, _ = card.cupy_modules()
+    _record(machine=f"{_native.cards()[0][0]}, Hopper kernels {hopper}; {peers}, CuPy {cupy.__version__}")
+
+
+@pytest.fixture
+def hold(benchmark, report, machine):
+    """Fails if a result is wrong or, on a real card, if the ratios' geometric mean is under the floor."""
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    name = request.node.name.removeprefix("test_")
 
-    def measure(cases, with_host, limit):
+    def measure(gate, cases, with_host, limit):
         for case in cases:
             outcome = card.compete(case, with_host)
-            if not card.IS_REHEARSAL:
-                share = outcome.work / outcome.seconds[contest.OURS] / limit
-                _record(
-                    gate=name, case=case.name, ratio=outcome.ratio, of_limit=share, seconds=outcome.seconds
-                )
+            share = outcome.rate / limit
+            _record(gate=gate.title, case=case.name, ratio=outcome.ratio, of_limit=share, seconds=outcome.seconds)
             yield outcome
 
-    def hold(cases, *, limit, target=None, with_host=False, tf32=False):
+    def check(gate, cases, *, limit, with_host=False, tf32=False):
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
         rate = card.limit(limit, tf32)
-        outcomes = benchmark.pedantic(lambda: list(measure(cases, with_host, rate)), rounds=1)
-        assert outcomes
-        if card.IS_REHEARSAL:
-            return
-        report.extend(contest.table(name, outcomes, rate))
+        outcomes = benchmark.pedantic(lambda: list(measure(gate, cases, with_host, rate)), rounds=1)
+        table = contest.table(gate.title, outcomes, rate)
         mean = contest.geometric_mean(outcome.ratio for outcome in outcomes)
-        _record(gate=name, mean=mean, target=target)
-        assert target is None or mean >= target, "under its target"
+        _record(gate=gate.title, mean=mean, target=gate.target, floor=gate.floor, limit=rate)
+        if not card.IS_REHEARSAL:
+            report.extend(table)
+            assert mean >= (gate.floor or gate.target or 0)
 
-    return hold
+    yield check
+    gpu.context().wish_for("")

@@ -24,16 +24,6 @@ def _stepper(
     return lambda: scheduler.run(plan, given, outputs=outputs)[result]
 
 
-def _as_graph(step: Call) -> Call:
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = step()
-    return lambda: graph.replay() or result
-
-
 def digits() -> Iterator[Case]:
     """The learning rate is zero, so that every step gives the same loss."""
     batch = 2 if card.IS_REHEARSAL else train_digits.BATCH
@@ -61,9 +51,8 @@ def digits() -> Iterator[Case]:
 
     inputs = {"images": images, "labels": labels, "rate": torch.zeros((), device=card.DEVICE)}
     own = _stepper(train_digits.training_program(weights, batch), inputs, "loss")
-    yield Case("digits step", own, {"PyTorch": pytorch_step()}, 0)
-    if not card.IS_REHEARSAL:
-        yield Case("digits step", own, {"PyTorch, CUDA graph": _as_graph(pytorch_step())}, 0)
+    yield Case("against eager PyTorch", own, {"PyTorch": pytorch_step()}, 0)
+    yield Case("against a CUDA graph", own, {"PyTorch": card.Replay(pytorch_step())}, 0)
 
 
 def _resnet() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
@@ -94,9 +83,8 @@ def resnet() -> Iterator[Case]:
         optimizer.step()
         return loss.detach()
 
-    yield Case("ResNet-50 step", own, {"PyTorch": step}, 0, tolerance=0.03)
-    if not card.IS_REHEARSAL:
-        yield Case("ResNet-50 step", own, {"PyTorch, CUDA graph": _as_graph(step)}, 0, tolerance=0.03)
+    yield Case("against eager PyTorch", own, {"PyTorch": step}, 0, tolerance=0.03)
+    yield Case("against a CUDA graph", own, {"PyTorch": card.Replay(step)}, 0, tolerance=0.03)
 
 
 class _WithCudnn(scheduler.Converter):
@@ -110,5 +98,5 @@ def addto() -> Iterator[Case]:
     for engine, program in (("native", native), ("cudnn", _WithCudnn(native).convert())):
         step = partial(_stepper, program, inputs, "output")
         yield Case(
-            f"ResNet-50 step, {engine}", step(), {"without addto": step(disable="addto")}, 0, tolerance=0.02
+            f"engine={engine}", step(), {"without addto": step(disable="addto")}, 0, tolerance=0.02
         )

@@ -22,7 +22,7 @@ class Wish(NamedTuple):
     """A way to run a product: its place in the cost model's order, among those whose kernel has that text."""
 
     rank: int
-    allows_hopper: bool
+    allows_hopper: bool | None = None  # None allows them if they are trusted on this card.
     kernel: str = ""
 
 

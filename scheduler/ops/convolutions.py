@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pykernels import _native
+from pykernels._cuda import uses_cudnn
 from scheduler.ops.products import Attributes, product_row, with_bias_along, with_quantized_row
 from scheduler.ops.row import Op, Partials
 from scheduler.views import View
@@ -64,7 +65,7 @@ def _filter_gradient(command: Command, dy: Any, x: Any) -> Any:
 def _conv(name: str, given: Attributes) -> _native.Operation:
     geometry = (given["stride"], given["padding"], given["dilation"], given["groups"], given.get("shape"))
     epilogue = (given["alpha"], given["beta"], given.get("activation"), given.get("out_dtype"), given["tf32"])
-    return _native.conv(name, *geometry, *epilogue, given["engine"] == "cudnn")
+    return _native.conv(name, *geometry, *epilogue, uses_cudnn(name, given["engine"]))
 
 
 def _conv_row(name: str, product: Callable[..., Any], roles: str) -> Op:

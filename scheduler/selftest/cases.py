@@ -196,9 +196,9 @@ def _halved_until_small(p: Program, x: View) -> View:
     return x
 
 
-def cases(architecture: int) -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     for kernel in shipped_kernels():
-        if (match := _PRODUCT.fullmatch(kernel)) and (architecture == 90 or not kernel.startswith("hopper")):
+        if match := _PRODUCT.fullmatch(kernel):
             arithmetic, _, fetch, layout = match.groups()
             if fetch == "gathered":
                 yield Case(kernel, partial(_convolution, layout, arithmetic, 64, 1))

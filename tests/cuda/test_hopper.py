@@ -24,8 +24,8 @@ EACH_TYPE = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 
 @pytest.fixture
 def hopper():
-    if gpu.architecture() != 90:
-        pytest.skip("needs an sm_90 card, or tests/emulator/run --arch sm_90")
+    if not gpu.has_hopper():
+        pytest.skip("needs an sm_90 card, or tests/emulator/run --arch sm_90, and PYKERNELS_HOPPER not 0")
 
 
 def check_family(family, count, check):

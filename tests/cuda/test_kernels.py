@@ -28,7 +28,7 @@ def test_the_cases_run_every_shipped_kernel():
         executed = {name for name, kernel in read().kernels.items() if kernel.launches}
     assert len(executed) > 100
     assert {
-        name for name in shipped_kernels() if gpu.architecture() == 90 or "hopper" not in name
+        name for name in shipped_kernels() if gpu.has_hopper() or "hopper" not in name
     } == executed
 
 

@@ -36,7 +36,7 @@ def test_the_quickest_is_chosen_named_and_right(dtype):
     assert seconds[chosen] == min(seconds.values())
     assert any(kernel.startswith("cudnn") for kernel in timed)
     assert any(kernel.startswith("hopper") for kernel in timed) == (
-        dtype == "float16" and gpu.architecture() == 90
+        dtype == "float16" and gpu.has_hopper()
     )
     assert len(re.findall(f"{re.escape(chosen)}; (first|second)", plan.explain())) == 2
     expected = scheduler.run(scheduler.compile(p), {"x": x})["y"]

@@ -98,13 +98,16 @@ def epsilon(dtype):
     return 0 if np.dtype(dtype).kind == "i" else float(ml_dtypes.finfo(dtype).eps)
 
 
-def assert_close(actual, expected, terms):
-    """Each result is a sum of `terms` products of standard normal values. A 16-bit one is rounded once."""
+def assert_close(actual, expected, terms, rounded_early=0):
+    """Each result is a sum of `terms` products of standard normal values.
+
+    A 16-bit one is rounded once, apart from the part of it that is `rounded_early`.
+    """
     assert actual.shape == expected.shape
-    summed = epsilon("float32" if actual.itemsize == 2 else actual.dtype)
-    relative = 32 * summed + epsilon(actual.dtype) / 2
+    summed, rounding = epsilon("float32" if actual.itemsize == 2 else actual.dtype), epsilon(actual.dtype) / 2
+    early = rounding * np.abs(rounded_early).max(initial=0)
     np.testing.assert_allclose(
-        wide(actual), expected, rtol=relative, atol=8 * summed * (terms + 8), equal_nan=False
+        wide(actual), expected, rtol=32 * summed + rounding, atol=8 * summed * (terms + 8) + early, equal_nan=False
     )
 
 

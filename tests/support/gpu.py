@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pykernels as pk
-from pykernels import _native
+from pykernels import _hopper, _native
 from tests.emulator import counters
 from tests.emulator.harness import NON_BLOCKING, Driver
 
@@ -35,13 +35,17 @@ def architecture():
     return _native.cards()[0][1]
 
 
+def has_hopper():
+    return architecture() == 90 and _hopper.setting() is not False
+
+
 def context():
     return _native.context_for_device(0)
 
 
 def prefer(kernel):
-    """Unless it is one of them, the Hopper kernels are on or off as PYKERNELS_HOPPER says."""
-    context().wish_for(kernel, True if kernel.startswith("hopper") else None)
+    """With PYKERNELS_HOPPER=0, preferring a Hopper kernel does nothing."""
+    context().wish_for(kernel)
 
 
 @functools.cache

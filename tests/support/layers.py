@@ -51,5 +51,7 @@ def check_layer(backend, rng, x_shape, w_shape, geometry, dtype, slack=1, **sett
             result, out.array, **options | {"bias": wide(bias)[:, None, None] if more else 0}
         )
         kernel(*inputs, out.array, **geometry, **options, **settings)
-        assert_close(out.array, expected, slack * (terms + 8) - 8)
+        # cuDNN may round its result to 16 bits before it adds `beta * out`.
+        rounded_early = options["alpha"] * result if settings.get("engine") == "cudnn" else 0
+        assert_close(out.array, expected, slack * (terms + 8) - 8, rounded_early)
         out.assert_nothing_else_written()

@@ -1,4 +1,6 @@
 // Work on a GPU: eager calls, transfers, sparse matrices and plans.
+#include <pybind11/functional.h>
+
 #include "bindings/cuda/device_view.h"
 #include "core/checks.h"
 #include "core/errors.h"
@@ -80,17 +82,17 @@ void call_on_arrays(const BoundOperation& bound, const py::tuple& names, const p
 
 // Seconds a run, on the legacy stream. Several go in a graph if they can, as in a plan, since a short kernel
 // would otherwise be timed at the rate that the host launches it. They go once untimed, which warms the
-// caches and gives the host a head start.
-double time_launch(Context& context, const Launch& launch, const DeviceViews& views, int repeats) {
+// caches and gives the host a head start. The runs take turns on `copies` sets of operands.
+double time_launch(Context& context, const Launch& launch, const DeviceViews& views, int repeats, int copies) {
   double seconds;
   on_stream("tune", context, views, CU_STREAM_LEGACY, [&] {
-    PointerList pointers(views.size());
-    for (size_t i = 0; i < views.size(); ++i) pointers[i] = views[i]->data;
+    std::vector<char*> pointers;
+    for (const DeviceView* view : views) pointers.push_back(view->data);
     const Scratch workspace(context, launch.workspace_bytes(), CU_STREAM_LEGACY);
     std::optional<Graph> graph;
     const auto launch_all = [&](Graph* into) {
       for (int run = 0; run < repeats; ++run)
-        launch.run(pointers.data(), workspace.data(), {CU_STREAM_LEGACY, nullptr, 0, into});
+        launch.run(&pointers[run % copies * views.size() / copies], workspace.data(), {CU_STREAM_LEGACY, nullptr, 0, into});
     };
     if (repeats > 1 && launch.joins_graphs()) launch_all(&graph.emplace(context));
     const auto run_all = [&] { graph ? graph->launch(CU_STREAM_LEGACY) : launch_all(nullptr); };
@@ -154,7 +156,7 @@ std::shared_ptr<GeneratedCode> load_ptx(const Sparse& matrix, const std::string&
 
 std::shared_ptr<Launch> prepare_on(Context& context, BoundOperation bound,
                                    const std::vector<Operand>& operands, const Operand& out, bool guard_out,
-                                   std::optional<std::tuple<int, bool, std::string>> wish) {
+                                   std::optional<std::tuple<int, std::optional<bool>, std::string>> wish) {
   if (Conv* conv = std::get_if<Conv>(&bound.operation)) conv->guard_out = guard_out;
   const Wish chosen =
       wish ? Wish{std::get<0>(*wish), std::get<1>(*wish), std::get<2>(*wish)} : context.wish();
@@ -200,7 +202,7 @@ void bind_device_calls(py::module_& module) {
   module.def("describe_result", &describe_result);
   module.def("call_on_device", &call);
   module.def("call_on_arrays", &call_on_arrays);
-  module.def("time_launch", &time_launch);
+  module.def("time_launch", &time_launch, py::arg("context"), py::arg("launch"), py::arg("operands"), py::arg("repeats"), py::arg("copies") = 1);
   module.def("timed_on_device", &timed_on_device);
   module.def("transfer", &transfer);
   module.def("csr_from_device", &csr_from_device);
@@ -222,7 +224,8 @@ void bind_device_calls(py::module_& module) {
           without_gil);
 
   module.def("cards", &list_cards);
-  module.def("hopper_is_enabled", &hopper_is_enabled);
+  module.def("set_hopper_check", &set_hopper_check);
+  module.def("identity_of", &identity_of);
   module.def("images", &list_images);
   module.def("driver_version", [] { return driver().version; });
   module.def("load_cudnn", &load_cudnn);

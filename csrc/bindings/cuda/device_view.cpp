@@ -239,7 +239,7 @@ void bind_device_views(py::module_& module) {
       .def(
           "wish_for",
           [](Context& context, std::string kernel, std::optional<bool> allows_hopper) {
-            context.set_wish({0, allows_hopper.value_or(context.first_allowed_hopper()), std::move(kernel)});
+            context.set_wish({0, allows_hopper, std::move(kernel)});
           },
           py::arg("kernel"), py::arg("allows_hopper") = py::none())
       .def("kernels_used", &Context::kernels_used)

@@ -13,6 +13,7 @@ constexpr int kBoxBytes = kBoxSide * kBoxSide * 2;
 constexpr int kRingBoxes = 24;
 constexpr int kHopperSharedBytes = kRingBoxes * kBoxBytes + 256;
 constexpr int kTensorMapRank = 5;
+constexpr int64_t kLongestTmaStride = int64_t{1} << 40;
 
 // One warpgroup fetches, and one for every 64 rows multiplies.
 constexpr int hopper_threads(int tile_rows) { return kWarpgroup * (1 + tile_rows / kBoxSide); }

@@ -11,7 +11,6 @@ constexpr int64_t kLongestPart = 1 << 30;   // Kernels count k within a part in 
 constexpr int64_t kLargestTinyResult = 64;  // At this, a small tile is 98% waste.
 constexpr int64_t kLoadsPerLane = 4;        // Fewer do not repay adding the lanes' sums.
 constexpr int64_t kLoadsPerLaneInPart = 16;
-constexpr int64_t kLongestTmaStride = int64_t{1} << 40;
 
 int64_t step_of(const Axis& axis, Role role) { return std::abs(axis.back().step[role].offset); }
 

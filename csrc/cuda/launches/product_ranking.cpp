@@ -40,7 +40,7 @@ class Ranking {
                                  out.vector_aligned,
                                  context_.multiprocessors(),
                                  context_.architecture(),
-                                 wish_.allows_hopper && context_.architecture() == 90};
+                                 context_.architecture() == 90 && wish_.allows_hopper.value_or(!context_.has_refused_hopper())};
     Way base{copies, setting, phases, {}, 0};
     for (const StandIn& each : copies) base.cycles += cycles_to_copy(each.copy.span(), setting);
     if (phases->empty()) return ways_.push_back(base);
@@ -129,7 +129,7 @@ bool might_gain_from_copies(const Way& way) {
 
 }  // namespace
 
-Way choose_way(const Context& context, const Wish& wish, const Operation& operation, const Tensors& inputs,
+Way choose_way(Context& context, const Wish& wish, const Operation& operation, const Tensors& inputs,
                const Tensor& out) {
   Ranking ranking(context, wish, operation);
   ranking.add_ways(inputs, out, {});
@@ -137,7 +137,10 @@ Way choose_way(const Context& context, const Wish& wish, const Operation& operat
     ranking.add_ways_with_copies(inputs, out);
   if (ranking.ways().empty())
     return choose_way(context, {wish.rank, wish.allows_hopper, ""}, operation, inputs, out);
-  return ranking.take();
+  Way way = ranking.take();
+  const bool needs_trust = !wish.allows_hopper.has_value() && std::any_of(way.kernels.begin(), way.kernels.end(), std::mem_fn(&ProductChoice::is_hopper));
+  if (needs_trust && !context.trusts_hopper()) return choose_way(context, wish, operation, inputs, out);
+  return way;
 }
 
 }  // namespace pk::cuda

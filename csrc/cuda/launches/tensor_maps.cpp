@@ -17,10 +17,13 @@ TensorMaps::TensorMaps(const Contraction& problem, const ProductChoice& choice, 
                                           gathers_a_ ? level_of(problem.k, 1) : level_of(problem.batch, 0),
                                           gathers_a_ ? level_of(problem.k, 2) : level_of(problem.batch, 1),
                                           level_of(problem.batch, gathers_a_ ? 0 : 2)};
+    int64_t span = kChunkBytes;
     for (int axis = 0; axis < kTensorMapRank; ++axis) {
-      layouts_[role].sizes[axis] = levels[axis].size;
-      layouts_[role].strides[axis] =
-          levels[axis].size > 1 ? levels[axis].step[role].offset * size_of(dtype) : kChunkBytes;
+      // An axis of one element is never stepped along, but cuda.h asks that it span the axes before it.
+      const int64_t stride = levels[axis].size > 1 ? levels[axis].step[role].offset * size_of(dtype)
+                                                   : std::min(span, kLongestTmaStride - kChunkBytes);
+      layouts_[role].sizes[axis] = levels[axis].size, layouts_[role].strides[axis] = stride;
+      span = std::max(span, round_up(stride * levels[axis].size, kChunkBytes));
     }
   }
 }

@@ -1,7 +1,9 @@
 #include "cuda/runtime/context.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
-#include <cstdlib>
+#include <filesystem>
 #include <map>
 #include <utility>
 
@@ -15,6 +17,12 @@ constexpr int kSharedBytesWithoutAsking = 48 << 10;
 // What the pool keeps over a synchronisation. Getting memory back from the system takes far longer than a
 // call.
 constexpr cuuint64_t kPoolKeepsBytes = 256 << 20;
+
+// It is never destroyed, since it holds a Python object.
+std::function<bool(int)>& hopper_check() {
+  static auto& check = *new std::function<bool(int)>;
+  return check;
+}
 
 int attribute(CUdevice_attribute which, int device) {
   int value;
@@ -64,7 +72,7 @@ void check_registers(CUfunction function, const std::string& name, int needed) {
   if (given != needed) {
     throw DeviceError(name.c_str(), " was compiled with ", given,
                       " registers a thread, but would hang without ", needed,
-                      "; rebuild pykernels with nvcc 13.0, or unset PYKERNELS_HOPPER");
+                      "; rebuild pykernels with nvcc 13.0, or set PYKERNELS_HOPPER=0");
   }
 }
 
@@ -90,13 +98,24 @@ std::vector<Card> cards() {
   return found;
 }
 
-// They become the default once they have passed `make gpu-check` on a real card.
-bool hopper_is_enabled() {
-  const char* const given = std::getenv("PYKERNELS_HOPPER");
-  const std::string_view setting = given ? given : "";
-  if (setting != "" && setting != "0" && setting != "1")
-    throw ValueError("PYKERNELS_HOPPER is '", setting, "', but must be 0 or 1");
-  return setting == "1";
+std::string identity_of(int device) {
+  CUuuid uuid;
+  PK_CUDA(cuDeviceGetUuid, &uuid, device);
+  std::string identity;
+  for (unsigned char byte : uuid.bytes) identity += std::to_string(byte) + ".";
+  // The file's name has the driver's whole version.
+  Dl_info library{};
+  dladdr(reinterpret_cast<void*>(driver().cuInit), &library);
+  std::error_code ignored;
+  const auto file = std::filesystem::canonical(library.dli_fname ? library.dli_fname : "", ignored);
+  return text(identity, " ", driver().version, " ", file.filename().string());
+}
+
+void set_hopper_check(std::function<bool(int)> check) { hopper_check() = std::move(check); }
+
+bool Context::trusts_hopper() {
+  if (hopper_ == Trust::Unasked) hopper_ = hopper_check()(device_) ? Trust::Given : Trust::Refused;
+  return hopper_ == Trust::Given;
 }
 
 Context::Context(CUcontext handle) : handle_(handle) {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -23,15 +25,18 @@ struct Card {
 
 std::vector<Card> cards();
 
-// What PYKERNELS_HOPPER says.
-bool hopper_is_enabled();
+// The card's UUID, and the driver's version and file.
+std::string identity_of(int device);
+
+// Given a device, `check` says whether the Hopper kernels may be used there. It may take seconds, or throw.
+void set_hopper_check(std::function<bool(int)> check);
 
 // Which way to run a matmul or convolution.
 struct Wish {
   static constexpr const char* kPlain = "plain";
 
   int rank = 0;  // Its place in the cost model's order. Past the last comes the last again.
-  bool allows_hopper = false;
+  std::optional<bool> allows_hopper;  // By default, if they are trusted.
   std::string kernel;  // kPlain, or part of a description. Kernels that match are preferred to all others.
 };
 
@@ -57,7 +62,9 @@ class Context {
   // What calls get unless they are tuned. Only tests and the self-test change it, while nothing else runs.
   const Wish& wish() const { return wish_; }
   void set_wish(Wish wish) { wish_ = std::move(wish); }
-  bool first_allowed_hopper() const { return first_allowed_hopper_; }
+  // It asks the check once, so call it only when a Hopper kernel is about to be chosen.
+  bool trusts_hopper();
+  bool has_refused_hopper() const { return hopper_ == Trust::Refused; }
   // The kernels that have been prepared here.
   std::vector<std::string> kernels_used();
 
@@ -69,6 +76,8 @@ class Context {
   CUstream housekeeping() const { return housekeeping_; }
 
  private:
+  enum class Trust { Unasked, Given, Refused };
+
   struct Function {
     CUfunction handle;
     int shared_bytes;
@@ -85,8 +94,8 @@ class Context {
   int device_;
   Card card_;
   std::atomic<int> multiprocessors_;
-  const bool first_allowed_hopper_ = hopper_is_enabled();
-  Wish wish_{0, first_allowed_hopper_, ""};
+  std::atomic<Trust> hopper_{Trust::Unasked};
+  Wish wish_;
   CUmemoryPool pool_;
   CUstream housekeeping_;
   std::mutex mutex_;

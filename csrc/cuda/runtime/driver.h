@@ -21,7 +21,7 @@ namespace pk::cuda {
   CALL(cuStreamGetCtx) CALL(cuStreamIsCapturing) CALL(cuGraphCreate) CALL(cuGraphAddKernelNode)                \
   CALL(cuThreadExchangeStreamCaptureMode)                                                                      \
   CALL(cuEventCreate) CALL(cuEventDestroy) CALL(cuEventRecord) CALL(cuEventSynchronize) CALL(cuEventQuery)     \
-  CALL(cuEventElapsedTime) CALL(cuFuncGetAttribute) CALL(cuModuleUnload)                                       \
+  CALL(cuEventElapsedTime) CALL(cuFuncGetAttribute) CALL(cuModuleUnload) CALL(cuDeviceGetUuid)                  \
   CALL(cuGraphInstantiateWithFlags) CALL(cuGraphLaunch) CALL(cuGraphDestroy) CALL(cuGraphExecDestroy)
 // clang-format on
 

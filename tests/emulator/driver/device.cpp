@@ -148,6 +148,13 @@ EXPORTED Status cuDeviceGetName(char* name, int length, int device) {
   });
 }
 
+EXPORTED Status cuDeviceGetUuid_v2(std::array<int32_t, 4>* uuid, int device) {
+  return enter(__func__, [&] {
+    check_device(device);
+    put(uuid, std::array<int32_t, 4>{int32_t(driver().card->arch), device});
+  });
+}
+
 EXPORTED Status cuDeviceGetAttribute(int* value, int attribute, int device) {
   return enter(__func__, [&] {
     check_device(device);

@@ -1,4 +1,4 @@
-"""Runs the cases from a given number on, and prints a line of JSON before and after each."""
+"""Runs one group's cases from a given number on, and prints a line of JSON before and after each."""
 
 import json
 import sys
@@ -7,8 +7,8 @@ import numpy as np
 
 import scheduler
 from pykernels import _native
-from pykernels._cuda import context_for
 from pykernels._dtypes import epsilon_of
+from pykernels._selftest import fingerprint
 from scheduler.selftest.cases import Case, cases, shipped_kernels
 
 
@@ -19,7 +19,7 @@ def _plan(case: Case, device: str) -> scheduler.Plan:
 
 
 def _fault_in(case: Case, context: _native.Context) -> str | None:
-    context.wish_for(case.kernel + case.way, True)
+    context.wish_for(case.kernel + case.way)
     plans = _plan(case, f"cuda:{context.device}"), _plan(case, "cpu")
     actual, expected = (np.asarray(scheduler.run(plan)["y"]) for plan in plans)
     # An earlier case may have used a Hopper kernel, since each has several. No list has generated ones.
@@ -41,13 +41,19 @@ def _say(**facts: object) -> None:
     print(json.dumps(facts), flush=True)
 
 
-def main(device: str, first: int) -> None:
-    context = context_for("selftest", device)
-    assert context is not None
+def _context_of(wanted: str) -> _native.Context:
+    """Devices may be numbered differently here, if the parent has changed CUDA_VISIBLE_DEVICES."""
+    for device in range(len(_native.cards())):
+        if fingerprint(device) == wanted:
+            return _native.context_for_device(device)
+    raise SystemExit("a new process does not get the same card, driver and build")
+
+
+def main() -> None:
+    context, is_hopper, first = _context_of(sys.argv[1]), sys.argv[2] == "hopper", int(sys.argv[3])
     context.assume_multiprocessors(2)  # So that a persistent block goes through several tiles.
-    architecture = _native.cards()[context.device][1]
-    _say(kernels=[name for name in shipped_kernels() if architecture == 90 or not name.startswith("hopper")])
-    for number, case in list(enumerate(cases(architecture)))[first:]:
+    _say(kernels=[name for name in shipped_kernels() if name.startswith("hopper") == is_hopper])
+    for number, case in list(enumerate(case for case in cases() if case.is_hopper == is_hopper))[first:]:
         _say(starting=case.kernel, number=number)
         occasion = f" (with {case.feature})" if case.feature else ""
         try:
@@ -57,7 +63,3 @@ def main(device: str, first: int) -> None:
             _say(fault=f"{error}{occasion}", used=[case.kernel])
             return
     _say(finished=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
