@@ -1,4 +1,4 @@
-"""What the emulator saw: memory traffic by instruction, driver calls, kernels and faults.
+"""What the emulator saw: instructions, their memory traffic, driver calls, kernels and faults.
 
 Every function but `last_fault` first finishes the work that is waiting in streams. Each asks the driver that
 this process finds as `libcuda.so.1`, unless it is given another `library`.
@@ -7,6 +7,8 @@ this process finds as `libcuda.so.1`, unless it is given another `library`.
 import ctypes
 import json
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 
@@ -39,6 +41,14 @@ class Access:
 class KernelCounts:
     launches: int
     accesses: list[Access]  # in PTX order
+    opcodes: dict[str, int]  # the instructions by their full opcode, such as "ld.global.f32"
+    tma_bytes: dict[str, int]  # what TMA moved to or from global memory, by opcode
+    longest_blocks: int  # the instructions of each launch's longest block, summed
+
+    @property
+    def instructions(self) -> int:
+        """PTX instructions executed, each counted once for a warp however many of its lanes are active."""
+        return sum(self.opcodes.values())
 
 
 @dataclass(frozen=True)
@@ -54,9 +64,13 @@ def is_emulated() -> bool:
         return False
 
 
-def reset(library: ctypes.CDLL | None = None) -> None:
-    """Zeroes the counts and starts counting."""
-    _entry_point("Reset", library)()
+def reset(library: ctypes.CDLL | None = None, *, sample: bool = False) -> None:
+    """Zeroes the counts and starts counting.
+
+    With `sample`, a launch runs only a few of its blocks, whose counts are scaled to the grid. So results are
+    wrong until `stop`.
+    """
+    _entry_point("Reset", library)(sample)
 
 
 def stop(library: ctypes.CDLL | None = None) -> None:
@@ -68,10 +82,21 @@ def read(library: ctypes.CDLL | None = None) -> Counts:
     """The counts since `reset`."""
     counts = json.loads(_ask("Counts", library))
     kernels = {
-        name: KernelCounts(kernel["launches"], [Access(**access) for access in kernel["accesses"]])
+        name: KernelCounts(**kernel | {"accesses": [Access(**access) for access in kernel["accesses"]]})
         for name, kernel in counts["kernels"].items()
     }
     return Counts(kernels, Counter(counts["calls"]))
+
+
+@contextmanager
+def zeroed_memory(library: ctypes.CDLL | None = None) -> Iterator[None]:
+    """Device memory that is allocated inside starts as zeros, and costs the host only what is written."""
+    choose = _entry_point("ZeroNewMemory", library)
+    before = choose(True)
+    try:
+        yield
+    finally:
+        choose(before)
 
 
 def executed_kernels(library: ctypes.CDLL | None = None) -> set[str]:

@@ -142,3 +142,121 @@ def test_calls_and_launches_are_counted_between_reset_and_stop(gpu):
     counts = counters.read(gpu.library)
     assert counts.calls == {"cuMemAlloc": 2, "cuLaunchKernel": 2}
     assert counts.kernels["kernel"].launches == 2
+
+
+REGISTERS = ".reg .b32 lane, x, left; .reg .b64 address; .reg .pred p, q;"
+
+
+def run_counted(gpu, ptx: bytes, blocks=1, threads=32, sample=False) -> counters.KernelCounts:
+    function = gpu.function(ptx, "kernel")
+    counters.reset(gpu.library, sample=sample)
+    gpu.launch(function, blocks, threads, gpu.allocate(4 * blocks))
+    return counters.read(gpu.library).kernels["kernel"]
+
+
+@pytest.mark.parametrize(
+    ("body", "instructions"),
+    [
+        pytest.param("mov.u32 x, 1; ret;", 2, id="straight"),
+        pytest.param("mov.u32 x, 1;", 1, id="no ret"),
+        pytest.param("setp.eq.u32 p, 0, 1; @p mov.u32 x, 1; @p bra end; end: ret;", 4, id="predicated off"),
+        pytest.param(
+            "mov.u32 left, 10; again: sub.u32 left, left, 1; setp.ne.u32 p, left, 0; @p bra again; ret;",
+            1 + 10 * 3 + 1,
+            id="loop",
+        ),
+        pytest.param(
+            "mov.u32 left, %laneid; again: setp.ne.u32 p, left, 0; sub.u32 left, left, 1; @p bra again; ret;",
+            1 + 32 * 3 + 1,
+            id="loop as long as its slowest lane",
+        ),
+        pytest.param(
+            """mov.u32 lane, %laneid; setp.lt.u32 p, lane, 8; @p bra low;
+            mov.u32 x, 1; bra joined;
+            low: mov.u32 x, 2;
+            joined: add.u32 x, x, 1; ret;""",
+            3 + 2 + 1 + 2,
+            id="both sides of a branch",
+        ),
+        pytest.param(
+            """mov.u32 lane, %laneid; setp.lt.u32 p, lane, 8; @p bra low;
+            bar.warp.sync -1; bra both;
+            low: bar.warp.sync -1;
+            both: shfl.sync.idx.b32 x, lane, 0, 31, -1; ret;""",
+            3 + 2 + 1 + 2,
+            id="lanes that wait for each other",
+        ),
+        pytest.param(
+            "ld.param.u64 address, [data]; ld.global.u32 address, [address]; setp.eq.u32 q, 0, 0;"
+            "setp.eq.and.u32 p, 0, 0, !q;",
+            4,
+            id="several emulator instructions each",
+        ),
+        pytest.param("ld.param.u64 address, [data]; prefetch.global.L2 [address]; ret;", 3, id="hint"),
+    ],
+)
+def test_instructions_count_once_for_each_warp(gpu, body, instructions):
+    ptx = ptx_kernel(REGISTERS + body)
+    assert run_counted(gpu, ptx).instructions == instructions
+    assert run_counted(gpu, ptx, blocks=3, threads=64).instructions == 6 * instructions
+
+
+def test_a_call_counts_with_its_function(gpu):
+    function = ".func nothing() { .reg .b32 y; mov.u32 y, 1; ret; }\n"
+    ptx = ptx_kernel("call.uni nothing; call.uni nothing; ret;")
+    counts = run_counted(gpu, ptx.replace(b".visible", function.encode() + b".visible"))
+    assert counts.opcodes == {"call.uni": 2, "mov.u32": 2, "ret": 3}
+
+
+@pytest.mark.parametrize("waiter", [0, 1])
+def test_failed_waits_do_not_count(hopper, waiter):
+    """Each launch turns the order of the warps round, so the waiter spins in one and not in the other."""
+    body = f"""{REGISTERS} .shared .align 8 .b64 barrier;
+        mov.u32 lane, %tid.x; setp.eq.u32 p, lane, 0; @p mbarrier.init.shared.b64 [barrier], 32; bar.sync 0;
+        mov.u32 x, %warpid; setp.eq.u32 p, x, {waiter}; @p bra wait;
+        mbarrier.arrive.shared.b64 _, [barrier]; ret;
+        wait: mov.u32 x, 0; mbarrier.try_wait.parity.shared.b64 q, [barrier], x; @!q bra wait; ret;
+    """
+    function = hopper.function(ptx_kernel(body, target="sm_90"), "kernel")
+    for _ in range(2):
+        counters.reset(hopper.library)
+        hopper.launch(function, 1, 64, 0)
+        assert counters.read(hopper.library).kernels["kernel"].instructions == 2 * 7 + 2 + 4
+
+
+def persistent(tiles: int) -> bytes:
+    """Each block marks its place in `data`, and then takes every `gridDim.x`th tile."""
+    return ptx_kernel(f"""{REGISTERS}
+        mov.u32 x, %ctaid.x; mov.u32 left, %nctaid.x;
+        ld.param.u64 address, [data]; mad.wide.u32 address, x, 4, address; st.global.u32 [address], 0;
+        tile: {"add.u32 lane, x, 1;" * 20} add.u32 x, x, left; setp.lt.u32 p, x, {tiles}; @p bra tile;
+    """)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "tiles"), [(1, 5), (5, 7), (132, 132), (132, 133), (132, 200), (132, 263), (1000, 2345)]
+)
+def test_a_sample_of_blocks_stands_for_the_grid(gpu, blocks, tiles):
+    counts = run_counted(gpu, persistent(tiles), blocks, sample=True)
+    assert counts.instructions == pytest.approx(5 * blocks + 23 * tiles, rel=0.005)
+    assert counts.longest_blocks == 5 + 23 * -(-tiles // blocks)
+    assert [(access.executions, access.sectors) for access in counts.accesses] == [(blocks, blocks)]
+
+
+def test_a_sample_is_few_blocks_and_ends_at_stop(gpu):
+    function, marks = gpu.function(persistent(2345), "kernel"), gpu.allocate(4000)
+    counters.reset(gpu.library, sample=True)
+    gpu.launch(function, 1000, 32, marks)
+    counters.stop(gpu.library)
+    assert 0 < np.count_nonzero(gpu.download(marks, 1000) == 0) <= 32
+    gpu.launch(function, 1000, 32, marks)
+    assert not gpu.download(marks, 1000).any()
+
+
+def test_new_memory_is_zero_only_on_request(gpu):
+    with counters.zeroed_memory(gpu.library):
+        with counters.zeroed_memory(gpu.library):
+            pass
+        zeroed = gpu.allocate(64)
+    assert not gpu.download(zeroed, 16).any()
+    assert np.isnan(gpu.download(gpu.allocate(64), 16)).all()

@@ -17,10 +17,10 @@ const char* answer(const std::function<std::string()>& question) {
 
 }  // namespace
 
-EXPORTED Status pykernelsEmulatorReset() {
-  const auto reset = [] {
+EXPORTED Status pykernelsEmulatorReset(int samples_blocks) {
+  const auto reset = [=] {
     finish_everything();
-    driver().counters.reset();
+    driver().counters.reset(samples_blocks);
   };
   return enter(nullptr, reset, false);
 }
@@ -31,6 +31,13 @@ EXPORTED Status pykernelsEmulatorStop() {
     driver().counters.stop();
   };
   return enter(nullptr, stop, false);
+}
+
+// Returns the setting that it replaces.
+EXPORTED int pykernelsEmulatorZeroNewMemory(int wanted) {
+  bool setting = wanted;
+  enter(nullptr, [&] { std::swap(setting, driver().memory.zeroes_new_memory); }, false);
+  return setting;
 }
 
 EXPORTED const char* pykernelsEmulatorCounts() {

@@ -25,6 +25,8 @@ const OpcodeTable& all_opcodes() {
 constexpr auto negate_predicate = [](bool a) { return !a; };
 constexpr auto add_offset = [](auto address, auto offset) { return address + offset; };
 
+void do_nothing(Warp&, const Instruction&, Mask) {}
+
 }  // namespace
 
 Decoder::Decoder(KernelBuilder& builder, const Function& function, std::vector<Place> arguments)
@@ -101,6 +103,7 @@ void Decoder::decode_statement(uint32_t index) {
 
   const auto found = all_opcodes().find(name_);
   if (found == all_opcodes().end()) unsupported();
+  std::vector<Instruction>& code = builder_.kernel.code;
   watch_accumulators();
   found->second(*this);
   if (!modifiers_.empty()) unsupported();
@@ -109,6 +112,11 @@ void Decoder::decode_statement(uint32_t index) {
     emit(is_signed ? convert<int64_t, int32_t> : convert<uint64_t, uint32_t>, {wide, narrow});
   }
   widenings_.clear();
+  // A hint has emitted nothing, and a call only its function's body, so each needs something to be counted
+  // at.
+  if (code.empty() || code.back().ends_statement) emit(do_nothing);
+  code.back().ends_statement = true;
+  code.back().tests_mbarrier = name_ == "mbarrier" && statement_->opcode.find("_wait") != std::string::npos;
   for (const auto& [slot, width] : scratch_) builder_.return_slot(slot, width);
   scratch_.clear();
   if (guard) release_slots(*guard, index);

@@ -124,7 +124,9 @@ void execute_warp_barrier(Warp& warp, const Instruction& instruction, Mask lanes
     return;
   }
   for (Warp::Path& path : warp.parked) {
-    if (has_arrived(path)) path = {path.pc + 1, path.lanes, false};
+    if (!has_arrived(path)) continue;
+    if (path.pc != warp.pc - 1 && !warp.block->traffic.empty()) ++warp.block->traffic[path.pc].executions;
+    path = {path.pc + 1, path.lanes, false};
   }
   warp.reconverge();
 }

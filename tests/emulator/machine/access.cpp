@@ -176,6 +176,7 @@ void resolve(Warp& warp, const Address& address, const Request& request, Mask la
 const std::byte* resolve_range(const Warp& warp, int lane, uint64_t global_address, uint32_t bytes) {
   const Allocation* const found = warp.block->memory.find(global_address);
   const std::string reason = why_unusable(*warp.block, found, global_address, bytes);
+  if (!warp.block->traffic.empty()) warp.block->traffic[warp.pc - 1].tma_bytes += bytes;
   if (reason.empty()) return found->at(global_address);
   warp.fault(lane, CUDA_ERROR_ILLEGAL_ADDRESS,
              format("read of %u bytes at 0x%lx %s", bytes, global_address, reason.c_str()));

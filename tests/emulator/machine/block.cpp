@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cfenv>
 #include <cstring>
+#include <utility>
 
 #include "machine/global_memory.h"
+#include "machine/sampling.h"
 
 namespace emulator {
 namespace {
@@ -181,11 +183,22 @@ void run_grid(const Launch& launch, bool reversed, GlobalMemory& memory, Counter
   counters.note_launch(*launch.kernel);
   Block block(launch, memory, counters.counting());
   const uint64_t count = volume(launch.grid);
-  for (uint64_t turn = 0; turn < count; ++turn) {
-    const uint64_t number = reversed ? count - 1 - turn : turn;
+  uint64_t counted = 0, longest_block = 0;
+  const auto run_block = [&](uint64_t number) {
     block.run(unflatten(number, launch.grid), reversed != (number % 2 == 1));
+    const uint64_t before = std::exchange(counted, count_instructions(block.traffic));
+    longest_block = std::max(longest_block, counted - before);
+  };
+  if (counters.samples_blocks()) {
+    block.traffic = sample_grid(count, [&](uint64_t number) {
+      run_block(number);
+      counted = 0;
+      return std::exchange(block.traffic, std::vector<InstructionTraffic>(block.traffic.size()));
+    });
+  } else {
+    for (uint64_t turn = 0; turn < count; ++turn) run_block(reversed ? count - 1 - turn : turn);
   }
-  counters.add_traffic(*launch.kernel, block.traffic);
+  if (counters.counting()) counters.add_traffic(*launch.kernel, block.traffic, longest_block);
 }
 
 }  // namespace emulator

@@ -1,6 +1,7 @@
 #include "machine/counters.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "error.h"
 
@@ -40,7 +41,35 @@ std::string quoted(std::string_view text) {
 
 void append_item(std::string& list, const std::string& item) { list += (list.empty() ? "" : ",") + item; }
 
+std::string as_json(const std::map<std::string, uint64_t>& counts) {
+  std::string items;
+  for (const auto& [name, count] : counts) append_item(items, quoted(name) + format(":%lu", count));
+  return "{" + items + "}";
+}
+
+uint64_t scaled(uint64_t count, double weight) { return std::llround(count * weight); }
+
 }  // namespace
+
+void Traffic::add(const Traffic& more, double weight) {
+  executions += scaled(more.executions, weight);
+  bytes += scaled(more.bytes, weight);
+  transactions += scaled(more.transactions, weight);
+  ideal_transactions += scaled(more.ideal_transactions, weight);
+}
+
+void InstructionTraffic::add(const InstructionTraffic& more, double weight) {
+  executions += scaled(more.executions, weight);
+  tma_bytes += scaled(more.tma_bytes, weight);
+  shared.add(more.shared, weight);
+  global.add(more.global, weight);
+}
+
+uint64_t count_instructions(const std::vector<InstructionTraffic>& traffic) {
+  uint64_t total = 0;
+  for (const InstructionTraffic& instruction : traffic) total += instruction.executions;
+  return total;
+}
 
 // A pass serves 128 bytes: a whole warp's 4-byte accesses, half of its 8-byte ones or a quarter of its
 // 16-byte ones. Only lanes in the same pass can conflict.
@@ -80,8 +109,9 @@ void count_sectors(Traffic& traffic, const uint64_t* addresses, const uint32_t* 
   traffic.ideal_transactions += round_up(distinct_bytes, kSectorBytes) / kSectorBytes;
 }
 
-void Counters::reset() {
+void Counters::reset(bool samples_blocks) {
   counting_ = true;
+  samples_blocks_ = samples_blocks;
   kernels_.clear();
   calls_.clear();
 }
@@ -97,24 +127,25 @@ void Counters::note_launch(const Kernel& kernel) {
   if (counting_) ++kernels_[kernel.name].launches;
 }
 
-void Counters::add_traffic(const Kernel& kernel, const std::vector<InstructionTraffic>& traffic) {
+void Counters::add_traffic(const Kernel& kernel, const std::vector<InstructionTraffic>& traffic,
+                           uint64_t longest_block) {
+  KernelCounts& counts = kernels_[kernel.name];
+  counts.longest_blocks += longest_block;
   for (size_t index = 0; index < traffic.size(); ++index) {
+    const SourceLine& source = kernel.sources[index];
+    if (traffic[index].executions) counts.opcodes[std::string(source.opcode)] += traffic[index].executions;
+    if (traffic[index].tma_bytes) counts.tma_bytes[std::string(source.opcode)] += traffic[index].tma_bytes;
     for (const Space space : {Space::shared, Space::global}) {
       const Traffic& more = space == Space::shared ? traffic[index].shared : traffic[index].global;
       if (more.executions == 0) continue;
-      const SourceLine& source = kernel.sources[index];
       const Site site(source.number, space, source.tidy_text(), source.opcode, kernel.code[index].loop_depth);
-      Traffic& total = kernels_[kernel.name].sites[site];
-      total.executions += more.executions;
-      total.bytes += more.bytes;
-      total.transactions += more.transactions;
-      total.ideal_transactions += more.ideal_transactions;
+      counts.sites[site].add(more);
     }
   }
 }
 
 std::string Counters::counts_as_json() const {
-  std::string kernels, calls;
+  std::string kernels;
   for (const auto& [name, counts] : kernels_) {
     std::string accesses;
     for (const auto& [site, traffic] : counts.sites) {
@@ -127,11 +158,13 @@ std::string Counters::counts_as_json() const {
                          quoted(kSpaceNames[size_t(space)]).c_str(), loop_depth, traffic.executions,
                          traffic.bytes, unit, traffic.transactions, unit, traffic.ideal_transactions));
     }
-    append_item(kernels, quoted(name) + format(R"(:{"launches":%lu,"accesses":[%s]})", counts.launches,
-                                               accesses.c_str()));
+    append_item(kernels,
+                quoted(name) + format(R"(:{"launches":%lu,"accesses":[%s],"opcodes":%s,)"
+                                      R"("tma_bytes":%s,"longest_blocks":%lu})",
+                                      counts.launches, accesses.c_str(), as_json(counts.opcodes).c_str(),
+                                      as_json(counts.tma_bytes).c_str(), counts.longest_blocks));
   }
-  for (const auto& [name, count] : calls_) append_item(calls, quoted(name) + format(":%lu", count));
-  return format(R"({"kernels":{%s},"calls":{%s}})", kernels.c_str(), calls.c_str());
+  return format(R"({"kernels":{%s},"calls":%s})", kernels.c_str(), as_json(calls_).c_str());
 }
 
 std::string Counters::executed_kernels_as_json() const {

@@ -16,9 +16,11 @@ constexpr size_t kFreesRemembered = 4096;
 }  // namespace
 
 Allocation& GlobalMemory::allocate(uint64_t bytes, Allocation::Kind kind, uint64_t context, int device) {
-  void* data = nullptr;
-  require(posix_memalign(&data, kAlignment, bytes) == 0, CUDA_ERROR_OUT_OF_MEMORY);
-  std::memset(data, kPoisonByte, bytes);
+  const bool is_zeroed = zeroes_new_memory && kind == Allocation::Kind::device;
+  void* data = is_zeroed ? std::calloc(bytes, 1) : nullptr;
+  require(is_zeroed ? data != nullptr : posix_memalign(&data, kAlignment, bytes) == 0,
+          CUDA_ERROR_OUT_OF_MEMORY);
+  if (!is_zeroed) std::memset(data, kPoisonByte, bytes);
   uint64_t base = reinterpret_cast<uint64_t>(data);
   if (kind != Allocation::Kind::pinned_host) {
     base = round_up(next_address_ + kGapBytes, kGapBytes) + kAlignment;

@@ -43,6 +43,9 @@ class GlobalMemory {
 
   static bool is_device_address(uint64_t address) { return address >> 52 == 1; }
 
+  // Device memory then starts as zeros, and takes none of the host's until it is written.
+  bool zeroes_new_memory = false;
+
  private:
   std::map<uint64_t, Allocation> allocations_;
   std::map<int, uint64_t> in_use_;

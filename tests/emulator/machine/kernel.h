@@ -62,6 +62,8 @@ struct Instruction {
   uint32_t option = 0;  // Its meaning is the handler's own.
   Flow flow = Flow::next;
   bool starts_block = false;
+  bool ends_statement = false;  // A PTX instruction may decode to several of these, and counts at its last.
+  bool tests_mbarrier = false;
   uint16_t loop_depth = 0;
   uint32_t rank = 0;  // Of a warp's divergent paths, the one at the lowest rank runs first.
   Handler wrapped = nullptr;

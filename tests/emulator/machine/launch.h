@@ -29,7 +29,8 @@ struct Launch {
   int device;
 };
 
-// Runs every block, or throws the first fault. `reversed` turns round the order of blocks and of warps.
+// Runs every block, or a sample if `counters` asks for one, and throws the first fault. `reversed` turns
+// round the order of blocks and of warps.
 void run_grid(const Launch& launch, bool reversed, GlobalMemory& memory, Counters& counters);
 
 }  // namespace emulator

@@ -1,14 +1,23 @@
 #include "machine/warp.h"
 
+#include <utility>
+
 #include "machine/block.h"
 
 namespace emulator {
+namespace {
+
+// A warp that runs more instructions than this after a failed wait has gone on to other work.
+constexpr size_t kLongestSpin = 32;
+
+}  // namespace
 
 void Warp::start(Mask threads) {
   state = State::running;
   pc = 0;
   active = live = threads;
   parked.clear();
+  spin_.clear();
   pending_copies.clear();
   committed_groups.fill(0);
   copy_time = 1;
@@ -21,13 +30,30 @@ void Warp::start(Mask threads) {
 
 void Warp::run() {
   const Instruction* const code = block->kernel.code.data();
+  const bool counting = !block->traffic.empty();
   state = State::running;
   while (state == State::running) {
     if (!parked.empty() && code[pc].starts_block) reconverge();
     const Instruction& instruction = code[pc++];
     const Mask lanes = active & (predicate(instruction.guard) ^ instruction.guard_inversion);
     if (lanes) instruction.execute(*this, instruction, lanes);
+    if (counting) count(&instruction - code);
   }
+}
+
+// How often a warp must try again depends on the order in which warps run, so only the try that succeeds
+// counts. A loop round a wait on an mbarrier is taken back each time that it reaches a wait again.
+void Warp::count(uint32_t at) {
+  const Instruction& instruction = block->kernel.code[at];
+  const bool has_yielded = state == State::yielded;
+  if (std::exchange(is_gathering_, false) || (has_yielded && pc == at) || !instruction.ends_statement) return;
+  if (instruction.tests_mbarrier) {
+    for (const uint32_t repeated : spin_) --block->traffic[repeated].executions;
+    spin_.clear();
+  }
+  ++block->traffic[at].executions;
+  if (instruction.tests_mbarrier ? has_yielded : !spin_.empty()) spin_.push_back(at);
+  if (spin_.size() > kLongestSpin) spin_.clear();
 }
 
 void Warp::reconverge() {
@@ -57,6 +83,7 @@ void Warp::exit(Mask lanes) {
 
 bool Warp::gather(Mask members) {
   if (!(members & live & ~active)) return true;
+  is_gathering_ = true;
   park({pc - 1, active, true});
   resume_earliest_path();
   return false;

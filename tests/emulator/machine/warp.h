@@ -91,6 +91,10 @@ struct Warp {
   void land(const PendingCopy& copy);
   void park(Path path);
   void resume_earliest_path();
+  void count(uint32_t at);
+
+  bool is_gathering_ = false;   // The instruction just tried waits for more lanes.
+  std::vector<uint32_t> spin_;  // What has been counted since a wait on an mbarrier failed.
 };
 
 }  // namespace emulator
