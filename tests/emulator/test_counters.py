@@ -248,7 +248,7 @@ def test_a_sample_is_few_blocks_and_ends_at_stop(gpu):
     counters.reset(gpu.library, sample=True)
     gpu.launch(function, 1000, 32, marks)
     counters.stop(gpu.library)
-    assert 0 < np.count_nonzero(gpu.download(marks, 1000) == 0) <= 32
+    assert 0 < np.count_nonzero(gpu.download(marks, 1000) == 0) <= 48
     gpu.launch(function, 1000, 32, marks)
     assert not gpu.download(marks, 1000).any()
 

@@ -10,12 +10,12 @@
 namespace emulator {
 namespace {
 
-constexpr uint64_t kFirstSamples = 6, kMostSamples = 32;
-constexpr double kTolerance = 0.004;  // The share of all instructions that one gap may leave in doubt.
+constexpr uint64_t kFirstSamples = 6, kMostSamples = 48;
+constexpr double kTolerance = 0.004;  // The share of the grid's count that one gap may leave in doubt.
 
 struct Sample {
   std::vector<InstructionTraffic> traffic;
-  double instructions;
+  double instructions = 0, bytes = 0;  // The bytes are of global memory.
 };
 using Samples = std::map<uint64_t, Sample>;
 
@@ -33,18 +33,27 @@ double weight_of(const Samples& samples, Samples::const_iterator sample) {
   return 1 + (before + after) / 2.0;
 }
 
+// Equal neighbours may still have other blocks between them, as the edges of a grid of tiles recur in every
+// row. So a gap is judged by the average step between samples as well as by its own.
 std::optional<uint64_t> middle_of_worst_gap(const Samples& samples) {
-  double total = 0, most_doubt = 0;
-  uint64_t middle = 0;
-  for (auto left = samples.begin(); left != samples.end(); ++left) {
-    total += left->second.instructions * weight_of(samples, left);
-    const auto right = std::next(left);
-    if (right == samples.end()) break;
-    const double step = std::abs(right->second.instructions - left->second.instructions);
-    const double doubt = step * (right->first - left->first - 1) / 2;
-    if (doubt > most_doubt) most_doubt = doubt, middle = (left->first + right->first) / 2;
+  double most_doubt = kTolerance;
+  std::optional<uint64_t> middle;
+  for (const auto measure : {&Sample::instructions, &Sample::bytes}) {
+    const auto step_before = [&](Samples::const_iterator right) {
+      return std::abs(right->second.*measure - std::prev(right)->second.*measure);
+    };
+    double total = 0, mean_step = 0;
+    for (auto sample = samples.begin(); sample != samples.end(); ++sample) {
+      total += sample->second.*measure * weight_of(samples, sample);
+      if (sample != samples.begin()) mean_step += step_before(sample) / (samples.size() - 1);
+    }
+    for (auto right = std::next(samples.begin()); total > 0 && right != samples.end(); ++right) {
+      const uint64_t left = std::prev(right)->first, unseen = right->first - left - 1;
+      const double doubt = (step_before(right) + mean_step) / 2 * unseen / total;
+      if (doubt > most_doubt) most_doubt = doubt, middle = (left + right->first) / 2;
+    }
   }
-  return most_doubt > kTolerance * total ? std::optional(middle) : std::nullopt;
+  return middle;
 }
 
 }  // namespace
@@ -56,6 +65,7 @@ std::vector<InstructionTraffic> sample_grid(uint64_t blocks, const BlockCounter&
     Sample& sample = samples[number];
     sample.traffic = count_block(number);
     sample.instructions = count_instructions(sample.traffic);
+    for (const InstructionTraffic& each : sample.traffic) sample.bytes += each.global.bytes + each.tma_bytes;
   };
   take(0);
   for (uint64_t stratum = 0; stratum < kFirstSamples; ++stratum) {
