@@ -11,12 +11,14 @@ KALDI ?=
 PACKING ?=
 # The steps of `make gpu-check` to run, by name. By default, all.
 STEPS ?=
+# For `make gpu-estimate`, such as --only=cases, --json=FILE or --pin.
+ESTIMATE_OPTIONS ?=
 # Empty where there is a real GPU. It is worked out when a recipe runs, after the build.
 EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arch sm_90" * (pk.devices() == ["cpu"]))')
 WAIT_FOR_BOTH = status=$$?; wait $$! && exit $$status
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-release test-install test-sanitize test-arm test-large gpu-check bench bench-loops bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
+.PHONY: demo test test-release test-install test-sanitize test-arm test-large gpu-check gpu-estimate bench bench-loops bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/examples.installed build
@@ -46,6 +48,11 @@ test-large: $(VENV)/test.installed build
 # It uses the Python that it finds, and installs nothing.
 gpu-check:
 	$(PYTHON) -m tests.gpu_check $(STEPS)
+
+# The emulated card has an H100's memory, of which the host lends only what is written.
+gpu-estimate: $(VENV)/test.installed build
+	PYKERNELS_HOPPER=1 PYKERNELS_EMULATOR_MEMORY=80000000000 tests/emulator/run --arch sm_90 \
+	  env $(RUN) -m benchmarks.estimate $(ESTIMATE_OPTIONS)
 
 # Without the first two variables OpenBLAS uses its best kernels. With the third its threads go to sleep sooner.
 BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OPENBLAS_THREAD_TIMEOUT=24 PYTHONPATH=.

@@ -1,0 +1,123 @@
+"""One problem for each kernel whose cost is watched. Data is bfloat16 and channels-last unless noted."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+
+import pykernels as pk
+from benchmarks.estimate.bounds import CommandEstimate
+from benchmarks.estimate.plans import compile_lazily, estimate
+from benchmarks.estimate.totals import WARP
+from benchmarks.estimate.workloads import training_step
+from scheduler import Program, View
+from tests.support import networks
+
+_POOLING = {"window": (3, 3), "stride": (2, 2), "padding": (1, 1), "dilation": (1, 1), "ceil_mode": False}
+
+
+class Case(NamedTuple):
+    estimate: Callable[[], CommandEstimate]
+    unit: Literal["element", "multiply-add", "mma"] = "element"
+
+    def instructions_per_unit(self, command: CommandEstimate) -> float:
+        """A thread's, except that an mma is a warp's work, and so is set against a warp's instructions."""
+        instructions = sum(kernel.instructions for kernel in command.kernels)
+        if self.unit == "mma":
+            return instructions / sum(kernel.matrix_instructions for kernel in command.kernels)
+        return WARP * instructions / (command.elements if self.unit == "element" else command.operations / 2)
+
+
+def _of_program(build: Callable[[Program], View], family: str = "") -> CommandEstimate:
+    """The command that computes `build`'s result. With `family`, only its kernels of that family."""
+    program = Program()
+    result = build(program)
+    program.output("result", result.transpose(0, 2, 3, 1) if result.ndim == 4 else result)
+    (command,) = estimate(compile_lazily(program))
+    if not family:
+        return command
+    kernels = tuple(kernel for kernel in command.kernels if kernel.family == family)
+    if not kernels:
+        raise LookupError(f"the case no longer runs {family}; give it a shape that does")
+    return replace(command, kernels=kernels, roofline=sum(kernel.limits["memory"] for kernel in kernels))
+
+
+def _case(build: Callable[[Program], View], *, family: str = "", **options: Any) -> Case:
+    return Case(partial(_of_program, build, family), **options)
+
+
+@cache
+def _batch_norm_step() -> list[tuple[str, CommandEstimate]]:
+    """A layer of ResNet-50's first stage, so that the maps are those that `fuse` really makes."""
+    layers = networks.unit(64, 64, 1), torch.nn.Conv2d(64, 8, 1, 8, bias=False), torch.nn.Flatten()
+    program, inputs = training_step(torch.nn.Sequential(*layers), (128, 64, 56, 56))
+    plan = compile_lazily(program)
+    return list(zip((command.phase for command in plan.commands), estimate(plan, inputs), strict=True))
+
+
+def _of_batch_norm(phase: str, op: str) -> CommandEstimate:
+    found = (command for its_phase, command in _batch_norm_step() if (its_phase, command.op) == (phase, op))
+    return max(found, key=lambda command: command.roofline)
+
+
+def _images(p: Program, name: str, shape: tuple[int, int, int, int]) -> View:
+    count, channels, height, width = shape
+    return p.input(name, (count, height, width, channels), "bfloat16").transpose(0, 3, 1, 2)
+
+
+def _convolution(p: Program, side: int, channels: int, filters: int, taps: int, **options: Any) -> View:
+    x = _images(p, "x", (128, channels, side, side))
+    w = _images(p, "w", (filters, channels // options.get("groups", 1), taps, taps))
+    return p.conv2d(x, w, padding=taps // 2, **options)
+
+
+def _product(p: Program, m: int, k: int, n: int, dtype: str = "bfloat16", **options: Any) -> View:
+    return p.matmul(p.input("a", (m, k), dtype), p.input("b", (n, k), dtype).T, **options)
+
+
+def _dense_layer(p: Program) -> View:
+    return _product(p, 8192, 768, 3072, bias=p.input("bias", 3072, "bfloat16"), activation="gelu")
+
+
+def _rows_gradient(p: Program) -> View:
+    indices = p.constant(np.random.default_rng(0).integers(50_000, size=65_536))
+    terms = p.input("terms", (indices.size, 128), "float32")
+    return p._emit("take_rows_backward", (terms, indices), None, None, rows=50_000, padding_index=None)
+
+
+def _pooling_gradient(p: Program) -> View:
+    x, dy = _images(p, "x", (128, 64, 112, 112)), _images(p, "dy", (128, 64, 56, 56))
+    return p._emit("max_pool2d_backward", (x, dy), None, None, **_POOLING)
+
+
+def _sparse_product(p: Program) -> View:
+    rows, per_row = 20_000, 16
+    columns = np.sort(np.random.default_rng(0).integers(rows, size=(rows, per_row))).ravel()
+    parts = np.ones(columns.size, np.float32), columns, per_row * np.arange(rows + 1)
+    matrix = pk.SparseMatrix(scipy.sparse.csr_array(parts, shape=(rows, rows)))
+    return p.spmv(matrix, p.input("x", (rows, 32), "float32"))
+
+
+CASES: dict[str, Case] = {
+    "normalize and ReLU": Case(partial(_of_batch_norm, "forward", "fused")),
+    "gradient of normalize": Case(partial(_of_batch_norm, "backward", "fused")),
+    "moments": Case(partial(_of_batch_norm, "forward", "moments")),
+    "centred sums": Case(partial(_of_batch_norm, "backward", "centred_sums")),
+    "sum of rows": _case(lambda p: p.sum(p.input("x", (8192, 4096), "bfloat16"), 1)),
+    "log_softmax": _case(lambda p: p.log_softmax(p.input("x", (8192, 4096), "bfloat16"))),
+    "gradient of take_rows, float32": _case(_rows_gradient),
+    "32 groups of 4": _case(lambda p: _convolution(p, 56, 128, 128, 3, groups=32)),
+    "int8 product": _case(lambda p: _product(p, 4096, 4096, 4096, "int8"), unit="multiply-add"),
+    "gradient of max pooling": _case(_pooling_gradient),
+    "depthwise": _case(lambda p: _convolution(p, 56, 128, 128, 3, groups=128), unit="multiply-add"),
+    "three-channel stem": _case(lambda p: _convolution(p, 224, 3, 64, 7, stride=2), unit="mma"),
+    "Hopper product": _case(lambda p: _product(p, 8192, 768, 3072)),
+    "Hopper with bias and GELU": _case(_dense_layer),
+    "spmv of 32 columns, float32": _case(_sparse_product),
+    "add_parts": _case(lambda p: _product(p, 256, 32_768, 256), family="add_parts"),
+    "float64 product": _case(lambda p: _product(p, 2048, 2048, 2048, "float64"), unit="multiply-add"),
+}

@@ -1,0 +1,28 @@
+"""What a command must do, whichever kernels run it: the bytes and elements of its operands."""
+
+from scheduler.commands import Command
+from scheduler.views import View
+
+_INDEX_BYTES = 4
+
+
+def bytes_read(command: Command) -> int:
+    """Each operand once. A sparse matrix counts as its compressed rows."""
+    total = sum({(view.buffer, view.placement): _nbytes(view) for view in command.reads}.values())
+    if (matrix := command.attributes.get("matrix")) is not None:
+        total += matrix.nnz * (matrix.dtype.itemsize + _INDEX_BYTES) + matrix.shape[0] * _INDEX_BYTES
+    return total
+
+
+def bytes_written(command: Command) -> int:
+    return _nbytes(command.out)
+
+
+def elements(command: Command) -> int:
+    """Those of a product's result, or else of the largest operand, which for a reduction is its input."""
+    is_product = command.row.precision == "narrow"
+    return command.out.size if is_product else max(view.size for view in (*command.inputs, command.out))
+
+
+def _nbytes(view: View) -> int:
+    return view.size * view.dtype.itemsize
