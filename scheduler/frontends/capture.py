@@ -115,6 +115,9 @@ def _call(step: Any, positional: Sequence[Any], keywords: Mapping[str, Any], no_
         node.arguments += [
             keywords.get(each.name, each.default_value) for each in schema.arguments[len(positional) :]
         ]
+        node.memory = next(
+            (each.memory for each in node.operands() if _shares_memory(node, each)), node.memory
+        )
         node.op = re.sub(r"__i(and|or|xor)__", r"bitwise_\1_", node.op)
         if node.op.endswith("_") and not node.op.endswith("__") and isinstance(target := positional[0], Node):
             is_in_place = (
@@ -123,6 +126,14 @@ def _call(step: Any, positional: Sequence[Any], keywords: Mapping[str, Any], no_
             if is_in_place or target.op not in ("parameter", "buffer", "attribute"):
                 node.op, node.is_in_place, node.memory = node.op[:-1], is_in_place, target.memory
     return node
+
+
+def _shares_memory(node: Node, operand: Node) -> bool:
+    """Dropout that drops nothing returns its input, though some versions of PyTorch trace it as a copy."""
+    if re.fullmatch(r"aten\.(feature_)?(alpha_)?dropout", node.op):
+        _, rate, is_training = node.arguments
+        return not (rate and is_training)
+    return node.memory == _memory_of(operand.example)
 
 
 def _memory_of(example: Any) -> object:

@@ -47,7 +47,7 @@ def with_strides_changed(x):
 
 def returned_as_it_is(x):
     with torch.no_grad():
-        y = F.dropout(x.to(x.dtype), training=False)
+        y = F.dropout(F.dropout(x.to(x.dtype), training=False), 0.0)
     with torch.autocast("cpu", enabled=False):
         return y * x
 
@@ -111,7 +111,7 @@ CASES = {
             *(nn.Softplus(2, 3), nn.Mish(), nn.GLU(1), nn.Upsample(scale_factor=(2, 3))),
             nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 3, 2)),
             lambda x: x.relu() ** 1.5 + torch.addcmul(x, x, x[0], value=2) + x.lerp(x[1], 0.3),
-            lambda x: x.movedim(1, -1).index_select(-2, CLASSES) * F.one_hot(CLASSES, 4),
+            lambda x: x.movedim(1, -1).index_select(-2, CLASSES) * F.one_hot(x[0, :, :3, 0].argmax(0), 4),
             lambda x: sum(torch.std_mean(x, 2)) + sum(torch.var_mean(x, 2, keepdim=True))[:, :, 0],
         ],
         IMAGES,
