@@ -38,7 +38,7 @@ def _reduction(name: str, kinds: str, fold: Callable[..., Any], gradient: Callab
     )
 
 
-def _mean(a: Any, axis: tuple[int, ...], keepdims: bool) -> Any:
+def _mean(a: Any, axis: tuple[int, ...], keepdims: Any) -> Any:
     return np.sum(a, axis=axis, keepdims=keepdims) / prod(a.shape[each] for each in axis)
 
 

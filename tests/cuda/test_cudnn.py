@@ -114,6 +114,20 @@ def test_both_engines_train_alike_with_addto_and_without(disable):
         )
 
 
+def test_a_converter_may_choose_the_engine_before_cudnn_is_loaded():
+    program = """
+import numpy as np, scheduler
+class WithCudnn(scheduler.Converter):
+    def morph(self, command):
+        super().morph(command.with_attributes(engine="cudnn") if "engine" in command.attributes else command)
+p = scheduler.Program()
+x = p.input("x", (1, 2, 3, 3), "float32")
+p.output("y", p.conv2d(x, x))
+print(scheduler.run(scheduler.compile(WithCudnn(p).convert(), "cuda"), {"x": np.ones(x.shape, x.dtype)})["y"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=HERE.parents[1]) == b"[[[[18.]]]]\n"
+
+
 @gpu.needs_emulator
 def test_its_workspace_is_in_the_arena():
     p, x = program_with(x=X)
