@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -73,6 +74,23 @@ class Driver:
         tile = np.array(box, np.uint32), np.array(steps or [1] * len(box), np.uint32)
         self.cuTensorMapEncodeTiled(result, kind, len(extents), address, *sizes, *tile, 0, swizzle, 2, 0)
         return result
+
+    def image_map(
+        self, address: int, like: np.ndarray, lower: int, upper: int, step: int, pixels: int
+    ) -> np.ndarray:
+        """In im2col mode, for images that lie as `like` does, channels last."""
+        result = aligned_bytes(128, 64)
+        sizes = np.array(like.shape[::-1], np.uint64), np.array(like.strides[-2::-1], np.uint64)
+        box = np.full(2, lower, np.int32), np.full(2, upper, np.int32), 64, pixels
+        steps = np.array([1, step, step, 1], np.uint32)
+        self.cuTensorMapEncodeIm2col(result, FLOAT16, 4, address, *sizes, *box, steps, 0, 3, 2, 0)
+        return result
+
+    def launch_early(self, function: int, pointer: int) -> None:
+        """One thread, with programmatic stream serialization."""
+        attribute, value = np.array([6, 0, 1, *[0] * 15], np.int32), np.array(pointer, np.int64)
+        config = np.frombuffer(struct.pack("7I2QI4x", *[1] * 6, 0, 0, attribute.ctypes.data, 1), np.uint8)
+        self.cuLaunchKernelEx(config, function, np.array([value.ctypes.data], np.uint64), None)
 
     def function(self, image: bytes, name: str) -> int:
         return self.get("cuModuleGetFunction", self.get("cuModuleLoadData", image), name.encode())

@@ -21,6 +21,11 @@ MULTIPLY = (
     "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {d0, d1, d2, d3}, matrix, matrix, 1, 1, 1, 0, 0;"
 )
 COMMIT, FINISH = "wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0;"
+STORES_READ = "cp.async.bulk.wait_group.read 0;"
+COPY_OUT = """
+    mov.u32 at, tile; mad.lo.u32 at, thread, 4, at; ld.shared.b32 value, [at];
+    mad.wide.u32 out, thread, 4, out; st.global.b32 [out], value;
+"""
 STORE, BARRIER = "@first st.shared.b32 [tile], 0;", "bar.sync 1, 128;"
 
 
@@ -30,6 +35,29 @@ def load_box(corner, size, offset=0):
         @first cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes
             [tile+{offset}], [map, {{{", ".join(map(str, corner))}}}], [landed];
     """
+
+
+def store_box(corner, mode=""):
+    return f"""
+        @first cp.async.bulk.tensor.{len(corner)}d.global.shared::cta{mode}.bulk_group
+            [map, {{{", ".join(map(str, corner))}}}], [tile];
+        cp.async.bulk.commit_group;
+    """
+
+
+def load_pixels(corner, taps, size):
+    return f"""
+        .reg .b16 tap<2>; mov.b16 tap0, {taps[0]}; mov.b16 tap1, {taps[1]};
+        @first mbarrier.arrive.expect_tx.shared.b64 _, [landed], {size};
+        @first cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes
+            [tile], [map, {{{", ".join(map(str, corner))}}}], [landed], {{tap0, tap1}};
+    """
+
+
+def swizzled(rows):
+    """Doing it again undoes it."""
+    lines = np.arange(len(rows))[:, None]
+    return rows.reshape(-1, 8, 8)[lines, np.arange(8) ^ lines % 8].reshape(rows.shape)
 
 
 def run(hopper, body, tensor_map, out=0, threads=128, target="sm_90a"):
@@ -60,16 +88,68 @@ def test_box_is_swizzled_and_filled_with_zeros(hopper, extents, box, corner, ste
     ]
     # Every position outside the tensor takes the padding at the end of its axis.
     picks = [np.where((at >= 0) & (at < end), at, -1) for at, end in zip(positions, extents, strict=True)]
-    chunks = np.pad(stored, (0, 1))[np.ix_(*picks[::-1])].reshape(-1, 8, 8)
-    rows = np.arange(len(chunks))[:, None]
-    expected = chunks[rows, np.arange(8) ^ rows % 8]
+    expected = swizzled(np.pad(stored, (0, 1))[np.ix_(*picks[::-1])].reshape(-1, 64))
     out = hopper.allocate(expected.nbytes)
-    copy_out = """
-        mov.u32 at, tile; mad.lo.u32 at, thread, 4, at; ld.shared.b32 value, [at];
-        mad.wide.u32 out, thread, 4, out; st.global.b32 [out], value;
-    """
-    run(hopper, load_box(corner, expected.nbytes) + WAIT + copy_out, tensor_map, out, expected.nbytes // 4)
+    run(hopper, load_box(corner, expected.nbytes) + WAIT + COPY_OUT, tensor_map, out, expected.nbytes // 4)
     np.testing.assert_array_equal(hopper.download(out, expected.shape, np.uint16), expected)
+
+
+@pytest.mark.parametrize(
+    ("stride", "padding", "taps"), [(1, 1, (0, 0)), (1, 1, (2, 1)), (2, 0, (1, 2)), (3, 2, (0, 2))]
+)
+def test_im2col_gives_one_tap_of_a_convolutions_windows(hopper, stride, padding, taps):
+    """The corners are those that CUTLASS gives the driver for a 3x3 filter."""
+    images = np.random.default_rng(0).integers(1, 2**16, (2, 5, 4, 40), np.uint16)
+    padded = np.pad(images, ((0, 16), (padding,) * 2, (padding,) * 2, (0, 24)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::stride, ::stride]
+    first = windows.shape[2]  # The start of the second row.
+    expected = swizzled(windows[..., taps[1], taps[0]].reshape(-1, 64)[first : first + 32])
+    tensor_map = hopper.image_map(hopper.upload(images), images, -padding, padding - 2, stride, 32)
+    out, corner = hopper.allocate(expected.nbytes), (0, -padding, stride - padding, 0)
+    run(hopper, load_pixels(corner, taps, expected.nbytes) + WAIT + COPY_OUT, tensor_map, out, 1024)
+    np.testing.assert_array_equal(hopper.download(out, expected.shape, np.uint16), expected)
+
+
+@pytest.mark.parametrize("mode", ["", ".im2col_no_offs"])
+def test_a_store_leaves_out_what_is_outside_the_tensor(hopper, mode):
+    stored = np.zeros((2, 3, 2, 48), np.uint16)
+    address, inside = hopper.upload(stored), stored[..., :40]
+    if mode:
+        tensor_map, corner = hopper.image_map(address, inside, 0, 0, 1, 16), (0, 1, 1, 0)
+    else:
+        tensor_map, corner = hopper.tensor_map(address, (40, 12), [96], (64, 16)), (0, 3)
+    fill = "mov.u32 at, tile; mad.lo.u32 at, thread, 4, at; st.shared.b32 [at], thread;" + PROXY_FENCE
+    run(hopper, fill + "bar.sync 0;" + store_box(corner, mode) + STORES_READ, tensor_map, threads=512)
+    stored.reshape(12, 48)[3:, :40] = swizzled(
+        np.arange(512, dtype=np.uint32).view(np.uint16).reshape(16, 64)
+    )[:9, :40]
+    np.testing.assert_array_equal(hopper.download(address, stored.shape, np.uint16), stored)
+
+
+def test_stmatrix_puts_each_lanes_pair_in_its_row(hopper):
+    body = """
+        mov.u32 at, tile; mad.lo.u32 at, thread, 16, at;
+        mov.u32 d0, thread; add.u32 d1, thread, 32; add.u32 d2, thread, 64; add.u32 d3, thread, 96;
+        setp.lt.u32 done, thread, 32;
+        @done stmatrix.sync.aligned.m8n8.x4.shared.b16 [at], {d0, d1, d2, d3};
+        bar.sync 0;
+    """
+    out = hopper.allocate(512)
+    run(hopper, body + COPY_OUT, aligned_bytes(128, 64), out)
+    np.testing.assert_array_equal(hopper.download(out, (128,), np.uint32), np.arange(128))
+
+
+def test_a_kernel_that_starts_early_must_wait_before_it_uses_global_memory(hopper):
+    def launch(body):
+        text = ".reg .b64 out; ld.param.u64 out, [out_parameter];" + body + "st.global.b32 [out], 1;"
+        function = hopper.function(ptx_kernel(text, ".param .u64 out_parameter", "sm_90"), "kernel")
+        hopper.launch_early(function, hopper.allocate(4))
+        hopper.cuCtxSynchronize()
+
+    launch("griddepcontrol.wait;")
+    with pytest.raises(DriverError, match="LAUNCH_FAILED"):
+        launch("griddepcontrol.launch_dependents;")
+    assert "before griddepcontrol.wait" in counters.last_fault(hopper.library)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +189,7 @@ def test_sm_80_has_no_tensor_maps(gpu):
         gpu.tensor_map(gpu.allocate(1024), (64, 8), [128], (64, 8))
 
 
-BOX = load_box((0, 0), 1024)
+BOX, UNLOAD = load_box((0, 0), 1024), store_box((0, 0))
 READ = "ld.shared.b32 value, [tile];"
 PRODUCT = FENCE + MULTIPLY + COMMIT + FINISH
 USE, ARRIVE = "add.f32 value, d0, d1;", "@first mbarrier.arrive.shared.b64 _, [landed];"
@@ -124,6 +204,10 @@ RULES = [
     (BOX + WAIT, load_box((0, 0), 1024, 64) + WAIT, "not aligned to 128 bytes"),
     (BOX + WAIT, load_box((0, 0), 1024, 8192) + WAIT, "the box is out of bounds"),
     (BOX + WAIT, load_box((0, 0, 0), 1024) + WAIT, "no tensor map of rank 3"),
+    (STORE + PROXY_FENCE + UNLOAD + STORES_READ, STORE + UNLOAD + STORES_READ, "missing fence.proxy.async"),
+    (UNLOAD + STORES_READ + STORE, UNLOAD + STORE + STORES_READ, "began to store with TMA"),
+    (UNLOAD + STORES_READ, UNLOAD + STORES_READ.replace("0", "1"), "before its TMA stores have read"),
+    (BOX + WAIT, load_pixels((0, 0, 0, 0), (0, 0), 1024) + WAIT, "no tensor map of rank 4 for this mode"),
     (BOX + WAIT, BOX + ARRIVE + WAIT, "too many arrivals"),
     (ARRIVE + WAIT, WAIT, "deadlock: the mbarrier at byte 8192 lacks 1 of 1 arrivals"),
     (ARRIVE, ARRIVE.replace("landed", "tile"), "no initialised mbarrier"),

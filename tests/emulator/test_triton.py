@@ -167,6 +167,20 @@ def test_wgmma_after_tma(hopper, a_rows, b_rows, tile_n, tile_k):
     assert "cp.async.bulk.tensor.2d" in ptx
 
 
+def test_accumulators_leave_through_stmatrix_and_tma(hopper):
+    a, b = (np.random.default_rng(rows).integers(-4, 5, (rows, 64)).astype(np.float16) for rows in (128, 64))
+    out, types, arguments = np.zeros((120, 64), np.float16), [], []
+    addresses = list(map(hopper.upload, (a, b, out)))
+    for address, stored, rows in zip(addresses, (a, b, out), (128, 64, 128), strict=True):
+        types.append(f"tensordesc<fp16[{rows},64]>")
+        arguments += [hopper.tensor_map(address, stored.shape[::-1], [128], (64, rows)), *stored.shape, 64, 1]
+    ptx = run(hopper, triton_kernels.stored_by_tma, types, 1, *arguments, arch=90, warps=8)
+    assert [
+        text for text in ("stmatrix", "global.shared::cta.bulk_group", "wait_group.read") if text not in ptx
+    ] == []
+    np.testing.assert_array_equal(hopper.download(addresses[2], out.shape, np.float16), (a @ b)[:120])
+
+
 def test_swizzled_tiles_have_no_bank_conflicts(gpu):
     a = gpu.upload(np.ones((64, 64), np.float16))
     types = ["*fp16", "*fp16", "*fp32", "i32", "i32", "i32"]

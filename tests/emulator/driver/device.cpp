@@ -104,7 +104,7 @@ Card card_from_environment() {
   card.reads_pageable_memory = setting("PYKERNELS_EMULATOR_PAGEABLE", 0);
   card.has_pools = setting("PYKERNELS_EMULATOR_POOLS", 1);
   card.memory_bytes = setting("PYKERNELS_EMULATOR_MEMORY", uint64_t(8) << 30);
-  card.max_shared_bytes = (is_hopper ? 227 : 163) << 10;
+  card.max_shared_bytes = setting("PYKERNELS_EMULATOR_SHARED_BYTES", (is_hopper ? 227 : 163) << 10);
   return card;
 }
 

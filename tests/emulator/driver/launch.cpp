@@ -111,7 +111,22 @@ struct Request {
   void **parameters, **extra;
 };
 
-Action kernel_action(const Context& context, const Request& request) {
+// CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  static constexpr int kStartsEarly = 6;  // Programmatic stream serialization.
+
+  int id, padding, value, rest[15];
+};
+
+struct LaunchConfig {
+  Dim3 grid, block;
+  unsigned shared_bytes;
+  Handle stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+Action kernel_action(const Context& context, const Request& request, bool starts_early = false) {
   const std::shared_ptr<KernelFunction> function = driver().functions.at(request.function);
   if (function->context != &context)
     fail(CUDA_ERROR_INVALID_HANDLE, "the function belongs to another context");
@@ -122,7 +137,8 @@ Action kernel_action(const Context& context, const Request& request) {
                       request.shared_bytes,
                       copy_parameters(kernel, request.parameters, request.extra),
                       context.id,
-                      context.device};
+                      context.device,
+                      starts_early};
   check_limits(*function, launch);
   return [function, launch] {
     if (!function->module->loaded)
@@ -162,6 +178,21 @@ EXPORTED Status cuLaunchKernel(Handle handle, unsigned grid_x, unsigned grid_y, 
   });
 }
 
+EXPORTED Status cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** parameters, void** extra) {
+  return enter("cuLaunchKernel", [&] {
+    require(config);
+    bool starts_early = false;
+    for (unsigned at = 0; at < config->attribute_count; ++at) {
+      require(config->attributes[at].id == LaunchAttribute::kStartsEarly && driver().card->arch >= 90,
+              CUDA_ERROR_NOT_SUPPORTED);
+      starts_early = config->attributes[at].value;
+    }
+    Stream& stream = open_stream(config->stream);
+    const Request request{handle, config->grid, config->block, config->shared_bytes, parameters, extra};
+    submit(stream, kernel_action(*stream.context, request, starts_early));
+  });
+}
+
 EXPORTED Status cuGraphCreate(Handle* graph, unsigned flags) {
   return enter(__func__, [&] {
     require(flags == 0);
@@ -180,6 +211,23 @@ EXPORTED Status cuGraphAddKernelNode_v2(Handle* node, Handle graph_handle, const
     graph.nodes.push_back({kernel_action(*graph.context, *request), earlier});
     put(node, graph.nodes.size());
   });
+}
+
+// An edge that lets a kernel start early is taken as a plain one.
+EXPORTED Status cuGraphAddDependencies_v2(Handle graph_handle, const Handle* from, const Handle* to,
+                                          const void*, size_t count) {
+  return enter(__func__, [&] {
+    Graph& graph = *driver().graphs.at(graph_handle, CUDA_ERROR_INVALID_VALUE);
+    for (size_t i = 0; i < count; ++i) {
+      require(from[i] >= 1 && from[i] < to[i] && to[i] <= graph.nodes.size());
+      graph.nodes[to[i] - 1].after.push_back(from[i] - 1);
+    }
+  });
+}
+
+// As CUDA 12 declares it.
+EXPORTED Status cuGraphAddDependencies(Handle graph, const Handle* from, const Handle* to, size_t count) {
+  return cuGraphAddDependencies_v2(graph, from, to, nullptr, count);
 }
 
 }  // namespace emulator

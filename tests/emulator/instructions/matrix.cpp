@@ -1,4 +1,4 @@
-// ldmatrix and mma.sync.
+// ldmatrix, stmatrix and mma.sync.
 //
 // In every fragment, lane = 4 * group + member. A register holds 4 bytes of one row of a tile that is 8 rows
 // of 16 bytes: `group` is the row, and `member` the place in it.
@@ -29,6 +29,18 @@ void execute_load_tiles(Warp& warp, const Instruction& instruction, Mask lanes) 
         target[kTileRows * row + column] = kTransposes ? elements[column][row] : elements[row][column];
       }
     }
+  }
+}
+
+void execute_store_tiles(Warp& warp, const Instruction& instruction, Mask lanes) {
+  if (!warp.gather_whole_warp(lanes)) return;
+  const int rows = kTileRows * instruction.operands.size();
+  LanePointers pointers;
+  resolve(warp, instruction.addresses[0], {Access::write, kRowBytes, nullptr, true},
+          kAllLanes >> (kWarpSize - rows), pointers);
+  for (int row = 0; row < rows; ++row) {
+    const std::byte* const tile = warp.lanes<std::byte>(instruction.operands[row / kTileRows]);
+    std::memcpy(pointers[row], tile + row % kTileRows * kRowBytes, kRowBytes);
   }
 }
 
@@ -111,6 +123,18 @@ void decode_ldmatrix(Decoder& decoder) {
       .addresses[0] = address;
 }
 
+void decode_stmatrix(Decoder& decoder) {
+  decoder.require_target(90);
+  take_all(decoder, {"sync", "aligned", "m8n8", "b16"});
+  const int size = decoder.take_one_of({"x1", "x2", "x4"});
+  if (size < 0) decoder.unsupported();
+  std::vector<Slot> slots;
+  for (const Operand& element : fragment(decoder, 1, 1 << size))
+    slots.push_back(decoder.source(element, Type::b32));
+  const Address address = decoder.address(0, decoder.take_space());
+  decoder.emit(execute_store_tiles, slots).addresses[0] = address;
+}
+
 void decode_mma(Decoder& decoder) {
   take_all(decoder, {"sync", "aligned", "row", "col", "f32", "f32"});
   const Type type = decoder.take_type();
@@ -136,6 +160,8 @@ void decode_mma(Decoder& decoder) {
 
 }  // namespace
 
-OpcodeTable matrix_opcodes() { return {{"ldmatrix", decode_ldmatrix}, {"mma", decode_mma}}; }
+OpcodeTable matrix_opcodes() {
+  return {{"ldmatrix", decode_ldmatrix}, {"stmatrix", decode_stmatrix}, {"mma", decode_mma}};
+}
 
 }  // namespace emulator

@@ -1,6 +1,7 @@
 // The mbarrier instructions, and the copies that signal an mbarrier.
 #include "instructions/decoder.h"
 #include "instructions/lanewise.h"
+#include "instructions/tensor_copy.h"
 #include "machine/access.h"
 #include "machine/block.h"
 
@@ -94,32 +95,10 @@ void execute_try_wait(Warp& warp, const Instruction& instruction, Mask lanes) {
   write_predicate(warp, instruction.operands[0], lanes, complete);
 }
 
-// Operands: destination, coordinates. Addresses: mbarrier, tensor map.
-void execute_tensor_copy(Warp& warp, const Instruction& instruction, Mask lanes) {
-  const std::vector<Slot>& slots = instruction.operands;
-  const uint32_t rank = slots.size() - 1;
-  LanePointers maps;
-  resolve(warp, instruction.addresses[1], {Access::read, kTensorMapAlignment}, lanes, maps);
-  Address second_half = instruction.addresses[1];
-  second_half.offset += kTensorMapAlignment;
-  LanePointers unused;
-  resolve(warp, second_half, {Access::read, kTensorMapBytes - kTensorMapAlignment}, lanes, unused);
-
+// Addresses: mbarrier, tensor map.
+void execute_tensor_load(Warp& warp, const Instruction& instruction, Mask lanes) {
   for_each_mbarrier(warp, instruction.addresses[0], lanes, [&](Mbarrier& mbarrier, int lane) {
-    const uint64_t place = warp.lanes<uint64_t>(instruction.addresses[1].base)[lane];
-    if (place - window_of(Space::local) < kWindowBytes || place - window_of(Space::shared) < kWindowBytes) {
-      warp.fault(lane, CUDA_ERROR_ILLEGAL_ADDRESS,
-                 "a tensor map must be in global memory or in a __grid_constant__ parameter");
-    }
-    TensorMap map;
-    std::memcpy(&map, maps[lane], sizeof map);
-    if (map.signature != TensorMap::kSignature || map.rank != rank) {
-      warp.fault(lane, CUDA_ERROR_ILLEGAL_INSTRUCTION, format("this is no tensor map of rank %u", rank));
-    }
-    Coordinates corner{};
-    for (uint32_t axis = 0; axis < rank; ++axis) corner[axis] = warp.lanes<int32_t>(slots[1 + axis])[lane];
-    const uint32_t target = warp.lanes<uint32_t>(slots[0])[lane] + instruction.option;
-    mbarrier.begin_copy(warp, lane, plan_box_copy(warp, lane, map, corner, target));
+    mbarrier.begin_copy(warp, lane, box_copy_of(warp, instruction, lane));
   });
 }
 
@@ -130,7 +109,7 @@ bool take_shared(Decoder& decoder) {
 
 void decode_mbarrier(Decoder& decoder) {
   if (!take_shared(decoder) || !decoder.take("b64")) decoder.unsupported();
-  decoder.take_one_of({"release", "acquire"});
+  decoder.take_one_of({"release", "acquire", "relaxed"});
   decoder.take_one_of({"cta", "cluster"});
   const auto emit = [&](Handler handler, std::vector<Slot> operands, size_t position) {
     const Address address = decoder.address(position, Space::shared);
@@ -167,31 +146,7 @@ void decode_arrive_after_copies(Decoder& decoder) {
   arrival.option = !decoder.take("noinc");
 }
 
-void decode_tensor_copy(Decoder& decoder) {
-  decoder.require_target(90);
-  const size_t rank = decoder.take_one_of({"1d", "2d", "3d", "4d", "5d"}) + 1;
-  decoder.take("tile");
-  decoder.take("L2::cache_hint");
-  // The last modifier is what tells a load from a store.
-  if (!decoder.take("tensor") || !take_shared(decoder) || !decoder.take("global") ||
-      !decoder.take("mbarrier::complete_tx::bytes")) {
-    decoder.unsupported();
-  }
-  const std::vector<Operand>&target = decoder.operand(0).items, &source = decoder.operand(1).items;
-  if (target.size() != 1 || source.size() != 2 || rank == 0 || source[1].items.size() != rank) {
-    decoder.unsupported();
-  }
-  Operand target_base = target[0];
-  target_base.value = 0;
-  std::vector<Slot> slots = {decoder.source(target_base, Type::u32)};
-  for (const Operand& coordinate : source[1].items) slots.push_back(decoder.source(coordinate, Type::s32));
-  const Address mbarrier = decoder.address(2, Space::shared);
-  const Address map = decoder.address(source[0], Space::generic);
-  if (map.base_width != Width::wide) decoder.unsupported();
-  Instruction& copy = decoder.emit(execute_tensor_copy, slots);
-  copy.addresses = {mbarrier, map};
-  copy.option = target[0].value;
-}
+Handler tensor_load_handler() { return execute_tensor_load; }
 
 OpcodeTable mbarrier_opcodes() { return {{"mbarrier", decode_mbarrier}}; }
 

@@ -223,6 +223,14 @@ void decode_elect(Decoder& decoder) {
                                decoder.destination(targets[1], Type::pred), decoder.source(1, Type::b32)});
 }
 
+// Kernels run one at a time, so the wait only lifts the ban on global memory.
+void decode_griddepcontrol(Decoder& decoder) {
+  decoder.require_target(90);
+  if (decoder.take("launch_dependents")) return;
+  take_required(decoder, {"wait"});
+  decoder.emit([](Warp& warp, const Instruction&, Mask) { warp.may_overtake = false; });
+}
+
 // Every write is visible at once, so only the race detector has a use for a fence.
 void decode_fence(Decoder& decoder) {
   if (decoder.take("proxy")) {
@@ -251,6 +259,7 @@ OpcodeTable synchronization_opcodes() {
       {"shfl", decode_shfl},
       {"vote", decode_vote},
       {"elect", decode_elect},
+      {"griddepcontrol", decode_griddepcontrol},
       {"redux", decode_redux},
       {"activemask",
        [](Decoder& decoder) { decoder.emit_typed(execute_active_mask, decoder.take_type(), {}); }},

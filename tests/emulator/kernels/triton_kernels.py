@@ -76,3 +76,9 @@ def tma_matmul(
         total = tl.dot(a_tile, b_tile, total)
     rows, columns = row + tl.arange(0, 128)[:, None], column + tl.arange(0, N)[None, :]
     tl.store(out + rows * n + columns, total, mask=(rows < m) & (columns < n))
+
+
+@triton.jit
+def stored_by_tma(a, b, out):
+    """One tile of 128 by 64 by 64, rounded to 16 bits."""
+    out.store([0, 0], tl.dot(a.load([0, 0]), b.load([0, 0])).to(tl.float16))

@@ -17,6 +17,12 @@ std::string why_unusable(const Block& block, const Allocation* found, uint64_t a
   return is_own || found->kind == Allocation::Kind::pinned_host ? "" : "belongs to another context";
 }
 
+void demand_previous_kernel_ended(const Warp& warp, int lane) {
+  if (!warp.may_overtake) return;
+  warp.fault(lane, CUDA_ERROR_LAUNCH_FAILED,
+             "a kernel that starts early uses global memory before griddepcontrol.wait");
+}
+
 class Resolver {
  public:
   Resolver(Warp& warp, const Address& address, const Request& request, LanePointers& pointers)
@@ -94,6 +100,7 @@ class Resolver {
   }
 
   void resolve_global(Mask lanes) {
+    if (address_.space != Space::constant) demand_previous_kernel_ended(warp_, __builtin_ctz(lanes));
     uint32_t bytes[kWarpSize];
     for (int lane = 0; lane < kWarpSize; ++lane) bytes[lane] = request_.bytes;
     if (request_.lane_bytes) std::copy_n(request_.lane_bytes, kWarpSize, bytes);
@@ -173,13 +180,14 @@ void resolve(Warp& warp, const Address& address, const Request& request, Mask la
   Resolver(warp, address, request, pointers).resolve(lanes);
 }
 
-const std::byte* resolve_range(const Warp& warp, int lane, uint64_t global_address, uint32_t bytes) {
+std::byte* resolve_range(const Warp& warp, int lane, uint64_t global_address, uint32_t bytes) {
+  demand_previous_kernel_ended(warp, lane);
   const Allocation* const found = warp.block->memory.find(global_address);
   const std::string reason = why_unusable(*warp.block, found, global_address, bytes);
   if (!warp.block->traffic.empty()) warp.block->traffic[warp.pc - 1].tma_bytes += bytes;
   if (reason.empty()) return found->at(global_address);
   warp.fault(lane, CUDA_ERROR_ILLEGAL_ADDRESS,
-             format("read of %u bytes at 0x%lx %s", bytes, global_address, reason.c_str()));
+             format("TMA's access of %u bytes at 0x%lx %s", bytes, global_address, reason.c_str()));
 }
 
 }  // namespace emulator

@@ -19,7 +19,7 @@ using LanePointers = std::array<std::byte*, kWarpSize>;
 void resolve(Warp& warp, const Address& address, const Request& request, Mask lanes, LanePointers& pointers);
 
 // For TMA and wgmma, whose addresses come from descriptors. Both fault when out of bounds, and count nothing.
-const std::byte* resolve_range(const Warp& warp, int lane, uint64_t global_address, uint32_t bytes);
+std::byte* resolve_range(const Warp& warp, int lane, uint64_t global_address, uint32_t bytes);
 
 inline uint32_t chunk_offset(const Warp& warp, int lane, uint32_t shared_address, const char* what) {
   const uint32_t offset = shared_address - kSharedBase, size = warp.block->shared.size();

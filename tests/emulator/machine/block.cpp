@@ -107,6 +107,8 @@ void Block::run(const Dim3& block_index, bool reversed) {
 }
 
 void Block::finish(Warp& warp) {
+  if (!warp.pending_stores.empty())
+    warp.fault(0, CUDA_ERROR_LAUNCH_FAILED, "the warp ends before its TMA stores have read shared memory");
   live_warps_ &= ~(Mask(1) << warp.index);
   exited_.join(warp.clock);
   for (Barrier& barrier : barriers_) release_if_complete(barrier);

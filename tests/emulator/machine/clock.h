@@ -1,8 +1,9 @@
 // Vector clocks, which say what in a block has happened before what.
 //
-// An agent is whatever does things in order: a warp, its cp.async copies, a warpgroup's wgmmas, or the TMA
-// copies that signal one mbarrier. Each counts its own time from 1. A warp learns of other agents only by
-// waiting for them, so asynchronous work is unfinished, even to the warp that began it, until it must be.
+// An agent is whatever does things in order: a warp, its cp.async copies, a warpgroup's wgmmas, a warp's
+// TMA stores, or the TMA copies that signal one mbarrier. Each counts its own time from 1. A warp learns of
+// other agents only by waiting for them, so asynchronous work is unfinished, even to the warp that began it,
+// until it must be.
 #pragma once
 
 #include <algorithm>
@@ -15,9 +16,10 @@ constexpr int kWarpsPerGroup = 4;
 
 using Agent = uint16_t;
 
-constexpr Agent warp_agent(int warp) { return 3 * warp; }
-constexpr Agent copy_agent(int warp) { return 3 * warp + 1; }
-constexpr Agent wgmma_agent(int warp) { return 3 * (warp - warp % kWarpsPerGroup) + 2; }
+constexpr Agent warp_agent(int warp) { return 4 * warp; }
+constexpr Agent copy_agent(int warp) { return 4 * warp + 1; }
+constexpr Agent wgmma_agent(int warp) { return 4 * (warp - warp % kWarpsPerGroup) + 2; }
+constexpr Agent store_agent(int warp) { return 4 * warp + 3; }
 constexpr Agent mbarrier_agent(int mbarrier) { return warp_agent(32) + mbarrier; }
 
 class Clock {

@@ -27,6 +27,7 @@ struct Launch {
   std::vector<std::byte> parameters;
   uint64_t context;
   int device;
+  bool starts_early = false;  // While the kernel before it may still be running.
 };
 
 // Runs every block, or a sample if `counters` asks for one, and throws the first fault. `reversed` turns

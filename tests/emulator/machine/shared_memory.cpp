@@ -11,9 +11,13 @@ namespace {
 constexpr size_t kMostHistories = 1 << 19;
 constexpr uint32_t kNever = UINT32_MAX;
 
-bool reads(Access access) { return access == Access::read || access == Access::wgmma_read; }
+bool reads(Access access) {
+  return access == Access::read || access == Access::tma_read || access == Access::wgmma_read;
+}
 bool overwrites(Access access) { return !reads(access) && access != Access::atomic; }
-bool uses_async_proxy(Access access) { return access == Access::tma_write || access == Access::wgmma_read; }
+bool uses_async_proxy(Access access) {
+  return access == Access::tma_write || access == Access::tma_read || access == Access::wgmma_read;
+}
 
 bool conflict(Access a, Access b) {
   return !(reads(a) && reads(b)) && !(a == Access::atomic && b == Access::atomic);
@@ -33,6 +37,8 @@ bool conflict(Access a, Access b) {
     deed = "began to fill with cp.async and has not waited for";
   } else if (earlier.access == Access::tma_write) {
     deed = "began to fill with TMA, with no wait on its mbarrier in between";
+  } else if (earlier.access == Access::tma_read) {
+    deed = "began to store with TMA, with no cp.async.bulk.wait_group and then a barrier in between";
   } else if (earlier.access == Access::wgmma_read) {
     deed = "began to read with wgmma, with no wgmma.wait_group and then a barrier in between";
   }

@@ -8,7 +8,7 @@
 
 namespace emulator {
 
-enum class Access : uint8_t { read, write, atomic, async_write, tma_write, wgmma_read };
+enum class Access : uint8_t { read, write, atomic, async_write, tma_write, tma_read, wgmma_read };
 
 // One access. It happens before whatever follows in a warp that has seen its agent reach its time.
 struct Touch {

@@ -19,6 +19,8 @@ void Warp::start(Mask threads) {
   parked.clear();
   spin_.clear();
   pending_copies.clear();
+  store_groups = 0;
+  may_overtake = block->launch.starts_early;
   committed_groups.fill(0);
   copy_time = 1;
   group_times.clear();

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
 
 #include "error.h"
 #include "machine/clock.h"
 #include "machine/kernel.h"
+#include "machine/tensor_map.h"
 #include "machine/wgmma_pipeline.h"
 
 namespace emulator {
@@ -17,6 +19,12 @@ struct PendingCopy {
   const std::byte* source;
   uint32_t shared_offset, group, time;
   uint8_t lane, bytes, source_bytes;
+};
+
+// A TMA store, from its issue to the wait that covers it.
+struct PendingStore {
+  BoxCopy copy;
+  uint32_t group;
 };
 
 struct BarrierTally {
@@ -51,6 +59,9 @@ struct Warp {
   Clock clock;
   WgmmaPipeline wgmma;
   uint32_t register_limit = 0;
+  bool may_overtake = false;  // It has not yet waited for the kernel before.
+  std::deque<PendingStore> pending_stores;
+  uint32_t store_groups = 0;  // Those committed. One lane's count for its whole warp.
 
   template <class T>
   T* lanes(Slot slot) const {
