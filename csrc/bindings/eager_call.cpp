@@ -83,7 +83,7 @@ py::array call(const BoundOperation& bound, const py::tuple& arrays, py::handle 
   const RecentLaunches::Key key{&cpu::backend(), cpu::thread_count(), count + 1, tensors};
   std::shared_ptr<const Launch> launch = bound.recent.find(key);
   if (!launch)
-    bound.recent.add(key, launch = prepare(*key.backend, operation, copies_of(tensors, count), out.tensor));
+    bound.recent.add(key, launch = prepare(cpu::backend(), operation, copies_of(tensors, count), out.tensor));
 
   run_without_gil(op, *launch, pointers);
   return result;

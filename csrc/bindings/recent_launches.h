@@ -14,14 +14,14 @@ class RecentLaunches {
 
   // All that `prepare` depends on, apart from the operation.
   struct Key {
-    const Backend* backend;
-    int threads, count;
+    const void* backend;            // A CPU's, or a GPU's context.
+    int setting, count;             // The setting is the CPU's threads, or the context's epoch.
     const Tensor* const* operands;  // The inputs, and then out.
   };
 
   std::shared_ptr<const Launch> find(const Key& key) const {
     for (const Entry& entry : entries_) {
-      if (entry.backend != key.backend || entry.threads != key.threads) continue;
+      if (entry.backend != key.backend || entry.setting != key.setting) continue;
       if (std::equal(entry.operands.begin(), entry.operands.end(), key.operands, key.operands + key.count,
                      [](const Tensor& kept, const Tensor* given) { return is_same(kept, *given); }))
         return entry.launch;
@@ -31,7 +31,7 @@ class RecentLaunches {
 
   void add(const Key& key, std::shared_ptr<const Launch> launch) {
     if (entries_.size() == kMost) entries_.pop_back();
-    Entry& entry = *entries_.insert(entries_.begin(), {key.backend, key.threads, {}, std::move(launch)});
+    Entry& entry = *entries_.insert(entries_.begin(), {key.backend, key.setting, {}, std::move(launch)});
     for (int i = 0; i < key.count; ++i) entry.operands.push_back(*key.operands[i]);
   }
 
@@ -44,8 +44,8 @@ class RecentLaunches {
   }
 
   struct Entry {
-    const Backend* backend;
-    int threads;
+    const void* backend;
+    int setting;
     Tensors operands;
     std::shared_ptr<const Launch> launch;
   };

@@ -1,9 +1,9 @@
-#The CUDA back end.nvcc compiles only the kernels, to fatbins that the module embeds.The host code needs
-#nothing of CUDA but cuda.h.setup.py gives NVCC, CUDA_INCLUDE and CUDA_VERSION.
+# The CUDA back end. nvcc compiles only the kernels, to fatbins that the module embeds. The host code needs
+# nothing of CUDA but cuda.h. setup.py gives NVCC, CUDA_INCLUDE and CUDA_VERSION.
 
-#The PTX is left uncompressed so that the emulator can read it.
+# The PTX is left uncompressed so that the emulator can read it.
 set(NVCC_FLAGS -fatbin --no-compress -std=c++17 -O3 --expt-relaxed-constexpr -fmad=false -I${PROJECT_SOURCE_DIR}/csrc)
-#sm_80 code also runs on sm_86 and sm_89, and the driver compiles the PTX for cards after sm_90.
+# sm_80 code also runs on sm_86 and sm_89, and the driver compiles its PTX for cards after sm_90.
 set(ANY_CARD "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
 set(HOPPER "-gencode=arch=compute_90a,code=[sm_90a,compute_90a]")
 

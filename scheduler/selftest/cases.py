@@ -102,7 +102,17 @@ def _convolution(
     return p.conv2d_backward_filter(dy, x, out, beta=1, **options)
 
 
-def _hopper_cases(kernel: str, dtype: str, fetch: str, layout: str) -> Iterator[Case]:
+def _chained_products(dtype: str, p: Program, device: str) -> View:
+    """From the second round they run in a graph. Each starts before the one that it depends on has ended."""
+    x, y = _array(p, (72, 72), dtype), _array(p, (72, 72), dtype)
+    shift = p.constant(np.roll(np.eye(72), 1, 1).astype(dtype))
+    with p.loop(2):
+        p.matmul(x, shift, y)
+        p.matmul(y, shift, x)
+    return x
+
+
+def _hopper_cases(kernel: str, dtype: str, layout: str) -> Iterator[Case]:
     """Every kernel has its own copy of the float32 stores. The other features are shared out in a tile."""
 
     def product(feature: str, shape: tuple[int, ...] = (72, 72, 264), way: str = "", **options: Any) -> Case:
@@ -110,25 +120,26 @@ def _hopper_cases(kernel: str, dtype: str, fetch: str, layout: str) -> Iterator[
         build = partial(_matmul, shape, lie, dtype, **options)
         return Case(kernel, build, options.get("activation") != "gelu", feature, way)
 
-    def layer(feature: str, side: int = 4, way: str = "", **options: Any) -> Case:
-        build = partial(_convolution, layout, dtype, 64, 1, side=side, **options)
-        return Case(kernel, build, True, feature, way)
+    def layer(feature: str, channels: int = 64, side: int = 4, way: str = "", **options: Any) -> Case:
+        build = partial(_convolution, layout, dtype, channels, 1, side=side, **options)
+        return Case(kernel, build, True, feature, f", im2col{way}")
 
-    yield (product if fetch == "tma" else layer)("a float32 out", out_dtype="float32")
-    if (fetch, layout) == ("tma", "kk"):
+    yield product("a float32 out", out_dtype="float32")
+    if layout == "kk":
         yield product("an odd number of columns, and gelu", (72, 72, 261), activation="gelu")
-        yield product("a scattered out", out_step=3)
-    elif (fetch, layout) == ("tma", "kn"):
-        yield product("k in parts", (24, 1096, 56), ", k in")
-    elif (fetch, layout) == ("tma", "mk"):
-        yield product("a transposed out, and relu", (264, 72, 72), ", transposed", activation="relu")
-    elif (fetch, layout) == ("tma", "mn"):
-        yield product("batches", (2, 3, 24, 72, 40))
-    elif layout == "kk":
+        yield layer("a convolution of 40 channels", channels=40, side=11)
         yield layer("a channels-first out, and relu", out_order=(0, 1, 2, 3), activation="relu")
-        yield layer("k in parts", way=", k in")
+    elif layout == "kn":
+        yield product("k in parts", (24, 1096, 56), ", k in")
+        yield Case(kernel, partial(_chained_products, dtype), feature="each reading the last one's result")
+        yield layer("a data gradient with stride 2", side=7, stride=2)
+    elif layout == "mk":
+        yield product("a transposed out, and relu", (264, 72, 72), ", transposed", activation="relu")
+        yield product("a scattered out", out_step=3)
     else:
-        yield layer("stride 2", side=7, stride=2)
+        yield product("batches", (2, 3, 24, 72, 40))
+        yield layer("a filter gradient", side=7)
+        yield layer("a filter gradient with stride 2", side=7, stride=2, way=", transposed")
 
 
 def _int8_matmul(p: Program, device: str) -> View:
@@ -208,7 +219,7 @@ def cases() -> Iterator[Case]:
                     partial(_matmul, (136, 584, 264) if fetch else (67, 45, 35), layout or "kn", arithmetic),
                 )
             if kernel.startswith("hopper"):
-                yield from _hopper_cases(kernel, arithmetic, fetch, layout)
+                yield from _hopper_cases(kernel, arithmetic, layout)
     for dtype in FLOATS:
         yield Case(f"dots_{dtype}", partial(_matmul, (1, 304, 37), "kk", dtype.name))
         yield Case(f"columns_{dtype}", partial(_matmul, (2, 300, 136), "kn", dtype.name))

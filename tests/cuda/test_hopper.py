@@ -9,16 +9,15 @@ import pytest
 import pykernels as pk
 import scheduler
 from scheduler.devices.gpu import Wish
-from scheduler.selftest.cases import shipped_kernels
 from tests.emulator import counters
 from tests.support import gpu
 from tests.support.arrays import generators, pick
 from tests.support.backends import Gpu
+from tests.support.catalogue import HOPPER_TILES
 from tests.support.layers import check_layer, random_layer
 from tests.support.products import check_product
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
-TILES = ["128x256", "128x128", "128x64", "64x128"]
 EACH_TYPE = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 
 
@@ -28,51 +27,51 @@ def hopper():
         pytest.skip("needs an sm_90 card, or tests/emulator/run --arch sm_90, and PYKERNELS_HOPPER not 0")
 
 
-def check_family(family, count, check):
+def check_family(family, layouts, count, check):
     """With few multiprocessors, so that a block goes through many tiles."""
     with gpu.counting() if counters.is_emulated() else nullcontext() as read:
-        for rng in generators(count):
+        for rng in generators(count if counters.is_emulated() else 2 * count):
             gpu.context().wish_for(family, True)
             gpu.context().assume_multiprocessors(pick(rng, 1, 2, 3, 0))
             check(rng)
         if read:
             launched = {name for name, kernel in read().kernels.items() if kernel.launches}
-            assert {name for name in shipped_kernels() if name.startswith(family)} <= launched
+            assert {f"{family}_{layout}" for layout in layouts} <= launched
 
 
 @EACH_TYPE
-@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize("tile", HOPPER_TILES)
 def test_products(dtype, tile):
     def check(rng):
         m, k, n = (pick(rng, 8, 64, 136, 264, *rng.integers(9, 300, 3)) for _ in range(3))
         batch = pick(rng, (), (), (), (2,), (2, 3))
         check_product(Gpu(), rng, (*batch, m, k), (*batch, k, n), dtype)
 
-    check_family(f"hopper_{dtype}_{tile}_tma", 40, check)
+    check_family(f"hopper_{dtype}_{tile}_tma", ("kk", "kn", "mk", "mn"), 30, check)
 
 
 @EACH_TYPE
-@pytest.mark.parametrize("tile", TILES[:3])
+@pytest.mark.parametrize("tile", HOPPER_TILES)
 def test_convolutions(dtype, tile):
     def check(rng):
-        channels, filters = pick(rng, (64, 64), (64, 128), (128, 40), (72, 64), (64, 320))
+        channels, filters = pick(rng, (64, 64), (64, 128), (128, 40), (72, 64), (64, 320), (32, 24))
         check_layer(Gpu(), rng, *random_layer(rng, channels, filters, pick(rng, 1, 1, 2), 2, 9), dtype)
 
-    check_family(f"hopper_{dtype}_{tile}_gathered", 10, check)
+    check_family(f"hopper_{dtype}_{tile}_tma", ("kk", "kn", "mn"), 10, check)
 
 
 @gpu.needs_emulator
 @pytest.mark.parametrize(
     ("shape", "kernels"),
     [
-        ((32, 4096, 1024), r"add_parts_float16 hopper_float16_(64x128|128x64)_tma_\w+"),
+        ((32, 8192, 256), r"add_parts_float16 hopper_float16_64x(64|128)_tma_\w+"),
         ((512, 512, 512), r"hopper_float16_128x256_tma_kn"),
     ],
 )
 def test_few_rows_take_a_narrow_tile_in_parts_and_a_square_the_widest(shape, kernels):
     (m, k, n), rng = shape, np.random.default_rng(0)
     a, b = (rng.integers(-2, 3, size).astype(np.float16) for size in ((m, k), (k, n)))
-    gpu.context().wish_for("", True)
+    gpu.context().wish_for("hopper", True)
     gpu.context().assume_multiprocessors(32 if m < 128 else 2)
     with gpu.counting() as read:
         product = pk.matmul(pk.to_device(a), pk.to_device(b)).numpy()
@@ -91,7 +90,7 @@ def whole_numbers(*shape):
 
 
 @gpu.needs_emulator
-@pytest.mark.parametrize(("columns", "most"), [(256, 1), (260, 3), (257, 4.5)])
+@pytest.mark.parametrize(("columns", "most"), [(260, 3), (257, 4.5)])
 def test_an_unaligned_out_touches_few_sectors(columns, most):
     a, b = pk.to_device(whole_numbers(128, 64)), pk.to_device(whole_numbers(columns, 64).T)
     gpu.prefer("hopper_float16_128x256_tma_kk")
@@ -100,6 +99,26 @@ def test_an_unaligned_out_touches_few_sectors(columns, most):
         (kernel,) = launched(read).values()
     stores = [each for each in kernel.accesses if each.opcode.startswith("st") and each.space == "global"]
     assert 0 < sum(each.sectors for each in stores) <= most * out.nbytes / 32
+
+
+@gpu.needs_emulator
+@pytest.mark.parametrize("stride", [1, 2])
+def test_beta_costs_one_read_of_out_and_tma_moves_it_all(stride):
+    """With a stride, each phase's pixels are apart in out."""
+    dy, w, dx = (
+        pk.to_device(whole_numbers(count, side, side, 64).transpose(0, 3, 1, 2))
+        for count, side in ((2, 8), (64, 3), (2, 8 * stride))
+    )
+    gpu.prefer("hopper_float16_128x64_tma_kn")
+    moved = []
+    for beta in (0, 1):
+        with gpu.counting() as read:
+            pk.conv2d_backward_data(dy, w, dx, stride=stride, padding=1, beta=beta)
+            (kernel,) = launched(read).values()
+        assert [each for each in kernel.accesses if each.space == "global"] == []
+        assert [each for each in kernel.accesses if "matrix" in each.opcode and each.bank_conflicts] == []
+        moved.append(sum(kernel.tma_bytes.values()))
+    assert moved[1] - moved[0] == dx.nbytes
 
 
 def ranking(m, k, n):

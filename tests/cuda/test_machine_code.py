@@ -64,7 +64,8 @@ def test_tensor_cores_are_used_where_meant_and_nowhere_else(opcodes):
         wanted = meant.get(name.split("_")[1]) if name.startswith("gemm") else None
         if hopper := re.match(r"hopper_(b?)float16_\d+x(\d+)", name):
             wanted = f"HGMMA.64x{hopper[2]}x16.F32{'.BF16' * len(hopper[1])}"
-            assert any(each.startswith("UTMALDG") for each in used), name
+            moves = {"UTMALDG.5D", "UTMALDG.4D.IM2COL", "UTMASTG.5D", "UTMASTG.4D.IM2COL", "STSM.16.M88.4"}
+            assert {*moves, "ACQBULK"} <= used, name  # The last is the wait for the kernel before.
         assert {each for each in used if "MMA" in each.split(".")[0]} == ({wanted} if wanted else set()), name
 
 

@@ -181,29 +181,26 @@ def test_a_card_with_no_memory_pools_says_so():
     script("assert pk.devices() == ['cpu']; pytest.raises(RuntimeError, product).match('allocator')", pools=0)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "setting", "is_used"), [(90, "", False), (90, "1", True), (80, "1", False)]
-)
-def test_hopper_kernels_are_used_only_on_request(monkeypatch, architecture, setting, is_used):
-    monkeypatch.setenv("PYKERNELS_HOPPER", setting)
+def test_other_cards_ignore_the_hopper_setting(monkeypatch):
+    monkeypatch.setenv("PYKERNELS_HOPPER", "1")
     program = """
         p = scheduler.Program()
-        from tests.support import gpu
-        gpu.prefer("hopper"), gpu.prefer("")  # As between tests.
-        p.output("y", p.constant(np.ones((2048, 2048), np.float16)) @ np.ones((2048, 2048), np.float16))
+        p.output("y", p.input("a", (2048, 2048), "float16") @ p.input("b", (2048, 2048), "float16"))
         print(scheduler.compile(p, "cuda").explain())
     """
-    command = [RUN, "--arch", f"sm_{architecture}", sys.executable, "-c", PRELUDE + textwrap.dedent(program)]
-    assert ("hopper_" in subprocess.check_output(command, cwd=ROOT, text=True)) == is_used
+    assert "gemm_float16" in script(program, emulated=True)
 
 
-@pytest.mark.parametrize(
-    ("setting", "shown"),
-    [("", "off"), ("1", "on"), ("true", "PYKERNELS_HOPPER is 'true', but must be 0 or 1")],
-)
-def test_info_shows_the_hopper_setting(monkeypatch, setting, shown):
-    monkeypatch.setenv("PYKERNELS_HOPPER", setting)
-    assert f"Hopper kernels  {shown}" in python("-m", "pykernels", "info", emulated=True)
+def test_a_card_that_holds_one_large_tile_at_a_time_cuts_a_sum_into_fewer_parts():
+    """sm_86, 89 and 120 have 99 KiB of shared memory a block."""
+    program = """
+        import re
+        p = scheduler.Program()
+        a = p.input("a", (640, 8192), "float32")
+        p.output("y", a @ a.T)
+        print(re.search(r"_128_strided_kk, k in (\\d+) parts", scheduler.compile(p, "cuda").explain())[1])
+    """
+    assert int(script(program, shared_bytes=99 << 10)) < int(script(program, shared_bytes=163 << 10))
 
 
 def test_a_bad_hopper_setting_is_not_blamed_on_the_device(monkeypatch):

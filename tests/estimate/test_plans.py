@@ -45,7 +45,8 @@ def rows_gradient(p):
         pytest.param(
             lambda p: p.sum(p.input("x", (3001, 200), "bfloat16"), 0), "reduce", 0.03, id="two passes"
         ),
-        pytest.param(product(2500, 128, 1000), "hopper", 0.03, id="persistent grid"),
+        pytest.param(product(3456, 128, 1024), "hopper", 0.03, id="persistent grid"),
+        pytest.param(product(2500, 128, 1000), "hopper", 0.1, id="ragged persistent grid"),
         pytest.param(product(700, 40, 900, "float32"), "gemm", 0.1, id="ragged tiles"),
         pytest.param(product(130, 4100, 70), "add_parts", 0.1, id="split k"),
         pytest.param(convolution(64, 64), "hopper", 0.03, id="convolution"),

@@ -13,6 +13,7 @@ from tests.support.arrays import FLOATS, assert_close, by_contract, epsilon, in_
 
 ARITHMETIC = [*FLOATS, "tf32"]
 NUMBERS = [*FLOATS, "int32", "int64", "complex64", "complex128"]
+HOPPER_TILES = ["128x256", "192x128", "128x128", "192x64", "128x64", "64x128", "64x64"]
 GEOMETRY = {"stride": (1, 1), "padding": (1, 1), "dilation": (1, 1)}
 
 
@@ -141,7 +142,7 @@ def tiled_cases():
 
 def hopper_cases():
     """On other cards they run the other kernels."""
-    for dtype, tile in itertools.product(FLOATS[:2], ("128x256", "128x128", "128x64", "64x128")):
+    for dtype, tile in itertools.product(FLOATS[:2], HOPPER_TILES):
         family = f"hopper_{dtype}_{tile}"
         for layouts in ("NN", "NT", "TN", "TT"):
             yield f"{family}-{layouts}", partial(matmul, dtype, 136, 328, 264, layouts, f"{family}_tma")
@@ -156,9 +157,8 @@ def hopper_cases():
                 f"{family}-{feature}",
                 partial(matmul, dtype, *shape, layouts, f"{family}_tma_{kernel}", **options),
             )
-        if tile.startswith("128"):
-            yield f"{family}-layer", partial(layer, dtype, 64, 9, 1, f"{family}_gathered")
-            yield f"{family}-strided", partial(layer, dtype, 64, 7, 1, f"{family}_gathered", stride=2)
+        yield f"{family}-layer", partial(layer, dtype, 64, 9, 1, family)
+        yield f"{family}-strided", partial(layer, dtype, 64, 7, 1, family, stride=2)
 
 
 def other_cases():

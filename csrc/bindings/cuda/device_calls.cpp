@@ -45,17 +45,26 @@ void call(Context& context, const BoundOperation& bound, const DeviceViews& view
       used.push_back(&matrix);
     }
   }
+  const DeviceView& out = *views.back();
+  Tensors inputs = tensors_of({views.begin(), views.end() - 1});
+  std::vector<const Tensor*> operands;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    inputs[i].overlap = overlap_of(inputs[i], views[i]->address(), out.tensor, out.address());
+    operands.push_back(&inputs[i]);
+  }
+  operands.push_back(&out.tensor);
+  const RecentLaunches::Key key{&context, context.epoch(), static_cast<int>(operands.size()),
+                                operands.data()};
+  std::shared_ptr<const Launch> launch = bound.recent.find(key);
+  const bool is_new = !launch;
   on_stream(name_of(bound.operation), context, used, stream, [&] {
-    const DeviceView& out = *views.back();
-    Tensors inputs = tensors_of({views.begin(), views.end() - 1});
     PointerList pointers(views.size());
     for (size_t i = 0; i < views.size(); ++i) pointers[i] = views[i]->data;
-    for (size_t i = 0; i < inputs.size(); ++i)
-      inputs[i].overlap = overlap_of(inputs[i], views[i]->address(), out.tensor, out.address());
-    const LaunchPtr launch = prepare(CudaBackend(context), bound.operation, inputs, out.tensor);
+    if (is_new) launch = prepare(CudaBackend(context), bound.operation, inputs, out.tensor);
     const Scratch workspace(context, launch->workspace_bytes(), stream);
     launch->run(pointers.data(), workspace.data(), {stream});
   });
+  if (is_new) bound.recent.add(key, std::move(launch));
 }
 
 // The whole of a call with `out`, for arrays that are views already or have the CUDA array interface. A
@@ -83,7 +92,8 @@ void call_on_arrays(const BoundOperation& bound, const py::tuple& names, const p
 // Seconds a run, on the legacy stream. Several go in a graph if they can, as in a plan, since a short kernel
 // would otherwise be timed at the rate that the host launches it. They go once untimed, which warms the
 // caches and gives the host a head start. The runs take turns on `copies` sets of operands.
-double time_launch(Context& context, const Launch& launch, const DeviceViews& views, int repeats, int copies) {
+double time_launch(Context& context, const Launch& launch, const DeviceViews& views, int repeats,
+                   int copies) {
   double seconds;
   on_stream("tune", context, views, CU_STREAM_LEGACY, [&] {
     std::vector<char*> pointers;
@@ -92,7 +102,8 @@ double time_launch(Context& context, const Launch& launch, const DeviceViews& vi
     std::optional<Graph> graph;
     const auto launch_all = [&](Graph* into) {
       for (int run = 0; run < repeats; ++run)
-        launch.run(&pointers[run % copies * views.size() / copies], workspace.data(), {CU_STREAM_LEGACY, nullptr, 0, into});
+        launch.run(&pointers[run % copies * views.size() / copies], workspace.data(),
+                   {CU_STREAM_LEGACY, nullptr, 0, into});
     };
     if (repeats > 1 && launch.joins_graphs()) launch_all(&graph.emplace(context));
     const auto run_all = [&] { graph ? graph->launch(CU_STREAM_LEGACY) : launch_all(nullptr); };
@@ -202,7 +213,8 @@ void bind_device_calls(py::module_& module) {
   module.def("describe_result", &describe_result);
   module.def("call_on_device", &call);
   module.def("call_on_arrays", &call_on_arrays);
-  module.def("time_launch", &time_launch, py::arg("context"), py::arg("launch"), py::arg("operands"), py::arg("repeats"), py::arg("copies") = 1);
+  module.def("time_launch", &time_launch, py::arg("context"), py::arg("launch"), py::arg("operands"),
+             py::arg("repeats"), py::arg("copies") = 1);
   module.def("timed_on_device", &timed_on_device);
   module.def("transfer", &transfer);
   module.def("csr_from_device", &csr_from_device);

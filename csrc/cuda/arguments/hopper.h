@@ -6,16 +6,25 @@
 namespace pk::cuda {
 
 constexpr int kWarpgroup = 128;
-// TMA moves squares of this many 16-bit elements a side: lines of 128 bytes, which is its widest swizzle.
+// TMA moves boxes whose lines have this many 16-bit elements: 128 bytes, which is its widest swizzle.
 constexpr int kBoxSide = 64;
-constexpr int kBoxBytes = kBoxSide * kBoxSide * 2;
-// The most boxes that fit a multiprocessor's shared memory beside the barriers, in whole stages of any tile.
-constexpr int kRingBoxes = 24;
-constexpr int kHopperSharedBytes = kRingBoxes * kBoxBytes + 256;
-constexpr int kTensorMapRank = 5;
-constexpr int64_t kLongestTmaStride = int64_t{1} << 40;
+constexpr int kBoxLineBytes = kBoxSide * 2;
+constexpr int kTensorMapRank = 5, kImageMapRank = 4;
 
-// One warpgroup fetches, and one for every 64 rows multiplies.
+// Shared memory holds the barriers, then the stages of a and b, and then the slots through which out passes.
+constexpr int kHopperSharedBytes = 227 << 10, kBarrierBytes = 1024;
+constexpr int kMostStages = 16, kMostSlots = 4;
+
+constexpr int stage_bytes(int tile_rows, int tile_columns) {
+  return (tile_rows + tile_columns) * kBoxLineBytes;
+}
+// The widest tile passes through in halves, so that a slot need not cost it a stage.
+constexpr int slot_columns(int tile_columns) { return tile_columns < 128 ? tile_columns : 128; }
+constexpr int slot_bytes(int tile_rows, int tile_columns) {
+  return tile_rows * slot_columns(tile_columns) * 2;
+}
+
+// One warpgroup moves the data, and one for every 64 rows multiplies.
 constexpr int hopper_threads(int tile_rows) { return kWarpgroup * (1 + tile_rows / kBoxSide); }
 
 // The widest tile's consumers take some of the producer's registers, and would wait for ever if a thread had
@@ -23,16 +32,37 @@ constexpr int hopper_threads(int tile_rows) { return kWarpgroup * (1 + tile_rows
 constexpr bool trades_registers(int tile_columns) { return tile_columns == 256; }
 constexpr int kRegistersBeforeTrade = 168;
 
-// The driver's CUtensorMap. Its first two axes are k's innermost level and the side, the contiguous one
-// first. Then come the batch's three levels or, beside a gathered a, k's other two levels and the batch.
+// The driver's CUtensorMap.
 struct alignas(64) TensorMap {
   uint64_t opaque[16];
 };
 
+// One side of an image that TMA reads in im2col mode: where each pixel is, and how far each tap is from it.
+struct Sweep {
+  int32_t first_pixel, pixel_step, first_tap, tap_step;
+};
+
+// How to name a box of one array to TMA. Its lines run `along` one axis of the product, and lie side by side
+// `across` another.
+//
+// A tiled map has the inner level of each of those, then the outer two of k or of the batch, and then the
+// batch's inner level. An im2col map has channels, columns, rows and images. There `along` has the digits
+// (channel, tap's column, tap's row), `across` has (column, row, image), and the batch is a layer's groups.
+struct BoxAddressing {
+  ProductAxis along, across;
+  Sweep x, y;
+  uint32_t group_step;  // In channels.
+  bool is_im2col;
+};
+
+enum HopperArray { kArrayA, kArrayB, kArrayOut, kArrayResidual, kHopperArrays };
+
 struct HopperArguments {
-  TensorMap maps[2];  // A gathered a has none.
+  TensorMap maps[kHopperArrays];
+  uint32_t assignments;                 // The tiles of every batch and part.
+  uint32_t stages, slots;               // With no slots, out is written straight from registers.
+  BoxAddressing boxes[kArrayResidual];  // The residual lies as out does.
   ProductArguments product;
-  uint32_t assignments;  // The tiles of every batch and part.
 };
 
 }  // namespace pk::cuda

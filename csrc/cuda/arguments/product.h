@@ -6,7 +6,7 @@
 
 namespace pk::cuda {
 
-constexpr int kProductThreads = 128;
+constexpr int kLogProductThreads = 7, kProductThreads = 1 << kLogProductThreads;
 constexpr int kMaxLevels = 3;
 
 // The tiled kernels keep kStages slices of each operand in shared memory, each kSliceBytes deep in k.
@@ -17,6 +17,8 @@ constexpr int kMaxTilePadding = 8;
 
 // Each thread of the column kernels keeps this many rows, which share its loads of b.
 constexpr int kRowsPerThread = 4;
+
+constexpr int kPartsAtOnce = 4;  // The loads that a thread of `add_parts` has in flight.
 
 // Only an axis of one level may be longer than 2^31.
 struct ProductAxis {
@@ -58,6 +60,13 @@ struct ProductOutput {
   bool is_wide, bias_is_wide;  // Whether each is of the accumulator's type, rather than the operands'.
 };
 
+// Neighbouring tiles' numbers go down a band of a few rows, and then across it, so that those in flight
+// together share their loads in L2. After the bands come the parts, and then the batch.
+struct TileOrder {
+  Divisor<uint32_t> tiles, parts, tiles_per_band, band_rows, last_band_rows;
+  uint32_t last_band;
+};
+
 struct ProductArguments {
   const Halt* halt;
   ProductAxis batch, sides[2], k;
@@ -66,11 +75,11 @@ struct ProductArguments {
   ProductOutput out;
   int64_t k_per_part;  // Each part of a split sums this much of k into its own copy of out.
   int32_t parts;
-  uint32_t tiles[2];          // The blocks along m and along n.
+  TileOrder order;
   uint8_t log_k_lanes;        // The threads that share one sum, in the kernels that are not tiled.
   uint8_t log_column_lanes;   // The threads across a block, in the column kernels.
   bool a_along_k, b_along_k;  // Whether neighbours in k are near in memory, for elementwise loads.
-  bool in_chunks;             // Whether `dots` can read both operands in aligned chunks.
+  bool in_chunks;             // Whether `dots` and `add_parts` can work in aligned chunks.
   bool is_lanewise;  // Whether a has an element for each column, side by side, as in a depthwise layer.
 };
 

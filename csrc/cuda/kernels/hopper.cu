@@ -1,28 +1,37 @@
-// Matmul, and the forward and data-gradient convolutions, for sm_90a in float16 and bfloat16.
+// Matmul and the three convolutions for sm_90a, in float16 and bfloat16.
 //
 // The grid is persistent: a block for each multiprocessor, which takes tile after tile in bands that share
-// their loads in L2. Warpgroup 0 produces. One of its threads has TMA fill a ring of stages, each 64 deep in
-// k; in a convolution all its threads gather a with cp.async. Each other warpgroup consumes, with wgmma on 64
-// rows of the tile, and then runs the epilogue from its registers while the ring fills for the next tile.
-// Arithmetic bounds 128 x 256; shared memory and L2 bound the smaller tiles, which are for problems that
-// would not fill the card.
+// their loads in L2. In warpgroup 0, one thread has TMA fill a ring of stages with a, 64 deep in k, and
+// another does the same for b. An image is fetched in im2col mode, which pads it. Each other warpgroup
+// consumes, with wgmma on 64 rows of the tile, and runs the epilogue while the ring fills for the next tile.
 //
-// This file is compiled once for each type, which PK_VARIANT names.
+// An aligned 16-bit out passes through a second ring, of slots. A third thread fills each slot with the
+// values that beta scales, and stores it once the consumers have written it, so they never wait for global
+// memory. Any other out is written from registers.
+//
+// Arithmetic bounds the large tiles. Shared memory and L2 bound the small ones, which are for problems that
+// would not fill the card. This file is compiled once for each type, which PK_VARIANT names.
 #include "cuda/primitives/epilogue.cuh"
-#include "cuda/primitives/loaders.cuh"
-#include "cuda/primitives/ring.cuh"
+#include "cuda/primitives/fragment_boxes.cuh"
+#include "cuda/primitives/tma.cuh"
 #include "cuda/primitives/warpgroup_cores.cuh"
 
 namespace pk::cuda {
 
-template <class T, int Rows, int Columns, Major MajorA, Major MajorB, bool Gathers>
+// A block starts while the kernel before is still running, which hides its launch and its set-up. It may
+// touch global memory only after this, which also lets the next kernel start.
+PK_DEVICE void follow_previous_kernel() {
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+}
+
+template <class T, int Rows, int Columns, Major MajorA, Major MajorB>
 class HopperBlock {
-  static constexpr int kBoxesOfA = Rows / kBoxSide, kBoxesOfB = Columns / kBoxSide;
-  static constexpr int kRingStages = kRingBoxes / (kBoxesOfA + kBoxesOfB);
-  using Stages = Ring<kRingStages, (kBoxesOfA + kBoxesOfB) * kBoxBytes>;
+  static constexpr int kSlotColumns = slot_columns(Columns), kSlotsPerTile = Columns / kSlotColumns;
+  static constexpr int kStageBytes = stage_bytes(Rows, Columns), kSlotBytes = slot_bytes(Rows, Columns);
+  static constexpr int kConsumerWarps = Rows / 16;
 
   static constexpr bool kTradesRegisters = trades_registers(Columns);
-  static constexpr int kProducerRegisters = Gathers ? 88 : 40,
+  static constexpr int kProducerRegisters = 56,
                        kConsumerRegisters = (3 * kRegistersBeforeTrade - kProducerRegisters) / 2;
 
  public:
@@ -30,90 +39,122 @@ class HopperBlock {
       : arguments_(arguments), product_(arguments.product) {}
 
   PK_DEVICE void run() const {
-    if (is_halted(product_.halt)) return;
-    if (threadIdx.x == 0) {
-      if (!Gathers) prefetch(arguments_.maps[0]);
-      prefetch(arguments_.maps[1]);
-      Stages::set_up(Gathers ? 1 + kWarpgroup : 1, kBoxesOfA * kWarpgroup / kWarp);
+    const int warp = from_lane(warp_id(), 0);  // The compiler then knows that it is uniform.
+    if (warp == 0) stages().set_up(2, kConsumerWarps);
+    if (warp == 1) slots().set_up(1, kConsumerWarps);
+    if (warp == 2 && is_elected()) {
+      prefetch(arguments_.maps[kArrayA]), prefetch(arguments_.maps[kArrayB]);
+      if (arguments_.slots) prefetch(arguments_.maps[kArrayOut]);
     }
     __syncthreads();
-    const int warpgroup =
-        from_lane(threadIdx.x / kWarpgroup, 0);  // The compiler then knows that it is uniform.
-    if (warpgroup == 0) {
+    follow_previous_kernel();
+    if (is_halted(product_.halt)) return;
+    if (warp < kWarpgroup / kWarp) {
       if constexpr (kTradesRegisters)
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-      if constexpr (Gathers) {
-        gather();
-      } else if (threadIdx.x == 0) {
-        produce();
-      }
+      if (is_elected()) produce(warp);
     } else {
       if constexpr (kTradesRegisters)
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
-      consume(warpgroup - 1);
+      consume((warp - kWarpgroup / kWarp) * 16);
     }
   }
 
  private:
-  // A band of 16 makes the tiles in flight on a large card roughly a square.
+  PK_DEVICE Ring stages() const { return Ring(0, kBarrierBytes, kStageBytes, arguments_.stages); }
+  PK_DEVICE Ring slots() const {
+    return Ring(kMostStages, kBarrierBytes + arguments_.stages * kStageBytes, kSlotBytes, arguments_.slots);
+  }
+
   PK_DEVICE Assignment assignment(uint32_t index) const {
-    return assign_tile(product_, Rows, Columns, index, 16);
+    return assign_tile(product_, Rows, Columns, index);
   }
 
-  template <int Operand>
-  PK_DEVICE void fetch_boxes(const Stages& ring, const Assignment& work, uint32_t k_index) const {
-    const auto& batch = work.batch;
-    const Digits<uint32_t> k = Gathers ? short_digits(k_index, product_.k)
-                                       : Digits<uint32_t>{k_index, uint32_t(batch.inner), batch.middle};
-    const uint32_t last = Gathers ? batch.inner : batch.outer;
-    constexpr bool kAlongK = (Operand == 0 ? MajorA : MajorB) == Major::K;
+  PK_DEVICE void produce(int array) const {
+    const auto is_im2col = [&](int which) { return arguments_.boxes[which].is_im2col; };
+    if (array == kArrayA) is_im2col(kArrayA) ? fetch<kArrayA, true>() : fetch<kArrayA, false>();
+    if (array == kArrayB) is_im2col(kArrayB) ? fetch<kArrayB, true>() : fetch<kArrayB, false>();
+    if (array == kArrayOut && arguments_.slots) is_im2col(kArrayOut) ? pass_out<true>() : pass_out<false>();
+  }
+
+  template <int Operand, bool IsIm2col>
+  PK_DEVICE void fetch() const {
+    constexpr int kSide = Operand == kArrayA ? Rows : Columns;
+    constexpr bool kAlongK = (Operand == kArrayA ? MajorA : MajorB) == Major::K;
+    const BoxAddressing& array = arguments_.boxes[Operand];
+    const TensorMap& map = arguments_.maps[Operand];
+    const uint32_t last_box = (uint32_t(product_.sides[Operand].size) - 1) / kBoxSide * kBoxSide;
+    Ring ring = stages();
+    for (uint32_t index = blockIdx.x; index < arguments_.assignments; index += gridDim.x) {
+      const Assignment work = assignment(index);
+      const uint32_t side = work.first(Operand);
+#pragma unroll 1
+      for (uint32_t k = work.k_first; k < uint32_t(work.k_end); k += kBoxSide, ring.advance()) {
+        const uint32_t offset = ring.offset() + Operand * Rows * kBoxLineBytes;
+        ring.await_empty();
+        ring.full().arrive_and_expect(kSide * kBoxLineBytes);
+        if constexpr (kAlongK) {
+          Box<IsIm2col>(array, k, side, work.batch).load(map, offset, ring.full());
+        } else {
 #pragma unroll
-    for (int box = 0; box < (Operand == 0 ? kBoxesOfA : kBoxesOfB); ++box) {
-      const uint32_t side = work.first(Operand) + box * kBoxSide;
-      copy_box_async(ring.offset() + (Operand * kBoxesOfA + box) * kBoxBytes, arguments_.maps[Operand],
-                     {kAlongK ? k.inner : side, kAlongK ? side : k.inner, k.middle, k.outer, last},
-                     ring.full());
-    }
-  }
-
-  PK_DEVICE void produce() const {
-    Stages ring;
-    for (uint32_t index = blockIdx.x; index < arguments_.assignments; index += gridDim.x) {
-      const Assignment work = assignment(index);
-      for (uint32_t k = work.k_first; k < uint32_t(work.k_end); k += kBoxSide, ring.advance()) {
-        ring.await_empty();
-        ring.full().arrive_and_expect((kBoxesOfA + kBoxesOfB) * kBoxBytes);
-        fetch_boxes<0>(ring, work, k);
-        fetch_boxes<1>(ring, work, k);
-      }
-    }
-  }
-
-  // The proxy fence is left to the consumers. It comes with a memory barrier, which here could wait for the
-  // copies of every later stage too.
-  PK_DEVICE void gather() const {
-    Stages ring;
-    for (uint32_t index = blockIdx.x; index < arguments_.assignments; index += gridDim.x) {
-      const Assignment work = assignment(index);
-      GatheringLoader<Slice<T, Rows, Major::K, true, kBoxSide * sizeof(T)>, 0> a(product_, work);
-      for (uint32_t k = work.k_first; k < uint32_t(work.k_end); k += kBoxSide, ring.advance()) {
-        ring.await_empty();
-        if (threadIdx.x == 0) {
-          ring.full().arrive_and_expect(kBoxesOfB * kBoxBytes);
-          fetch_boxes<1>(ring, work, k);
+          for (int first = 0; first < kSide; first += kBoxSide) {
+            // Past an image's last tap, the offset might be out of TMA's range.
+            Box<IsIm2col>(array, IsIm2col ? min(side + first, last_box) : side + first, k, work.batch)
+                .load(map, offset + first * kBoxLineBytes, ring.full());
+          }
         }
-        a.fetch_next(ring.offset());
-        ring.full().arrive_after_own_copies();
       }
     }
-    end_copy_group();
-    await_own_copies<0>();  // A thread must outlive the arrivals that it owes.
   }
 
-  PK_DEVICE void consume(int consumer) const {
-    Stages ring;
+  // It offers each slot as soon as the store before has read it, and so runs a whole ring ahead.
+  template <bool IsIm2col>
+  PK_DEVICE void pass_out() const {
+    const bool has_residual = float(product_.out.beta) != 0;
+    const auto tile_of = [](uint32_t turn) { return blockIdx.x + turn / kSlotsPerTile * gridDim.x; };
+    const auto for_each_box = [&](uint32_t turn, const Ring& ring, const auto& move) {
+      const Assignment work = assignment(tile_of(turn));
+      const uint32_t column = work.first_n + turn % kSlotsPerTile * kSlotColumns;
+#pragma unroll
+      for (int first = 0; first < kSlotColumns; first += kBoxSide) {
+        // The next group's channels may lie past the edge, and so the box must not be moved at all.
+        if (column + first >= uint32_t(product_.sides[1].size)) break;
+        move(Box<IsIm2col>(arguments_.boxes[kArrayOut], column + first, work.first_m, work.batch),
+             ring.offset() + first / kBoxSide * Rows * kBoxLineBytes);
+      }
+    };
+    const auto offer = [&](uint32_t turn, const Ring& ring) {
+      if (tile_of(turn) >= arguments_.assignments) return;
+      if (has_residual) {
+        for_each_box(turn, ring, [&](const Box<IsIm2col>& box, uint32_t offset) {
+          ring.full().expect_bytes(Rows * kBoxLineBytes);
+          box.load(arguments_.maps[kArrayResidual], offset, ring.full());
+        });
+      }
+      ring.full().arrive();
+    };
+
+    Ring ring = slots();
+#pragma unroll 1
+    for (uint32_t turn = 0; turn < arguments_.slots; ++turn, ring.advance()) offer(turn, ring);
+#pragma unroll 1
+    for (uint32_t turn = 0; tile_of(turn) < arguments_.assignments; ++turn, ring.advance()) {
+      ring.await_empty();
+      for_each_box(turn, ring, [&](const Box<IsIm2col>& box, uint32_t offset) {
+        box.store(arguments_.maps[kArrayOut], offset);
+      });
+      await_stores_read();
+      offer(turn + arguments_.slots, ring);
+    }
+  }
+
+  PK_DEVICE void consume(int first_row) const {
+    Ring ring = stages(), out_ring = slots();
+    const uint32_t own_box = first_row / kBoxSide * kBoxSide * kBoxLineBytes;
     for (uint32_t index = blockIdx.x; index < arguments_.assignments; index += gridDim.x) {
       const Assignment work = assignment(index);
+      const Epilogue<T> epilogue(product_, work);
+      const auto bias = epilogue.template load_fragment_bias<Columns>(first_row);
       const uint32_t slices = (uint32_t(work.k_end - work.k_first) + kBoxSide - 1) / kBoxSide;
       WarpgroupCores<T, Columns, MajorA, MajorB> cores;
       Barrier previous = ring.empty();
@@ -121,16 +162,30 @@ class HopperBlock {
 #pragma unroll 1
       for (uint32_t slice = 0; slice < slices; ++slice, ring.advance()) {
         ring.await_full();
-        if constexpr (Gathers) publish_to_async_proxy();
-        cores.start(ring.offset() + consumer * kBoxBytes, ring.offset() + kBoxesOfA * kBoxBytes);
+        cores.start(ring.offset() + own_box, ring.offset() + Rows * kBoxLineBytes);
         cores.await_earlier();
         if (slice > 0 && lane_id() == 0) previous.arrive();
         previous = ring.empty();
       }
       cores.await_all();
       if (lane_id() == 0) previous.arrive();
-      Epilogue<T>(product_, work)
-          .template store_fragments<Columns>(cores.sums, consumer * kBoxSide + warp_id() % 4 * 16);
+
+      if (arguments_.slots) {
+#pragma unroll
+        for (int first = 0; first < Columns; first += kSlotColumns, out_ring.advance()) {
+          out_ring.await_full();
+          epilogue.template store_fragments<kSlotColumns>(
+              cores.sums, bias, first, FragmentBoxes<T, Rows, kSlotColumns>(out_ring.offset(), first_row));
+          publish_to_async_proxy();
+          __syncwarp();
+          if (lane_id() == 0) out_ring.empty().arrive();
+        }
+      } else {
+#pragma unroll
+        for (int first = 0; first < Columns; first += kSlotColumns)
+          epilogue.template store_fragments<kSlotColumns>(
+              cores.sums, bias, first, epilogue.template fragment_rows<kSlotColumns>(first_row, first));
+      }
     }
   }
 
@@ -142,24 +197,23 @@ using Type_float16 = Half;
 using Type_bfloat16 = BFloat;
 
 // As in gemm.cu, the last letters of a name say how a and b lie.
-#define PK_HOPPER(type, rows, columns, name, A, B, gathers)                                 \
-  PK_BOUNDED_KERNEL(hopper_##type##_##rows##x##columns##_##name, (hopper_threads(rows), 1), \
-                    HopperArguments) {                                                      \
-    HopperBlock<Type_##type, rows, columns, Major::A, Major::B, gathers>(arguments).run();  \
+#define PK_HOPPER(type, rows, columns, layout, A, B)                                              \
+  PK_BOUNDED_KERNEL(hopper_##type##_##rows##x##columns##_tma_##layout, (hopper_threads(rows), 1), \
+                    HopperArguments) {                                                            \
+    HopperBlock<Type_##type, rows, columns, Major::A, Major::B>(arguments).run();                 \
   }
-#define PK_HOPPER_MATMUL(type, rows, columns)            \
-  PK_HOPPER(type, rows, columns, tma_kk, K, K, false)    \
-  PK_HOPPER(type, rows, columns, tma_kn, K, Side, false) \
-  PK_HOPPER(type, rows, columns, tma_mk, Side, K, false) \
-  PK_HOPPER(type, rows, columns, tma_mn, Side, Side, false)
-#define PK_HOPPER_BOTH(type, rows, columns)               \
-  PK_HOPPER_MATMUL(type, rows, columns)                   \
-  PK_HOPPER(type, rows, columns, gathered_kk, K, K, true) \
-  PK_HOPPER(type, rows, columns, gathered_kn, K, Side, true)
+#define PK_HOPPER_TILE(type, rows, columns)   \
+  PK_HOPPER(type, rows, columns, kk, K, K)    \
+  PK_HOPPER(type, rows, columns, kn, K, Side) \
+  PK_HOPPER(type, rows, columns, mk, Side, K) \
+  PK_HOPPER(type, rows, columns, mn, Side, Side)
 
-PK_HOPPER_BOTH(PK_VARIANT, 128, 256)
-PK_HOPPER_BOTH(PK_VARIANT, 128, 128)
-PK_HOPPER_BOTH(PK_VARIANT, 128, 64)
-PK_HOPPER_MATMUL(PK_VARIANT, 64, 128)
+PK_HOPPER_TILE(PK_VARIANT, 128, 256)
+PK_HOPPER_TILE(PK_VARIANT, 192, 128)
+PK_HOPPER_TILE(PK_VARIANT, 128, 128)
+PK_HOPPER_TILE(PK_VARIANT, 192, 64)
+PK_HOPPER_TILE(PK_VARIANT, 128, 64)
+PK_HOPPER_TILE(PK_VARIANT, 64, 128)
+PK_HOPPER_TILE(PK_VARIANT, 64, 64)
 
 }  // namespace pk::cuda

@@ -56,7 +56,7 @@ PK_DEVICE void dots(const ProductArguments& product) {
     sum = fma(convert<Sum>(from_a), convert<Sum>(load<T>(b + k * product.b.k)), sum);
   }
   sum = sum_lanes(sum, lanes);
-  if (is_real && lane == 0) Epilogue<T>(product, work).store_element(sum);
+  if (is_real && lane == 0) Epilogue<T>(product, work).store_run(Vector<Sum, 1>{sum});
 }
 
 // The block's threads stand across the columns first, then down the rows, then along k.
@@ -121,30 +121,43 @@ PK_DEVICE void columns(const ProductArguments& product) {
 }
 
 // The parts stand in place of a, each dense in the order of `assign_element`.
-template <class T>
+template <class T, int Width>
 PK_DEVICE void add_parts(const ProductArguments& product) {
-  using Sum = Wide<T>;
-  __shared__ Sum scratch[kProductThreads];
+  using Sums = Vector<Wide<T>, Width>;
+  __shared__ Sums scratch[kProductThreads];
   if (is_halted(product.halt)) return;
-  const int lanes = 1 << product.log_k_lanes, per_block = kProductThreads >> product.log_k_lanes;
-  const int lane = threadIdx.x / per_block;
-  const int64_t index = int64_t{blockIdx.x} * per_block + (threadIdx.x & (per_block - 1));
+  const auto add = [](Sums a, const Sums& b) {
+#pragma unroll
+    for (int i = 0; i < Width; ++i) a[i] += b[i];
+    return a;
+  };
+  const int log_lanes = product.log_k_lanes, log_per_block = kLogProductThreads - log_lanes;
+  const int lanes = 1 << log_lanes, per_block = 1 << log_per_block, lane = threadIdx.x >> log_per_block;
+  const int64_t index = (int64_t{blockIdx.x} * per_block + (threadIdx.x & (per_block - 1))) * Width;
   const int64_t results = product.batch.size * product.sides[0].size * product.sides[1].size;
-  const Sum* const parts = reinterpret_cast<const Sum*>(product.a.data) + min(index, results - 1);
-  Sum sum = 0;
-#pragma unroll 4
-  for (int part = lane; part < product.parts; part += lanes) sum += parts[part * results];
-  sum = fold_threads(sum, lane, lanes, per_block, scratch, [](Sum a, Sum b) { return a + b; });
+  const Wide<T>* const parts = reinterpret_cast<const Wide<T>*>(product.a.data) + min(index, results - Width);
+  Sums sums{};
+  for (int first = lane; first < product.parts; first += kPartsAtOnce * lanes) {
+    Sums loaded[kPartsAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kPartsAtOnce; ++i)
+      if (first + i * lanes < product.parts) loaded[i] = load<Sums>(parts + (first + i * lanes) * results);
+#pragma unroll
+    for (int i = 0; i < kPartsAtOnce; ++i) sums = add(sums, loaded[i]);
+  }
+  sums = fold_threads(sums, lane, lanes, per_block, scratch, add);
+  if (lane != 0 || index >= results) return;
   bool is_real;
-  const Assignment work = assign_element(product, index, 1, is_real);
-  if (is_real && lane == 0) Epilogue<T>(product, work).store_element(sum);
+  Epilogue<T>(product, assign_element(product, index, 1, is_real)).store_run(sums);
 }
 
-#define PK_THIN(name, T)                                                                          \
-  PK_KERNEL(dots_##name, kProductThreads, ProductArguments) { dots<T>(arguments); }               \
-  PK_KERNEL(columns_##name, kProductThreads, ProductArguments) { columns<T, false>(arguments); }  \
-  PK_KERNEL(depthwise_##name, kProductThreads, ProductArguments) { columns<T, true>(arguments); } \
-  PK_KERNEL(add_parts_##name, kProductThreads, ProductArguments) { add_parts<T>(arguments); }
+#define PK_THIN(name, T)                                                                             \
+  PK_KERNEL(dots_##name, kProductThreads, ProductArguments) { dots<T>(arguments); }                  \
+  PK_KERNEL(columns_##name, kProductThreads, ProductArguments) { columns<T, false>(arguments); }     \
+  PK_KERNEL(depthwise_##name, kProductThreads, ProductArguments) { columns<T, true>(arguments); }    \
+  PK_KERNEL(add_parts_##name, kProductThreads, ProductArguments) {                                   \
+    arguments.in_chunks ? add_parts<T, kChunkSize<Wide<T>>>(arguments) : add_parts<T, 1>(arguments); \
+  }
 PK_EACH_FLOAT(PK_THIN)
 
 }  // namespace pk::cuda

@@ -1,31 +1,23 @@
 // The launch for matmul and the convolutions.
 #include "cuda/backend.h"
+#include "cuda/launches/hopper.h"
 #include "cuda/launches/nest.h"
 #include "cuda/launches/product_arguments.h"
 #include "cuda/launches/product_ranking.h"
-#include "cuda/launches/tensor_maps.h"
 
 namespace pk::cuda {
 namespace {
 
-constexpr int64_t kPartsPerLane = 8;
-
 Kernel kernel_for(Context& context, const Contraction& problem, const ProductChoice& choice,
                   const ProductSetting& setting) {
-  const int64_t tiles = choice.tiles(problem) * choice.parts, side = choice.tile_rows;
-  const auto kernel = [&](int64_t blocks, int threads, int64_t shared_bytes, int registers = 0) {
-    return Kernel(context, choice.image(setting), choice.kernel(setting), blocks, threads,
-                  static_cast<int>(shared_bytes), registers);
+  const int64_t tiles = choice.tiles(problem) * choice.parts;
+  const auto kernel = [&](int64_t blocks, int64_t shared_bytes) {
+    return Kernel(context, choice.image(setting), choice.kernel(setting), blocks, kProductThreads,
+                  static_cast<int>(shared_bytes));
   };
-  if (choice.is_hopper())
-    return kernel(tiles > INT32_MAX ? tiles : std::min<int64_t>(tiles, setting.multiprocessors),
-                  hopper_threads(side), kHopperSharedBytes,
-                  trades_registers(choice.tile_columns) ? kRegistersBeforeTrade : 0);
-  if (choice.method == Method::Dots)
-    return kernel(ceil_div(tiles << choice.log_k_lanes, kProductThreads), kProductThreads, 0);
-  const int64_t slices = 2 * kStages * side * kSliceBytes,
-                sums = side * (side + kMaxTilePadding) * size_of(wide_type(setting.dtype));
-  return kernel(tiles, kProductThreads, choice.is_tiled() ? std::max(slices, sums) : 0);
+  if (choice.is_hopper()) return HopperPlan(problem, choice, setting).kernel(context);
+  if (choice.method == Method::Dots) return kernel(ceil_div(tiles << choice.log_k_lanes, kProductThreads), 0);
+  return kernel(tiles, choice.is_tiled() ? choice.gemm_shared_bytes(setting.dtype) : 0);
 }
 
 // One contraction, and the kernel that adds its parts if it has several.
@@ -42,7 +34,7 @@ class Phase {
         b_{problem.b.input, problem.b.origin.offset * size_of(setting.dtype)},
         out_offset_(problem.out_origin * size_of(out.dtype)),
         has_bias_(problem.has_bias) {
-    if (choice.is_hopper()) maps_.emplace(problem, choice, setting.dtype);
+    if (choice.is_hopper()) hopper_.emplace(problem, choice, setting);
     if (choice.parts > 1) prepare_parts(context, problem);
   }
 
@@ -60,7 +52,7 @@ class Phase {
     multiply(arguments, stream);
     arguments.a.data = workspace;
     arguments.out = finished;
-    arguments.log_k_lanes = log_part_lanes_;
+    arguments.log_k_lanes = log_part_lanes_, arguments.in_chunks = adds_in_chunks_;
     adder_->launch(arguments, stream);
   }
 
@@ -82,17 +74,20 @@ class Phase {
     into_parts_ = arguments_for(problem, choice_, setting_.dtype, sums, sums.dtype).out;
     into_parts_.part_stride = results * size_of(sums.dtype);
     into_parts_.in_chunks &= into_parts_.part_stride % kChunkBytes == 0;
-    const int64_t lanes_to_fill = ceil_div(threads_to_fill(setting_.multiprocessors), results);
+    const int64_t width = kChunkBytes / size_of(sums.dtype);
+    adds_in_chunks_ = arguments_.out.in_chunks && arguments_.sides[choice_.along].size % width == 0;
+    const int64_t runs = adds_in_chunks_ ? results / width : results;
+    const int64_t lanes_to_fill = ceil_div(threads_to_fill(setting_.multiprocessors), runs);
     log_part_lanes_ = static_cast<uint8_t>(
-        log_ceiling(std::min({lanes_to_fill, choice_.parts / kPartsPerLane, int64_t{kProductThreads / 8}})));
+        log_ceiling(std::min({lanes_to_fill, choice_.parts / kPartsAtOnce, int64_t{kProductThreads / 8}})));
     adder_.emplace(context, "thin", std::string("add_parts_") + name_of(setting_.dtype),
-                   ceil_div(results, kProductThreads >> log_part_lanes_), kProductThreads);
+                   ceil_div(runs, kProductThreads >> log_part_lanes_), kProductThreads);
   }
 
   void multiply(ProductArguments& arguments, const Stream& stream) const {
-    if (!maps_) return kernel_.launch(arguments, stream);
+    if (!hopper_) return kernel_.launch(arguments, stream);
     arguments.halt = halt_of(stream);
-    HopperArguments with_maps = maps_->beside(arguments);
+    HopperArguments with_maps = hopper_->arguments_for(arguments);
     kernel_.launch_as_given(&with_maps, stream);
   }
 
@@ -103,10 +98,11 @@ class Phase {
   Source a_, b_;
   int64_t out_offset_;
   bool has_bias_;
-  std::optional<TensorMaps> maps_;
+  std::optional<HopperPlan> hopper_;
   std::optional<Kernel> adder_;
   ProductOutput into_parts_;
   uint8_t log_part_lanes_;
+  bool adds_in_chunks_;
 };
 
 class ProductLaunch final : public Launch {
@@ -117,6 +113,7 @@ class ProductLaunch final : public Launch {
     for (size_t i = 0; i < way.kernels.size(); ++i) {
       Contraction problem = (*way.phases)[i];
       if (way.kernels[i].transposed) problem.transpose();
+      if (way.kernels[i].is_hopper()) problem = seen_by_hopper_epilogue(problem, way.kernels[i]);
       phases_.emplace_back(context, problem, way.kernels[i], way.setting, out, inputs.back().dtype);
     }
   }

@@ -74,7 +74,32 @@ ProductOutput output_of(const Contraction& problem, int along, const Tensor& out
   return output;
 }
 
+// A band's height makes the tiles in flight on a large card roughly a square.
+TileOrder order_of(const Contraction& problem, const ProductChoice& choice) {
+  const int64_t down = ceil_div(size_of(problem.m), choice.tile_rows),
+                across = ceil_div(size_of(problem.n), choice.tile_columns);
+  const int64_t band = std::clamp<int64_t>(down, 1, choice.is_hopper() ? 16 : 8),
+                last_band = (down - 1) / band;
+  const auto divisor = divisor_of<uint32_t>;
+  return {divisor(down * across),           divisor(choice.parts),
+          divisor(band * across),           divisor(band),
+          divisor(down - last_band * band), static_cast<uint32_t>(last_band)};
+}
+
 }  // namespace
+
+Axis joined_for(Axis axis, Role role) {
+  const auto continues = [](const Level& outer, const Level& inner, Role each) {
+    return outer.step[each] == inner.step[each] * inner.size;
+  };
+  for (int i = axis.size() - 1; i > 0; --i) {
+    if (!continues(axis[i - 1], axis[i], role) || (role == kOut && !continues(axis[i - 1], axis[i], kBias)))
+      continue;
+    axis[i].size *= axis[i - 1].size;
+    axis.erase(i - 1);
+  }
+  return axis;
+}
 
 std::vector<Contraction> cut_to_fit(std::vector<Contraction> problems) {
   for (size_t i = 0; i < problems.size();) {
@@ -112,8 +137,7 @@ ProductArguments arguments_for(const Contraction& problem, const ProductChoice& 
   arguments.out = output_of(problem, choice.along, out, bias);
   arguments.k_per_part = choice.k_per_part;
   arguments.parts = static_cast<int32_t>(choice.parts);
-  arguments.tiles[0] = static_cast<uint32_t>(ceil_div(size_of(problem.m), choice.tile_rows));
-  arguments.tiles[1] = static_cast<uint32_t>(ceil_div(size_of(problem.n), choice.tile_columns));
+  arguments.order = order_of(problem, choice);
   arguments.log_k_lanes = static_cast<uint8_t>(choice.log_k_lanes);
   arguments.log_column_lanes = static_cast<uint8_t>(choice.log_column_lanes);
   arguments.a_along_k = choice.a_along_k, arguments.b_along_k = choice.b_along_k;

@@ -11,6 +11,10 @@ inline Level level_of(const Axis& axis, int from_inner) {
   return from_inner < axis.size() ? axis[axis.size() - 1 - from_inner] : Level{1, {}};
 }
 
+// The axis as one array sees it, with the levels that continue one another there joined. The bias goes with
+// out.
+Axis joined_for(Axis axis, Role role);
+
 // The same work, as contractions whose axes ProductAxis can hold.
 std::vector<Contraction> cut_to_fit(std::vector<Contraction> problems);
 

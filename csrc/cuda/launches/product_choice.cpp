@@ -3,11 +3,16 @@
 #include "cuda/arguments/hopper.h"
 #include "cuda/launches/launches.h"
 #include "cuda/launches/nest.h"
+#include "cuda/launches/product_arguments.h"
 
 namespace pk::cuda {
 namespace {
 
-constexpr int64_t kLongestPart = 1 << 30;   // Kernels count k within a part in 32 bits.
+constexpr int64_t kLongestPart = 1 << 30;  // Kernels count k within a part in 32 bits.
+// A thread waits for a whole sum, and would take a much longer one for a hang.
+constexpr int64_t kLongestHopperSum = 1 << 26;
+constexpr std::pair<int, int> kHopperTiles[] = {{128, 256}, {192, 128}, {128, 128}, {192, 64},
+                                                {128, 64},  {64, 128},  {64, 64}};
 constexpr int64_t kLargestTinyResult = 64;  // At this, a small tile is 98% waste.
 constexpr int64_t kLoadsPerLane = 4;        // Fewer do not repay adding the lanes' sums.
 constexpr int64_t kLoadsPerLaneInPart = 16;
@@ -62,7 +67,17 @@ class Lister {
       if (setting_.dtype != DType::Float64) add_splits(choice, 128, 128);
       add_splits(choice, 64, 64);
     }
-    if (setting_.allows_hopper && is_narrow(setting_.dtype)) add_hopper(is_flat);
+  }
+
+  void add_hopper() {
+    if (!setting_.allows_hopper || !is_narrow(setting_.dtype) || problem_.lanewise || depth_ == 0) return;
+    const Axis n = joined_for(problem_.n, kOut);
+    const bool is_wide = !is_narrow(setting_.out_dtype), in_chunks = out_lies_in_chunks(n);
+    ProductChoice choice{Method::Tma};
+    if (n.size() != 1 || (is_wide && !in_chunks) || !orient(choice, true, true) ||
+        !lay_out_boxes(choice, in_chunks && !is_wide))
+      return;
+    for (const auto& [rows, columns] : kHopperTiles) add_splits(choice, rows, columns);
   }
 
  private:
@@ -75,9 +90,10 @@ class Lister {
   int out_side() const { return !is_nearer(problem_.m, problem_.n, kOut); }
 
   void cut_k(ProductChoice& choice, int64_t parts, int64_t unit) const {
-    parts = std::max({parts, int64_t{1}, ceil_div(depth_, kLongestPart)});
-    choice.k_per_part = round_up(ceil_div(std::max<int64_t>(depth_, 1), parts), unit);
-    choice.parts = std::max<int64_t>(1, ceil_div(depth_, choice.k_per_part));
+    const int64_t depth = choice.depth = std::max(choice.depth, depth_);
+    parts = std::max({parts, int64_t{1}, ceil_div(depth, kLongestPart)});
+    choice.k_per_part = round_up(ceil_div(std::max<int64_t>(depth, 1), parts), unit);
+    choice.parts = std::max<int64_t>(1, ceil_div(depth, choice.k_per_part));
   }
 
   // For the thin kernels, whose lanes each take `step` of k at a time.
@@ -108,7 +124,7 @@ class Lister {
   }
 
   ProductChoice columns(Method method) const {
-    constexpr int kLogThreads = log_ceiling(kProductThreads), kLogCacheLine = 3;
+    constexpr int kLogThreads = kLogProductThreads, kLogCacheLine = 3;
     ProductChoice choice{method};
     const int64_t chunks = size_of(problem_.n) / width_,
                   row_groups = ceil_div(size_of(problem_.m), kRowsPerThread);
@@ -131,32 +147,33 @@ class Lister {
            (choice.b_along_k || is_chunked(kB, problem_.n, b_may_end_short));
   }
 
-  // TMA has no stride that is zero or negative, and counts in 32 bits.
-  bool suits_tma(Role role, const Axis& side) const {
-    for (const Axis* axis : {&problem_.batch, &side, &problem_.k}) {
-      for (const Level& level : *axis) {
-        const int64_t stride = level.step[role].offset * size_of(setting_.dtype);
-        if (level.size > kLongestPart || (level.size > 1 && (stride <= 0 || stride >= kLongestTmaStride)))
-          return false;
-      }
-    }
-    return true;
+  bool out_lies_in_chunks(const Axis& n) const {
+    Contraction joined = problem_;
+    joined.n = n;
+    const int64_t width = kChunkBytes / size_of(setting_.out_dtype);
+    return setting_.out_vector_aligned && problem_.out_origin % width == 0 &&
+           lies_in_chunks(joined, kOut, joined.n, width, false);
   }
 
-  void add_hopper(bool is_flat) {
-    if (depth_ == 0 || depth_ > kLongestPart || problem_.n.size() != 1 || !suits_tma(kB, problem_.n)) return;
-    const bool is_wide = !is_narrow(setting_.out_dtype);
-    if (is_wide && !(setting_.out_vector_aligned && problem_.out_origin % 4 == 0 &&
-                     lies_in_chunks(problem_, kOut, problem_.n, 4, false)))
-      return;
-    const bool all_by_tma = is_flat && suits_tma(kA, problem_.m);
-    ProductChoice choice{all_by_tma ? Method::Tma : Method::TmaGathered};
-    if (!orient(choice, all_by_tma, true)) return;
-    // A box of b may not cross from one tap to the next.
-    const bool has_whole_boxes = problem_.k.size() == 1 || problem_.k.back().size % kBoxSide == 0;
-    if (!all_by_tma && !(choice.a_along_k && has_whole_boxes && problem_.batch.size() <= 1)) return;
-    for (int64_t columns : {256, 128, 64}) add_splits(choice, 128, columns);
-    if (all_by_tma) add_splits(choice, 64, 128);
+  // Finds how TMA can fetch the operands: straight through k if it can, and otherwise tap by tap.
+  bool lay_out_boxes(ProductChoice& choice, bool stores_by_tma) const {
+    for (const bool k_has_taps : {false, true}) {
+      const auto a = BoxLayout::of_operand(problem_, kA, choice.a_along_k, k_has_taps);
+      const auto b = BoxLayout::of_operand(problem_, kB, choice.b_along_k, k_has_taps);
+      if (!a || !b) continue;
+      const int64_t channels = problem_.k.back().size;
+      choice.depth = k_has_taps ? depth_ / channels * round_up(channels, kBoxSide) : depth_;
+      choice.layouts = std::make_shared<HopperLayouts>(
+          HopperLayouts{*a, *b, stores_by_tma ? BoxLayout::of_out(problem_) : std::nullopt});
+      return choice.depth <= kLongestHopperSum;
+    }
+    return false;
+  }
+
+  // Among many parts, only the counts that just fill a wave of blocks are worth trying.
+  int64_t next_parts(int64_t parts, int64_t tiles) const {
+    const int64_t waves = ceil_div((parts + 1) * tiles, setting_.multiprocessors);
+    return std::min(parts + 1 + parts / 4, waves * setting_.multiprocessors / tiles);
   }
 
   // Adds it whole, and also in the number of parts that looks best.
@@ -167,10 +184,11 @@ class Lister {
     cut_k(choice, 1, slice);
     add(choice);
     if (choice.is_hopper() && size_of(problem_.n) % 4 != 0) return;  // Its parts' rows would not be aligned.
+    const int64_t tiles = choice.tiles(problem_);
     const int64_t most_parts =
-        std::min(depth_ / (kStages * slice), 4 * setting_.multiprocessors / choice.tiles(problem_));
+        std::min(choice.depth / (kStages * slice), 4 * setting_.multiprocessors / tiles);
     std::optional<ProductChoice> best;
-    for (int64_t parts = 2; parts <= most_parts; parts += 1 + parts / 8) {
+    for (int64_t parts = 2; parts <= most_parts; parts = next_parts(parts, tiles)) {
       cut_k(choice, parts, slice);
       choice.cycles = cycles_of(choice, problem_, setting_);
       if (!best || choice.cycles < best->cycles) best = choice;
@@ -208,17 +226,25 @@ bool lies_in_chunks(const Contraction& problem, Role role, const Axis& axis, int
 std::vector<ProductChoice> rank_kernels(const Contraction& problem, const ProductSetting& setting) {
   const bool may_transpose = !problem.a.window.clips && !problem.lanewise;
   Contraction flipped = problem;
-  if (may_transpose) flipped.transpose();
+  flipped.transpose();
   std::vector<ProductChoice> found;
   Lister as_given(problem, false, setting, found), transposed(flipped, true, setting, found);
   const bool has_few_columns =
       size_of(problem.n) <= kRowsPerThread && size_of(problem.n) < size_of(problem.m);
-  if ((may_transpose && has_few_columns ? transposed : as_given).add_thin()) return found;
-  as_given.add_tiled();
-  if (may_transpose) transposed.add_tiled();
+  if (!(may_transpose && has_few_columns ? transposed : as_given).add_thin()) {
+    as_given.add_tiled();
+    if (may_transpose) transposed.add_tiled();
+  }
+  as_given.add_hopper();
+  transposed.add_hopper();
   std::stable_sort(found.begin(), found.end(),
                    [](const ProductChoice& a, const ProductChoice& b) { return a.cycles < b.cycles; });
   return found;
+}
+
+int64_t ProductChoice::gemm_shared_bytes(DType dtype) const {
+  const int64_t slices = 2 * kStages * tile_rows * kSliceBytes;
+  return std::max(slices, tile_rows * (tile_rows + kMaxTilePadding) * size_of(wide_type(dtype)));
 }
 
 std::string ProductChoice::image(const ProductSetting& setting) const {
@@ -228,8 +254,8 @@ std::string ProductChoice::image(const ProductSetting& setting) const {
 }
 
 std::string ProductChoice::kernel(const ProductSetting& setting) const {
-  constexpr const char* names[] = {"_strided_",  "_gathered_", "_elementwise", "_tma_",
-                                   "_gathered_", "dots_",      "columns_",     "depthwise_"};
+  constexpr const char* names[] = {"_strided_", "_gathered_", "_elementwise", "_tma_",
+                                   "dots_",     "columns_",   "depthwise_"};
   const std::string name = names[static_cast<int>(method)];
   if (!is_tiled()) return name + name_of(setting.dtype);
   const std::string tile =
@@ -239,7 +265,8 @@ std::string ProductChoice::kernel(const ProductSetting& setting) const {
 }
 
 std::string ProductChoice::description(const ProductSetting& setting) const {
-  return kernel(setting) + (transposed ? ", transposed" : "") +
+  const bool is_im2col = layouts && (layouts->a.addressing().is_im2col || layouts->b.addressing().is_im2col);
+  return kernel(setting) + (is_im2col ? ", im2col" : "") + (transposed ? ", transposed" : "") +
          (parts > 1 ? ", k in " + std::to_string(parts) + " parts" : "");
 }
 

@@ -2,9 +2,10 @@
 // a pure function of the problem and the card.
 #pragma once
 
+#include <memory>
 #include <string>
 
-#include "core/contraction.h"
+#include "cuda/launches/tensor_maps.h"
 
 namespace pk::cuda {
 
@@ -14,10 +15,16 @@ struct ProductSetting {
   bool vector_aligned[2];  // By input.
   bool out_vector_aligned;
   int multiprocessors, architecture;
+  int shared_bytes;  // Of a multiprocessor.
   bool allows_hopper;
 };
 
-enum class Method { Strided, Gathered, Elementwise, Tma, TmaGathered, Dots, Columns, Depthwise };
+enum class Method { Strided, Gathered, Elementwise, Tma, Dots, Columns, Depthwise };
+
+struct HopperLayouts {
+  BoxLayout a, b;
+  std::optional<BoxLayout> out;  // If TMA can store it.
+};
 
 struct ProductChoice {
   Method method;
@@ -28,11 +35,14 @@ struct ProductChoice {
   int along = 1;             // As ProductOutput has it.
   int64_t tile_rows = 1, tile_columns = 1;
   int log_k_lanes = 0, log_column_lanes = 0;
+  int64_t depth = 0;  // Of k, with the zeros that a Hopper kernel adds after each tap.
   int64_t k_per_part = 0, parts = 1;
+  std::shared_ptr<const HopperLayouts> layouts{};
   double cycles = 0;
 
   bool is_tiled() const { return method < Method::Dots; }
-  bool is_hopper() const { return method == Method::Tma || method == Method::TmaGathered; }
+  bool is_hopper() const { return method == Method::Tma; }
+  bool stores_by_tma() const { return layouts && layouts->out && parts == 1; }
   // It takes any problem, and is what the others are checked against.
   bool is_plain() const { return method == Method::Dots || (method == Method::Elementwise && parts == 1); }
 
@@ -40,6 +50,7 @@ struct ProductChoice {
     return size_of(problem.batch) * ceil_div(size_of(problem.m), tile_rows) *
            ceil_div(size_of(problem.n), tile_columns);
   }
+  int64_t gemm_shared_bytes(DType dtype) const;  // For a block of a `gemm` kernel.
   std::string image(const ProductSetting& setting) const;
   std::string kernel(const ProductSetting& setting) const;
   std::string description(const ProductSetting& setting) const;

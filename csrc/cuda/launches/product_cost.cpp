@@ -1,41 +1,66 @@
-// The cost model. The rates are the published peaks of an A100 and an H100. The rest are estimates that no
-// card has checked, which is why `tune=True` measures.
-#include "cuda/arguments/product.h"
+// The cost model. The peaks are those published for an A100 and an H100. The rest are estimates that no card
+// has checked, which is why `tune=True` measures. benchmarks/gpu/survey.py gives the times to fit them to.
+#include <cmath>
+
+#include "cuda/arguments/hopper.h"
 #include "cuda/launches/product_choice.h"
 
 namespace pk::cuda {
 namespace {
 
-// For each multiprocessor.
-constexpr double kMemoryBytesPerCycle = 11, kCacheBytesPerCycle = 48, kInstructionsPerCycle = 100;
+// Bytes a cycle for each multiprocessor: from memory, in a copy, and of a split's parts, which stay in L2.
+constexpr double kMemoryRate = 12.5, kCopyRate = 9, kPartsRate = 18;
+// The same from L2, by cp.async, by TMA and by its im2col mode.
+constexpr double kCacheRate = 48, kTmaRate = 66, kIm2colRate = 60;
+constexpr double kInstructionsPerCycle = 100;
 
-constexpr double kLaunchLatency = 4000;
-constexpr double kBlockLatency = 2000;  // Filling the pipeline, and the epilogue.
+// What a kernel takes with no work: a copy or `add_parts`, a Hopper kernel, and a thin one.
+constexpr double kLaunchLatency = 3000, kHopperLatency = 3500, kThinLatency = 4000;
+constexpr double kBlockLatency = 4000;  // For a `gemm` block: filling the pipeline, and the epilogue.
 constexpr double kSliceLatency = 250;   // Memory's latency, over the slices in flight.
 
-// One pass over a column of a Hopper tile's out: in chunks, with neighbours along one side, and with none.
-// They go roughly by the sectors that a warp touches.
-constexpr double kColumnInChunks = 5, kColumnInRuns = 20, kColumnScattered = 80;
+// Of two things that overlap, the share of the shorter that still shows.
+constexpr double kUnhidden = 0.25;
+// The share of its time that an idle multiprocessor wastes. The others get the rest as clock and bandwidth.
+constexpr double kIdleWaste = 0.9;
+
+// Shares of the peak, for large and small tiles. A smaller one reads more shared memory for each multiply.
+constexpr double kTensorLarge = 0.85, kTensorSmall = 0.6, kScalarLarge = 0.8, kScalarSmall = 0.65;
+// The same for a Hopper tile by its columns, and the factor for one with a single consumer.
+constexpr double kHopper256 = 1.0, kHopper128 = 0.95, kHopper64 = 0.8, kOneConsumer = 0.85;
+
+// A Hopper tile's epilogue, and each pass over one of its columns: through a slot, and from registers in
+// chunks, with neighbours along one side, and with none.
+constexpr double kEpilogueLatency = 300, kColumnInSlot = 2.5, kColumnInChunks = 8, kColumnInRuns = 40,
+                 kColumnScattered = 80;
 
 // What one element or multiply costs a thread, in instructions.
 constexpr double kElementFetch = 20, kChunkedMultiply = 4, kNestedMultiply = 45;
 constexpr double kScatteredBytes = 16;  // What a store costs when its neighbours go elsewhere.
 
+bool uses_tensor_cores(const ProductSetting& setting) {
+  return is_narrow(setting.dtype) || (setting.tf32 && setting.dtype == DType::Float32);
+}
+
 double peak_multiplies(const ProductChoice& choice, const ProductSetting& setting) {
   const bool is_newer = setting.architecture >= 90;
   if (choice.is_hopper()) return 2048;
-  if (is_narrow(setting.dtype) || (setting.tf32 && setting.dtype == DType::Float32))
-    return (is_newer ? 2560.0 : 2048.0) / size_of(setting.dtype);
+  if (uses_tensor_cores(setting)) return (is_newer ? 2560.0 : 2048.0) / size_of(setting.dtype);
   return (is_newer ? 512.0 : 256.0) / size_of(setting.dtype);
 }
 
-// Neither of two things that overlap hides the other wholly.
-double overlapped(double a, double b) { return std::max(a, b) + std::min(a, b) / 4; }
+double overlapped(double a, double b) { return std::max(a, b) + std::min(a, b) * kUnhidden; }
 
-// A smaller tile reads more shared memory for each multiply.
-double efficiency(const ProductChoice& choice) {
-  const int64_t area = choice.tile_rows * choice.tile_columns;
-  return area > 128 * 128 ? 0.95 : area == 128 * 128 ? 0.85 : 0.6;
+double efficiency(const ProductChoice& choice, const ProductSetting& setting) {
+  if (choice.is_hopper()) {
+    const double share = choice.tile_columns == 256   ? kHopper256
+                         : choice.tile_columns == 128 ? kHopper128
+                                                      : kHopper64;
+    return share * (choice.tile_rows == kBoxSide ? kOneConsumer : 1);
+  }
+  const bool is_large = choice.tile_rows == 128;
+  if (uses_tensor_cores(setting)) return is_large ? kTensorLarge : kTensorSmall;
+  return is_large ? kScalarLarge : kScalarSmall;
 }
 
 // An element that several taps read counts once.
@@ -55,7 +80,8 @@ int passes_over_out(const Contraction& problem) { return problem.epilogue.beta.i
 double memory_bytes(const ProductChoice& choice, const Contraction& problem, const ProductSetting& setting) {
   const double results = 1.0 * size_of(problem.batch) * size_of(problem.m) * size_of(problem.n);
   const Axis& along = choice.along ? problem.n : problem.m;
-  const bool is_scattered = choice.parts == 1 && !has_neighbours(along);
+  const bool is_scattered =
+      !has_neighbours(along) && (choice.parts > 1 || !choice.is_hopper() || !has_neighbours(problem.m));
   const double out_bytes = results * (is_scattered ? kScatteredBytes : size_of(setting.out_dtype));
   const double operands = distinct_elements(problem, kA, problem.m, problem.k) +
                           distinct_elements(problem, kB, problem.n, problem.k);
@@ -65,30 +91,61 @@ double memory_bytes(const ProductChoice& choice, const Contraction& problem, con
 // A Hopper tile's tensor cores stand idle meanwhile. Parts go to aligned workspace, and without beta.
 double epilogue_cycles(const ProductChoice& choice, const Contraction& problem,
                        const ProductSetting& setting) {
-  if (choice.parts > 1) return choice.tile_columns * kColumnInChunks;
+  if (choice.stores_by_tma()) return choice.tile_columns * kColumnInSlot * passes_over_out(problem);
+  const double columns =
+      std::min(choice.tile_columns, round_up(size_of(problem.n), kWarp)) * choice.tile_rows / 128.0;
+  if (choice.parts > 1) return columns * kColumnInChunks;
   const int64_t width = kChunkBytes / size_of(setting.out_dtype);
   const bool in_chunks = setting.out_vector_aligned && problem.out_origin % width == 0 &&
                          lies_in_chunks(problem, kOut, problem.n, width, true);
   const bool in_runs = has_neighbours(problem.m) || has_neighbours(problem.n);
   const double pass = in_chunks ? kColumnInChunks : in_runs ? kColumnInRuns : kColumnScattered;
-  return choice.tile_columns * pass * passes_over_out(problem);
+  return columns * pass * passes_over_out(problem);
 }
 
-// The busiest multiprocessor is held up by arithmetic, by L2, or by latency if it has too few blocks.
-double tiled_cycles(const ProductChoice& choice, const Contraction& problem, const ProductSetting& setting) {
-  const int64_t blocks = ceil_div(choice.tiles(problem) * choice.parts, setting.multiprocessors);
-  const int64_t waves = ceil_div(blocks, choice.is_hopper() ? 1 : choice.tile_rows == 128 ? 2 : 4);
-  const double depth = std::min(choice.k_per_part, size_of(problem.k));
-  const double arithmetic = depth * choice.tile_rows * choice.tile_columns /
-                            (peak_multiplies(choice, setting) * efficiency(choice));
+// Registers allow two large tiles or four small ones, but the shared memory of sm_86, 89 and 120 holds fewer.
+int64_t resident_blocks(const ProductChoice& choice, const ProductSetting& setting) {
+  constexpr int64_t kReservedBytes = 1024;
+  const int64_t fit = setting.shared_bytes / (choice.gemm_shared_bytes(setting.dtype) + kReservedBytes);
+  return std::clamp<int64_t>(fit, 1, choice.tile_rows == 128 ? 2 : 4);
+}
+
+// The tiles of the busiest multiprocessor.
+double tiles_in_turn(const ProductChoice& choice, const Contraction& problem, const ProductSetting& setting) {
+  const double average = std::max(1.0, 1.0 * choice.tiles(problem) * choice.parts / setting.multiprocessors);
+  return average + (std::ceil(average) - average) * kIdleWaste;
+}
+
+double arithmetic_cycles(const ProductChoice& choice, double depth, const ProductSetting& setting) {
+  return depth * choice.tile_rows * choice.tile_columns /
+         (peak_multiplies(choice, setting) * efficiency(choice, setting));
+}
+
+// A persistent block fetches its next tile during the epilogue. Lines past the edge are not fetched.
+double hopper_cycles(const ProductChoice& choice, const Contraction& problem, const ProductSetting& setting) {
+  const double depth = round_up(std::min(choice.k_per_part, choice.depth), kBoxSide);
+  const auto fetching = [&](const BoxLayout& operand, int64_t tile_side, const Axis& side) {
+    return depth * std::min(tile_side, size_of(side)) * size_of(setting.dtype) /
+           (operand.addressing().is_im2col ? kIm2colRate : kTmaRate);
+  };
+  const double working = overlapped(arithmetic_cycles(choice, depth, setting),
+                                    fetching(choice.layouts->a, choice.tile_rows, problem.m) +
+                                        fetching(choice.layouts->b, choice.tile_columns, problem.n));
+  return tiles_in_turn(choice, problem, setting) *
+         (working + kEpilogueLatency + epilogue_cycles(choice, problem, setting));
+}
+
+// A multiprocessor is held up by arithmetic, by L2, or by latency if it has too few blocks.
+double gemm_cycles(const ProductChoice& choice, const Contraction& problem, const ProductSetting& setting) {
+  const double blocks = tiles_in_turn(choice, problem, setting);
+  const double waves = std::ceil(blocks / resident_blocks(choice, setting));
+  const double depth = std::min(choice.k_per_part, choice.depth);
+  const double arithmetic = arithmetic_cycles(choice, depth, setting);
   const double fetched = depth * (choice.tile_rows + choice.tile_columns);
   // Fetching by element takes the same threads' time as the arithmetic does.
   const double working = choice.in_chunks
-                             ? overlapped(arithmetic, fetched * size_of(setting.dtype) / kCacheBytesPerCycle)
+                             ? overlapped(arithmetic, fetched * size_of(setting.dtype) / kCacheRate)
                              : arithmetic + fetched * kElementFetch / kInstructionsPerCycle;
-  // A persistent block fetches its next tile during the epilogue.
-  if (choice.is_hopper())
-    return kBlockLatency + blocks * (working + epilogue_cycles(choice, problem, setting));
   const double slices = depth * size_of(setting.dtype) / kSliceBytes;
   const double waiting = waves * slices * kSliceLatency * (choice.in_chunks ? 1 : kStages - 1);
   return overlapped(blocks * working, waiting) + waves * kBlockLatency;
@@ -100,18 +157,18 @@ double cycles_of(const ProductChoice& choice, const Contraction& problem, const 
   const double results = 1.0 * size_of(problem.batch) * size_of(problem.m) * size_of(problem.n);
   const double instructions =
       results * size_of(problem.k) * (choice.in_chunks ? kChunkedMultiply : kNestedMultiply);
-  const double working = choice.is_tiled()
-                             ? tiled_cycles(choice, problem, setting)
-                             : kBlockLatency + instructions / kInstructionsPerCycle / setting.multiprocessors;
-  const double moving =
-      memory_bytes(choice, problem, setting) / kMemoryBytesPerCycle / setting.multiprocessors;
-  const double adding = cycles_to_copy(
-      static_cast<int64_t>(choice.parts * results) * size_of(wide_type(setting.dtype)), setting);
-  return overlapped(working, moving) + (choice.parts > 1 ? adding : 0);
+  const double working = choice.is_hopper()  ? hopper_cycles(choice, problem, setting)
+                         : choice.is_tiled() ? gemm_cycles(choice, problem, setting)
+                                             : instructions / kInstructionsPerCycle / setting.multiprocessors;
+  const double latency = choice.is_hopper() ? kHopperLatency : choice.is_tiled() ? 0 : kThinLatency;
+  const double moving = memory_bytes(choice, problem, setting) / kMemoryRate / setting.multiprocessors;
+  const double part_bytes = 2 * choice.parts * results * size_of(wide_type(setting.dtype));
+  const double adding = kLaunchLatency + part_bytes / kPartsRate / setting.multiprocessors;
+  return latency + overlapped(working, moving) + (choice.parts > 1 ? adding : 0);
 }
 
 double cycles_to_copy(int64_t bytes, const ProductSetting& setting) {
-  return kLaunchLatency + 2.0 * bytes / kMemoryBytesPerCycle / setting.multiprocessors;
+  return kLaunchLatency + 2.0 * bytes / kCopyRate / setting.multiprocessors;
 }
 
 }  // namespace pk::cuda

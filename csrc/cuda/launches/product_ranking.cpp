@@ -33,14 +33,16 @@ class Ranking {
     const Conv* conv = std::get_if<Conv>(&operation_);
     const auto phases = std::make_shared<const std::vector<Contraction>>(
         cut_to_fit(conv ? lower(*conv, inputs, out) : lower(std::get<Matmul>(operation_), inputs, out)));
-    const ProductSetting setting{inputs[0].dtype,
-                                 out.dtype,
-                                 epilogue_of(operation_)->tf32,
-                                 {inputs[0].vector_aligned, inputs[1].vector_aligned},
-                                 out.vector_aligned,
-                                 context_.multiprocessors(),
-                                 context_.architecture(),
-                                 context_.architecture() == 90 && wish_.allows_hopper.value_or(!context_.has_refused_hopper())};
+    const ProductSetting setting{
+        inputs[0].dtype,
+        out.dtype,
+        epilogue_of(operation_)->tf32,
+        {inputs[0].vector_aligned, inputs[1].vector_aligned},
+        out.vector_aligned,
+        context_.multiprocessors(),
+        context_.architecture(),
+        context_.card().shared_bytes,
+        context_.architecture() == 90 && wish_.allows_hopper.value_or(!context_.has_refused_hopper())};
     Way base{copies, setting, phases, {}, 0};
     for (const StandIn& each : copies) base.cycles += cycles_to_copy(each.copy.span(), setting);
     if (phases->empty()) return ways_.push_back(base);
@@ -138,7 +140,9 @@ Way choose_way(Context& context, const Wish& wish, const Operation& operation, c
   if (ranking.ways().empty())
     return choose_way(context, {wish.rank, wish.allows_hopper, ""}, operation, inputs, out);
   Way way = ranking.take();
-  const bool needs_trust = !wish.allows_hopper.has_value() && std::any_of(way.kernels.begin(), way.kernels.end(), std::mem_fn(&ProductChoice::is_hopper));
+  const bool needs_trust =
+      !wish.allows_hopper.has_value() &&
+      std::any_of(way.kernels.begin(), way.kernels.end(), std::mem_fn(&ProductChoice::is_hopper));
   if (needs_trust && !context.trusts_hopper()) return choose_way(context, wish, operation, inputs, out);
   return way;
 }

@@ -9,6 +9,10 @@
 
 namespace pk::cuda {
 
+// A lane's one column in every 32, which it passes to those that need it, or else its two rows.
+template <int Columns>
+using FragmentBias = Vector<float, Columns / kWarp>;
+
 template <class T>
 class Epilogue {
   using Sum = Wide<T>;
@@ -17,14 +21,13 @@ class Epilogue {
   PK_DEVICE Epilogue(const ProductArguments& product, const Assignment& work)
       : product_(product), out_(product.out), work_(work), alpha_(out_.alpha), beta_(out_.beta) {}
 
-  PK_DEVICE void store_element(Sum sum) const {
-    const Digits<int64_t> m = digits(work_.first_m, product_.sides[0]);
-    const Digits<int64_t> n = digits(work_.first_n, product_.sides[1]);
-    char* const target = start() + m * out_.sides[0] + n * out_.sides[1];
-    const Sum old = beta_ != 0 ? load_either<T>(target + out_.residual_shift, out_.is_wide) : 0;
-    Vector<Sum, 1> result{combine(sum, old, out_.bias ? bias_at(out_.bias_along ? n : m) : 0)};
-    activate(result);
-    store_either<T>(target, result[0], out_.is_wide);
+  // Neighbours along out's `along` side. More than one must be aligned there.
+  template <int Width>
+  PK_DEVICE void store_run(const Vector<Sum, Width>& sums) const {
+    if constexpr (kIsNarrow<T>) {
+      if (!out_.is_wide) return store_run_as<T>(sums);
+    }
+    store_run_as<Sum>(sums);
   }
 
   // `sums` is in shared memory, and its rows run along out's `along` side. `columns` is a power of two, at
@@ -36,49 +39,94 @@ class Epilogue {
     store_tile_as<Sum>(sums, pitch, rows, columns);
   }
 
-  // Straight from the sums of a warp that has 16 rows of the tile, from `first_row`. n must have one level.
+  // The rest are for a warp that has 16 rows of the tile on tensor cores, from `first_row`. n must have one
+  // level. This is asked for before the main loop, which hides its latency.
   template <int Columns>
-  PK_DEVICE void store_fragments(Vector<Sum, Columns / 2>& sums, int first_row) const {
-    using Rows = FragmentRows<T, Columns>;
-    const int columns = static_cast<int>(min(int64_t{Columns}, product_.sides[1].size - work_.first_n));
-    Rows rows{{}, {}, out_.sides[1].inner, out_.is_wide, out_.in_chunks && columns % kChunkSize<T> == 0};
-    Sum row_bias[2] = {};
+  PK_DEVICE FragmentBias<Columns> load_fragment_bias(int first_row) const {
+    FragmentBias<Columns> bias{};
+    if (out_.bias && out_.bias_along) {
+#pragma unroll
+      for (int i = 0; i < Columns / kWarp; ++i)
+        bias[i] = bias_at({min(work_.first_n + i * kWarp + lane_id(), product_.sides[1].size - 1), 0, 0});
+    } else if (out_.bias) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) bias[h] = bias_at(row_position(fragment_row(first_row, h)));
+    }
+    return bias;
+  }
+
+  template <int Columns>
+  PK_DEVICE FragmentRows<T, Columns> fragment_rows(int first_row, int first_column) const {
+    const int64_t n = work_.first_n + first_column;
+    const int columns = static_cast<int>(min(int64_t{Columns}, product_.sides[1].size - n));
+    FragmentRows<T, Columns> rows{{},
+                                  {},
+                                  out_.sides[1].inner,
+                                  out_.residual_shift,
+                                  out_.is_wide,
+                                  out_.in_chunks && columns % kChunkSize<T> == 0};
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int64_t m = work_.first_m + first_row + lane_id() / 4 + 8 * h;
-      const Digits<int64_t> position = digits(min(m, product_.sides[0].size - 1), product_.sides[0]);
-      rows.starts[h] = start() + position * out_.sides[0] + work_.first_n * rows.step;
+      const int64_t m = fragment_row(first_row, h);
+      rows.starts[h] = start() + row_position(m) * out_.sides[0] + n * rows.step;
       keep_in_register(rows.starts[h]);
       rows.columns[h] = m < product_.sides[0].size ? columns : 0;
-      if (out_.bias && !out_.bias_along) row_bias[h] = bias_at(position);
     }
+    return rows;
+  }
 
+  // Finishes `Columns` of the tile's, from `first_column`. `target` reads their old values, and writes them.
+  template <int Columns, class TileSums, class Bias, class Target>
+  PK_DEVICE void store_fragments(const TileSums& tile, const Bias& bias, int first_column,
+                                 const Target& target) const {
+    using Rows = FragmentRows<T, Columns>;
+    Vector<Sum, Columns / 2> sums;
     // The steps of `combine`, each over all the sums, so that a step that is not wanted costs one branch.
 #pragma unroll
-    for (int i = 0; i < Columns / 2; ++i) sums[i] *= alpha_;
-    if (beta_ != 0)
-      rows.read(out_.residual_shift, [&](int i, Sum old) { sums[i] = fma(beta_, old, sums[i]); });
+    for (int i = 0; i < Columns / 2; ++i) sums[i] = alpha_ * tile[first_column / 2 + i];
+    if (beta_ != 0) target.read([&](int i, Sum old) { sums[i] = fma(beta_, old, sums[i]); });
     if (out_.bias && out_.bias_along) {
-      // Each lane loads one column in 32, and passes it to those that need it.
 #pragma unroll
-      for (int first = 0; first < Columns; first += kWarp) {
-        const Sum own = bias_at({work_.first_n + min(first + lane_id(), columns - 1), 0, 0});
-#pragma unroll
-        for (int i = 0; i < kWarp / 2; ++i) {
-          if (Rows::row_of(i) != 0) continue;
-          const Sum bias = from_lane(own, Rows::column_of(i));
-          sums[first / 2 + i] += bias, sums[first / 2 + i + 2] += bias;
-        }
+      for (int i = 0; i < Columns / 2; ++i) {
+        if (Rows::row_of(i) != 0) continue;
+        const Sum own =
+            from_lane(bias[(first_column + Rows::columns_on(i)) / kWarp], Rows::column_of(i % 16));
+        sums[i] += own, sums[i + 2] += own;
       }
     } else if (out_.bias) {
 #pragma unroll
-      for (int i = 0; i < Columns / 2; ++i) sums[i] += row_bias[Rows::row_of(i)];
+      for (int i = 0; i < Columns / 2; ++i) sums[i] += bias[Rows::row_of(i)];
     }
     activate(sums);
-    rows.write(sums);
+    target.write(sums);
   }
 
  private:
+  PK_DEVICE int64_t fragment_row(int first_row, int half) const {
+    return work_.first_m + first_row + lane_id() / 4 + 8 * half;
+  }
+
+  PK_DEVICE Digits<int64_t> row_position(int64_t m) const {
+    return digits(min(m, product_.sides[0].size - 1), product_.sides[0]);
+  }
+
+  template <class Out, int Width>
+  PK_DEVICE void store_run_as(Vector<Sum, Width> values) const {
+    const Digits<int64_t> m = digits(work_.first_m, product_.sides[0]);
+    const Digits<int64_t> n = digits(work_.first_n, product_.sides[1]);
+    char* const target = start() + m * out_.sides[0] + n * out_.sides[1];
+    Vector<Out, Width> stored{};
+    if (beta_ != 0) stored = load<Vector<Out, Width>>(target + out_.residual_shift);
+    Digits<int64_t> bias_place = out_.bias_along ? n : m;
+#pragma unroll
+    for (int i = 0; i < Width; ++i, bias_place.inner += out_.bias_along == out_.along)
+      values[i] = combine(values[i], convert<Sum>(stored[i]), out_.bias ? bias_at(bias_place) : 0);
+    activate(values);
+#pragma unroll
+    for (int i = 0; i < Width; ++i) stored[i] = convert<Out>(values[i]);
+    store(target, stored);
+  }
+
   template <class Out>
   PK_DEVICE void store_tile_as(const Sum* sums, int pitch, int rows, int columns) const {
     const auto clipped = [&](int count, int side) {

@@ -64,17 +64,17 @@ struct FragmentRows {
   using Sums = Vector<float, Columns / 2>;
 
   char* starts[2];
-  int columns[2];  // Those that exist, which is none for a row past the edge.
-  int64_t step;
+  int columns[2];       // Those that exist, which is none for a row past the edge.
+  int64_t step, shift;  // `shift` is from out to the array that beta scales.
   bool is_wide, in_chunks;
 
   static PK_DEVICE int columns_on(int sum) { return sum / 4 * 8 + sum % 2; }
   static PK_DEVICE int column_of(int sum) { return lane_id() % 4 * 2 + columns_on(sum); }
   static PK_DEVICE int row_of(int sum) { return sum / 2 % 2; }
 
-  // Calls use(sum's number, the value `shift` bytes past it). The whole warp must call this, and `write`.
+  // Calls use(sum's number, its old value). The whole warp must call this, and `write`.
   template <class Use>
-  PK_DEVICE void read(int64_t shift, const Use& use) const {
+  PK_DEVICE void read(const Use& use) const {
     if (is_wide) {
 #pragma unroll
       for (int i = 0; i < Columns / 2; i += 2) {
@@ -138,7 +138,7 @@ struct FragmentRows {
 
   // Four lanes trade 32 columns of a row, so that each has one chunk of them.
   static constexpr int kChunks = 2 * Columns / 32;
-  static constexpr int kChunksAtOnce = kChunks < 8 ? kChunks : 8;  // The loads that there are registers for.
+  static constexpr int kChunksAtOnce = 4;  // The loads that there are registers for.
   static PK_DEVICE int chunk_column(int c) { return c / 2 * 32 + lane_id() % 4 * 8; }
   static PK_DEVICE int sum_in_chunk(int c, int i) { return (c / 2 * 4 + i / 2) * 4 + c % 2 * 2 + i % 2; }
   PK_DEVICE bool has_chunk(int c) const { return chunk_column(c) < columns[c % 2]; }

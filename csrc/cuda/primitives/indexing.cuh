@@ -100,15 +100,14 @@ PK_DEVICE Assignment assign(const ProductArguments& product, int64_t m, int64_t 
           part};
 }
 
-// Neighbouring numbers cover a patch of out that is `band` tiles high, so they share their loads in L2.
-PK_DEVICE Assignment assign_tile(const ProductArguments& product, int rows, int columns, uint32_t number,
-                                 uint32_t band) {
-  uint32_t rest = number;
-  uint32_t tile = take_digit(rest, product.tiles[0] * product.tiles[1]);
-  const uint32_t part = take_digit(rest, product.parts);
-  uint32_t in_band = take_digit(tile, min(band, product.tiles[0]) * product.tiles[1]);
-  const uint32_t row = tile * band + take_digit(in_band, min(band, product.tiles[0] - tile * band));
-  return assign(product, int64_t{row} * rows, int64_t{in_band} * columns, rest, part);
+PK_DEVICE Assignment assign_tile(const ProductArguments& product, int rows, int columns, uint32_t number) {
+  const TileOrder& order = product.order;
+  uint32_t band = take_digit(number, order.tiles);
+  const uint32_t part = take_digit(number, order.parts);
+  uint32_t column = take_digit(band, order.tiles_per_band);
+  const Divisor<uint32_t> band_rows = band == order.last_band ? order.last_band_rows : order.band_rows;
+  const uint32_t row = band * order.band_rows.value + take_digit(column, band_rows);
+  return assign(product, int64_t{row} * rows, int64_t{column} * columns, number, part);
 }
 
 // For a grid with a block for each tile.
@@ -116,7 +115,7 @@ PK_DEVICE Assignment assign_tile(const ProductArguments& product, int rows, int 
   uint32_t block;
   // Volatile, so that asking again after a main loop holds no registers through it.
   asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
-  return assign_tile(product, rows, columns, block, 8);
+  return assign_tile(product, rows, columns, block);
 }
 
 }  // namespace pk::cuda

@@ -1,9 +1,9 @@
-// A ring of stages in shared memory that producers fill and consumers empty, on raw mbarriers, and TMA to
-// fill it.
+// A ring of stages in shared memory that producers fill and consumers empty, on raw mbarriers.
 #pragma once
 
 #include "cuda/arguments/hopper.h"
 #include "cuda/primitives/memory.cuh"
+#include "cuda/primitives/warp.cuh"
 
 namespace pk::cuda {
 
@@ -25,9 +25,8 @@ class Barrier {
                  : "memory");
   }
 
-  // Counts as one of the expected arrivals, once this thread's cp.async copies so far have landed.
-  PK_DEVICE void arrive_after_own_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address_) : "memory");
+  PK_DEVICE void expect_bytes(uint32_t bytes) const {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address_), "r"(bytes) : "memory");
   }
 
   // Waits for the phase of that parity to end. A hung card is worse than a lost context, so it traps after
@@ -67,52 +66,40 @@ class Barrier {
 // Lets wgmma and TMA see what this thread has put in shared memory by other means, or has waited for.
 PK_DEVICE void publish_to_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// One party's place in the ring. The barriers come after the stages.
-template <int Stages, int StageBytes>
+// One party's place in a ring. Each stage has a pair of barriers, and those are at the start of shared
+// memory.
 class Ring {
  public:
-  // One thread does this, before a block-wide barrier.
-  static PK_DEVICE void set_up(uint32_t fillers, uint32_t emptiers) {
-    for (Ring ring; !ring.lap_; ring.advance())
-      ring.full().expect_arrivals(fillers), ring.empty().expect_arrivals(emptiers);
+  PK_DEVICE Ring(uint32_t first_pair, uint32_t first_byte, uint32_t stage_bytes, uint32_t stages)
+      : first_pair_(first_pair), first_byte_(first_byte), stage_bytes_(stage_bytes), stages_(stages) {}
+
+  // One warp does this, before a block-wide barrier.
+  PK_DEVICE void set_up(uint32_t fillers, uint32_t emptiers) const {
+    if (lane_id() < stages_)
+      barrier(lane_id(), 0).expect_arrivals(fillers), barrier(lane_id(), 1).expect_arrivals(emptiers);
     publish_to_async_proxy();
   }
 
-  PK_DEVICE uint32_t offset() const { return stage_ * StageBytes; }  // In shared memory.
-  PK_DEVICE Barrier full() const { return barrier(stage_); }
-  PK_DEVICE Barrier empty() const { return barrier(Stages + stage_); }
+  PK_DEVICE uint32_t offset() const { return first_byte_ + stage_ * stage_bytes_; }  // In shared memory.
+  PK_DEVICE Barrier full() const { return barrier(stage_, 0); }
+  PK_DEVICE Barrier empty() const { return barrier(stage_, 1); }
 
   PK_DEVICE void await_full() const { full().wait(lap_); }
   // On the first lap this passes at once, since the phase before the first counts as ended.
   PK_DEVICE void await_empty() const { empty().wait(lap_ ^ 1); }
 
   PK_DEVICE void advance() {
-    if (++stage_ == Stages) stage_ = 0, lap_ ^= 1;
+    if (++stage_ == stages_) stage_ = 0, lap_ ^= 1;
   }
 
  private:
-  static_assert(Stages * (StageBytes + 2 * sizeof(uint64_t)) <= kHopperSharedBytes);
-
-  static PK_DEVICE Barrier barrier(uint32_t index) {
-    return Barrier(shared_address(dynamic_shared_memory()) + Stages * StageBytes + index * sizeof(uint64_t));
+  PK_DEVICE Barrier barrier(uint32_t stage, uint32_t which) const {
+    return Barrier(shared_address(dynamic_shared_memory()) +
+                   (2 * (first_pair_ + stage) + which) * sizeof(uint64_t));
   }
 
+  uint32_t first_pair_, first_byte_, stage_bytes_, stages_;
   uint32_t stage_ = 0, lap_ = 0;
 };
-
-PK_DEVICE void prefetch(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-// Elements outside the tensor arrive as zeros, and count towards the barrier's bytes.
-PK_DEVICE void copy_box_async(uint32_t offset, const TensorMap& map,
-                              const Vector<uint32_t, kTensorMapRank>& corner, Barrier done) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
-      "{%2,%3,%4,%5,%6}], [%7];" ::"r"(shared_address(dynamic_shared_memory()) + offset),
-      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4]),
-      "r"(done.address())
-      : "memory");
-}
 
 }  // namespace pk::cuda

@@ -10,9 +10,9 @@ namespace pk::cuda {
 // lie.
 template <Major M>
 PK_DEVICE uint64_t describe_boxes(uint32_t offset, int step) {
-  constexpr uint64_t kGroupBytes = 8 * kBoxSide * 2, kSwizzle128 = 1;
+  constexpr uint64_t kGroupBytes = 8 * kBoxLineBytes, kSwizzle128 = 1;
   // The distance between boxes matters only where their lines run along the side.
-  constexpr uint64_t kLeadingBytes = M == Major::K ? kChunkBytes : kBoxBytes;
+  constexpr uint64_t kLeadingBytes = M == Major::K ? kChunkBytes : kBoxSide * kBoxLineBytes;
   constexpr uint32_t kStepBytes = M == Major::K ? 16 * 2 : 2 * kGroupBytes;
   const uint32_t start =
       (shared_address(dynamic_shared_memory()) + offset) % (1 << 18) / 16 + step * kStepBytes / 16;

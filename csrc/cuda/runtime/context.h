@@ -17,6 +17,7 @@ struct Card {
   std::string name;
   int architecture;  // 80 for sm_80.
   int multiprocessors;
+  int shared_bytes;  // Of a multiprocessor.
   int64_t memory_bytes;
   bool has_pools, reads_pageable_memory;
 
@@ -57,11 +58,15 @@ class Context {
   int architecture() const { return card_.architecture; }
   int multiprocessors() const { return multiprocessors_; }
   // Tests steer the choice of kernels with this. Zero puts back the card's own count.
-  void assume_multiprocessors(int count) { multiprocessors_ = count ? count : card_.multiprocessors; }
+  void assume_multiprocessors(int count) {
+    multiprocessors_ = count ? count : card_.multiprocessors, ++epoch_;
+  }
 
   // What calls get unless they are tuned. Only tests and the self-test change it, while nothing else runs.
   const Wish& wish() const { return wish_; }
-  void set_wish(Wish wish) { wish_ = std::move(wish); }
+  void set_wish(Wish wish) { wish_ = std::move(wish), ++epoch_; }
+  // It changes whenever the same call might get other kernels.
+  int epoch() const { return epoch_; }
   // It asks the check once, so call it only when a Hopper kernel is about to be chosen.
   bool trusts_hopper();
   bool has_refused_hopper() const { return hopper_ == Trust::Refused; }
@@ -93,7 +98,7 @@ class Context {
   unsigned long long witness_id_;
   int device_;
   Card card_;
-  std::atomic<int> multiprocessors_;
+  std::atomic<int> multiprocessors_, epoch_{0};
   std::atomic<Trust> hopper_{Trust::Unasked};
   Wish wish_;
   CUmemoryPool pool_;

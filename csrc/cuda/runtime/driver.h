@@ -12,18 +12,21 @@ namespace pk::cuda {
   CALL(cuDeviceGetCount) CALL(cuDeviceGetName) CALL(cuDeviceGetAttribute) CALL(cuDeviceTotalMem)               \
   CALL(cuDevicePrimaryCtxRetain) CALL(cuCtxGetCurrent) CALL(cuCtxPushCurrent) CALL(cuCtxPopCurrent)            \
   CALL(cuCtxGetDevice) CALL(cuCtxGetId) CALL(cuMemAlloc) CALL(cuMemFree) CALL(cuMemPoolDestroy)                \
-  CALL(cuModuleLoadData) CALL(cuModuleGetFunction) CALL(cuFuncSetAttribute) CALL(cuLaunchKernel)               \
+  CALL(cuModuleLoadData) CALL(cuModuleGetFunction) CALL(cuFuncSetAttribute) CALL(cuLaunchKernelEx)             \
   CALL(cuMemPoolCreate) CALL(cuMemPoolSetAttribute) CALL(cuMemPoolTrimTo)                                      \
   CALL(cuMemAllocFromPoolAsync) CALL(cuMemFreeAsync) CALL(cuMemHostAlloc) CALL(cuMemFreeHost)                  \
   CALL(cuMemcpyHtoDAsync) CALL(cuMemcpyDtoHAsync) CALL(cuMemcpyDtoDAsync) CALL(cuMemsetD8Async)                \
-  CALL(cuPointerGetAttributes) CALL(cuTensorMapEncodeTiled)                                                    \
+  CALL(cuPointerGetAttributes) CALL(cuTensorMapEncodeTiled) CALL(cuTensorMapEncodeIm2col)                      \
   CALL(cuStreamCreate) CALL(cuStreamDestroy) CALL(cuStreamSynchronize) CALL(cuStreamWaitEvent)                 \
   CALL(cuStreamGetCtx) CALL(cuStreamIsCapturing) CALL(cuGraphCreate) CALL(cuGraphAddKernelNode)                \
-  CALL(cuThreadExchangeStreamCaptureMode)                                                                      \
+  CALL(cuThreadExchangeStreamCaptureMode) CALL(cuGraphAddDependencies)                                         \
   CALL(cuEventCreate) CALL(cuEventDestroy) CALL(cuEventRecord) CALL(cuEventSynchronize) CALL(cuEventQuery)     \
   CALL(cuEventElapsedTime) CALL(cuFuncGetAttribute) CALL(cuModuleUnload) CALL(cuDeviceGetUuid)                  \
   CALL(cuGraphInstantiateWithFlags) CALL(cuGraphLaunch) CALL(cuGraphDestroy) CALL(cuGraphExecDestroy)
 // clang-format on
+
+// Some drivers for CUDA 12 cannot put a kernel that starts early in a graph.
+constexpr bool kCanStartEarly = CUDA_VERSION >= 13000;
 
 struct Driver {
 #define PK_DECLARE(name) decltype(&::name) name;

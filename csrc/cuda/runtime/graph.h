@@ -17,8 +17,17 @@ class Graph {
     });
   }
 
-  void append(const CUDA_KERNEL_NODE_PARAMS& kernel) {
+  void append(const CUDA_KERNEL_NODE_PARAMS& kernel, [[maybe_unused]] bool starts_early) {
     const CUgraphNode previous = last_;
+#if CUDA_VERSION >= 13000
+    if (previous && starts_early) {
+      const CUgraphEdgeData edge{
+          CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, {}};
+      PK_CUDA(cuGraphAddKernelNode, &last_, nodes_, nullptr, 0, &kernel);
+      PK_CUDA(cuGraphAddDependencies, nodes_, &previous, &last_, &edge, 1);
+      return;
+    }
+#endif
     PK_CUDA(cuGraphAddKernelNode, &last_, nodes_, &previous, previous ? 1 : 0, &kernel);
   }
 

@@ -28,6 +28,9 @@ class Kernel {
       throw ValueError("the problem needs ", blocks, " blocks, more than a GPU can launch; split it");
   }
 
+  // For a kernel that itself waits for the one before it.
+  void start_early() { starts_early_ = kCanStartEarly; }
+
   template <class Arguments>
   void launch(Arguments& arguments, const Stream& stream) const {
     arguments.halt = halt_of(stream);
@@ -36,14 +39,18 @@ class Kernel {
 
   void launch_as_given(void* arguments, const Stream& stream) const {
     if (blocks_ == 0) return;
-    if (!stream.graph) {
-      PK_CUDA(cuLaunchKernel, function_, blocks_, 1, 1, threads_, 1, 1, shared_bytes_, handle_of(stream),
-              &arguments, nullptr);
-      return;
+    if (stream.graph) {
+      return static_cast<Graph*>(stream.graph)
+          ->append({function_, blocks_, 1, 1, threads_, 1, 1, shared_bytes_, &arguments, nullptr, nullptr,
+                    nullptr},
+                   starts_early_);
     }
-    static_cast<Graph*>(stream.graph)
-        ->append(
-            {function_, blocks_, 1, 1, threads_, 1, 1, shared_bytes_, &arguments, nullptr, nullptr, nullptr});
+    CUlaunchAttribute early{};
+    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    early.value.programmaticStreamSerializationAllowed = 1;
+    const CUlaunchConfig config{blocks_,      1, 1, threads_, 1, 1, shared_bytes_, handle_of(stream), &early,
+                                starts_early_};
+    PK_CUDA(cuLaunchKernelEx, &config, function_, &arguments, nullptr);
   }
 
   const std::string& name() const { return name_; }
@@ -52,6 +59,7 @@ class Kernel {
   std::string name_;
   CUfunction function_;
   unsigned blocks_, threads_, shared_bytes_;
+  bool starts_early_ = false;
 };
 
 }  // namespace pk::cuda
