@@ -275,7 +275,9 @@ def call_on_arrays(
     """Each is a DeviceView, or has the CUDA array interface."""
 
 def timed_on_device(context: Context, script: Script) -> TimedScript: ...
-def time_launch(context: Context, launch: Launch, operands: Sequence[DeviceView], repeats: int, copies: int = 1) -> float:
+def time_launch(
+    context: Context, launch: Launch, operands: Sequence[DeviceView], repeats: int, copies: int = 1
+) -> float:
     """Seconds a run. `operands` holds that many sets, which the runs take turns on."""
 
 def allocate(turns: Turns, nbytes: int, stream: int) -> DeviceView: ...

@@ -19,7 +19,7 @@ Group = Literal["others", "hopper"]
 _START_SECONDS = 120.0
 # A newer card compiles the other kernels during their first case. Hopper's are machine code already.
 _CASE_SECONDS: dict[Group, float] = {"others": 300, "hopper": 30}
-# The worker must import this very package, wherever the caller found it and whatever its folder holds.
+# The worker must import this very package, wherever the caller found it, and not a user's own `scheduler`.
 _WORKER = "import sys; sys.path[:] = sys.argv[4:]; from scheduler.selftest.worker import main; main()"
 
 
@@ -92,8 +92,9 @@ def _messages(device: int, group: Group, first: int) -> Iterator[dict[str, Any]]
     try:
         if getattr(sys, "frozen", False) or not sys.executable:
             raise OSError("this program has no Python interpreter to run it with")
+        folders = [os.path.dirname(os.path.dirname(__file__)), *map(str, sys.path)]
         worker = subprocess.Popen(
-            [sys.executable, "-c", _WORKER, fingerprint(device), group, str(first), *map(str, sys.path)],
+            [sys.executable, "-c", _WORKER, fingerprint(device), group, str(first), *folders],
             env=os.environ | {"PYKERNELS_HOPPER": "1" if group == "hopper" else "0"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

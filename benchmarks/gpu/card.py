@@ -61,7 +61,11 @@ class Rotation:
     """Calls a function on each set of arguments in turn."""
 
     def __init__(self, function: Callable[..., object], argument_sets: Sequence[Sequence[object]]) -> None:
-        self._function, self._turns, self.period = function, itertools.cycle(argument_sets), len(argument_sets)
+        self._function, self._turns, self.period = (
+            function,
+            itertools.cycle(argument_sets),
+            len(argument_sets),
+        )
 
     def __call__(self) -> object:
         return self._function(*next(self._turns))

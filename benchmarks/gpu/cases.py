@@ -45,7 +45,9 @@ def matmul_case(shape: tuple[int, ...], layouts: tuple[str, str], dtype: torch.d
     return Case(name, own, peers, 2 * out.numel() * k, tolerance=_tolerance(dtype, tf32))
 
 
-def matmuls(dtype: torch.dtype, tf32: bool, shapes: Iterable[tuple[int, ...]] = SHAPES, layouts: str = "NT") -> Iterator[Case]:
+def matmuls(
+    dtype: torch.dtype, tf32: bool, shapes: Iterable[tuple[int, ...]] = SHAPES, layouts: str = "NT"
+) -> Iterator[Case]:
     for shape, first, second in itertools.product(shapes, layouts, layouts):
         shrunk = (*(2 for _ in shape[:-3]), *(min(size, 24) for size in shape[-3:]))
         yield matmul_case(shrunk if IS_REHEARSAL else shape, (first, second), dtype, tf32)
@@ -90,7 +92,9 @@ def conv_case(op: str, layer: work.Layer, beta: int, dtype: torch.dtype) -> Case
     )
 
 
-def convolutions(op: str, beta: int, dtype: torch.dtype, layers: Iterable[work.Layer] = LAYERS) -> Iterator[Case]:
+def convolutions(
+    op: str, beta: int, dtype: torch.dtype, layers: Iterable[work.Layer] = LAYERS
+) -> Iterator[Case]:
     for layer in layers:
         if IS_REHEARSAL and layer.groups == 1:
             layer = layer._replace(channels=min(layer.channels, 16), filters=16)

@@ -36,7 +36,9 @@ def hold(benchmark, report, machine):
         for case in cases:
             outcome = card.compete(case, with_host)
             share = outcome.rate / limit
-            _record(gate=gate.title, case=case.name, ratio=outcome.ratio, of_limit=share, seconds=outcome.seconds)
+            _record(
+                gate=gate.title, case=case.name, ratio=outcome.ratio, of_limit=share, seconds=outcome.seconds
+            )
             yield outcome
 
     def check(gate, cases, *, limit, with_host=False, tf32=False):

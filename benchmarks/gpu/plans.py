@@ -97,6 +97,4 @@ def addto() -> Iterator[Case]:
     native = _mixed_precision(model, inputs)
     for engine, program in (("native", native), ("cudnn", _WithCudnn(native).convert())):
         step = partial(_stepper, program, inputs, "output")
-        yield Case(
-            f"engine={engine}", step(), {"without addto": step(disable="addto")}, 0, tolerance=0.02
-        )
+        yield Case(f"engine={engine}", step(), {"without addto": step(disable="addto")}, 0, tolerance=0.02)

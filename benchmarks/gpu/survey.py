@@ -22,7 +22,7 @@ from pykernels._libraries import device_view
 from scheduler.devices.gpu import Gpu, Wish
 from tests.support import gpu
 
-MOST_WAYS = 2 if card.IS_REHEARSAL else 14
+MOST_WAYS = 2 if card.IS_REHEARSAL else 20
 CHANNELS_LAST = (0, 2, 3, 1)
 # The gates do not have these, so they show whether the model holds beyond them.
 OTHER_SHAPES = [
@@ -64,7 +64,9 @@ def ways(problem: Problem, allows_hopper: bool) -> dict[str, _native.Launch]:
     """In the cost model's order."""
     p = scheduler.Program()
     views = [
-        p.input(f"operand{at}", [shape[axis] for axis in order], problem.dtype, donate=True).transpose(*np.argsort(order))
+        p.input(f"operand{at}", [shape[axis] for axis in order], problem.dtype, donate=True).transpose(
+            *np.argsort(order)
+        )
         for at, (shape, order) in enumerate(problem.operands)
     ]
     getattr(p, problem.op)(*views[:-1], views[-1], **problem.options)

@@ -16,7 +16,10 @@ def test_first_figures(hold, kernel):
     layers, laplacian = [work.Layer(28, 128, 128, 3)], itertools.islice(work.large_matrices(IS_REHEARSAL), 1)
     case, limit = {
         "matmul": (cases.matmuls(torch.bfloat16, False, [(4096,) * 3], layouts="N"), torch.bfloat16),
-        "data gradient": (cases.convolutions("conv2d_backward_data", 1, torch.float16, layers), torch.float16),
+        "data gradient": (
+            cases.convolutions("conv2d_backward_data", 1, torch.float16, layers),
+            torch.float16,
+        ),
         "spmv": (cases.sparse_products(laplacian), "copy"),
     }[kernel]
     hold(Gate(f"first figure: {kernel}"), case, limit=limit)

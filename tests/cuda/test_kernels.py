@@ -27,9 +27,7 @@ def test_the_cases_run_every_shipped_kernel():
             case()
         executed = {name for name, kernel in read().kernels.items() if kernel.launches}
     assert len(executed) > 100
-    assert {
-        name for name in shipped_kernels() if gpu.has_hopper() or "hopper" not in name
-    } == executed
+    assert {name for name in shipped_kernels() if gpu.has_hopper() or "hopper" not in name} == executed
 
 
 @gpu.needs_emulator

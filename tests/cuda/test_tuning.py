@@ -35,9 +35,7 @@ def test_the_quickest_is_chosen_named_and_right(dtype):
     )  # The two are one problem.
     assert seconds[chosen] == min(seconds.values())
     assert any(kernel.startswith("cudnn") for kernel in timed)
-    assert any(kernel.startswith("hopper") for kernel in timed) == (
-        dtype == "float16" and gpu.has_hopper()
-    )
+    assert any(kernel.startswith("hopper") for kernel in timed) == (dtype == "float16" and gpu.has_hopper())
     assert len(re.findall(f"{re.escape(chosen)}; (first|second)", plan.explain())) == 2
     expected = scheduler.run(scheduler.compile(p), {"x": x})["y"]
     np.testing.assert_allclose(

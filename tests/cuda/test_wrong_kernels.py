@@ -1,21 +1,16 @@
 """Tuning and the self-test, on a copy of the package in whose PTX some kernels have been spoiled."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from pykernels import _native, _selftest
-from tests.emulator.harness import RUN
+from pykernels._selftest import Fault
+from tests.support.spoiling import HOPPER_FAULTS, run_python, spoiled_copy
 
 pytestmark = pytest.mark.skipif(_native.CUDA_VERSION is None, reason="built without CUDA")
-ROOT = Path(__file__).parents[2]
-TRAPS, MISCOUNTS = "gemm_float32_64_strided_kn", "hopper_float16_128x64_tma_kn"
-TRAPS_IN_FLOAT32, LACKS_REGISTERS = "hopper_bfloat16_128x128_gathered_kn", "hopper_bfloat16_128x256_tma_kk"
+TRAPS, MISCOUNTS = "gemm_float32_64_strided_kn", "hopper_float16_64x64_tma_kn"
+TRAPS_IN_FLOAT32, LACKS_REGISTERS = "hopper_bfloat16_128x128_tma_kn", "hopper_bfloat16_128x256_tma_kk"
 TRAPS_IN_TUNING = """
 import numpy as np, scheduler
 p = scheduler.Program()
@@ -42,28 +37,16 @@ print(plan.explain())
 """
 
 
-def spoiled(image, kernel, pattern, replacement):
-    start = image.index(f".entry {kernel}(".encode())
-    found = re.compile(pattern).search(image, start)
-    return image[: found.start()] + replacement.ljust(len(found[0])) + image[found.end() :]
-
-
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("spoiled")
-    for package in ("pykernels", "scheduler"):
-        shutil.copytree(ROOT / package, folder / package)
-    module = folder / "pykernels" / Path(_native.__file__).name
-    image = spoiled(module.read_bytes(), TRAPS, rb"cp\.async\.commit_group;", b"trap;")
-    image = spoiled(image, TRAPS_IN_FLOAT32, rb"st\.global\.v2\.[bfu]32[^;]*;", b"trap;")
-    image = spoiled(image, LACKS_REGISTERS, rb"\.minnctapersm 1", b".minnctapersm 2")
-    module.write_bytes(spoiled(image, MISCOUNTS, rb"mul\.rn\.f32", b"add.rn.f32"))  # One sum of each thread.
-
-    def run(*arguments):
-        command, settings = [RUN, "--arch", "sm_90", sys.executable, *arguments], {"PYTHONPATH": str(folder)}
-        return subprocess.run(command, cwd=folder, env=os.environ | settings, capture_output=True, text=True)
-
-    return run
+    faults = {
+        TRAPS: (rb"cp\.async\.commit_group;", b"trap;"),
+        TRAPS_IN_FLOAT32: (rb"st\.global\.v2\.[bfu]32[^;]*;", b"trap;"),
+        LACKS_REGISTERS: (rb"\.minnctapersm 1", b".minnctapersm 2"),
+        MISCOUNTS: HOPPER_FAULTS["wrong result"],
+    }
+    folder = spoiled_copy(tmp_path_factory.mktemp("spoiled"), faults)
+    return lambda *arguments: run_python(folder, folder, *arguments, PYKERNELS_HOPPER="1")
 
 
 def test_the_selftest_names_just_the_spoiled_kernels(python):
@@ -101,10 +84,10 @@ def test_tuning_leaves_out_a_kernel_that_lacks_registers(python):
 def test_the_selftest_reports_a_fault_before_it_goes_on(monkeypatch):
     reported = []
 
-    def messages(device, first):
+    def messages(device, group, first):
         yield from ({"starting": "spoiled", "number": 0}, {"fault": "wrong", "used": ["spoiled"]})
-        assert reported == [("spoiled", "wrong")]
+        assert reported == [Fault("spoiled", "wrong")]
         yield {"finished": True}
 
     monkeypatch.setattr(_selftest, "_messages", messages)
-    assert _selftest.check("cuda:0", lambda *fault: reported.append(fault)).faults == {"spoiled": "wrong"}
+    assert list(_selftest.check(0, "others", reported.append).faults) == ["spoiled"]

@@ -16,7 +16,7 @@ TOTAL_SECONDS = 570  # It then ends within a job of ten minutes.
 
 
 def _parse() -> tuple[list[list[Step]], float]:
-    everything = stages(has_sanitizer=not IS_REHEARSAL)
+    everything = stages(IS_REHEARSAL)
     names = [BUILD.name, *(step.name for stage in everything for step in stage)]
     parser = argparse.ArgumentParser(
         prog="python -m tests.gpu_check", description=__doc__, epilog=f"The steps: {' '.join(names)}"
@@ -47,7 +47,7 @@ def main() -> int:
         checker.run_stage(steps)
     print(f"\nThe full output is in {folder / 'log.txt'}.\n\n{checker.table()}\n")
     if IS_REHEARSAL:
-        print("This was a rehearsal on the emulator, without the sanitizer. Its times mean nothing.")
+        print("This was a rehearsal on the emulator, so its times mean nothing.")
     else:
         print(checker.figures())
     return int(not checker.has_passed())

@@ -1,4 +1,4 @@
-"""Runs each step in a process of its own with a time limit, so that a fault or a hang costs only that step."""
+"""Runs each step in a process of its own with a time limit, so that a fault or hang costs only that step."""
 
 import os
 import re

@@ -6,13 +6,22 @@ import sys
 
 from tests.gpu_check.runner import Step
 
-PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=stdout", "-p", "no:cacheprovider")
+PYTEST = (
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "--tb=short",
+    "--show-capture=stdout",
+    "-p",
+    "no:cacheprovider",
+)
 PYKERNELS = (sys.executable, "-m", "pykernels")
 BUILD = Step("build", 600, (sys.executable, "-m", "tests.gpu_check.build"))
 
 
 def _tests(name: str, *arguments: str, hopper: str = "0") -> Step:
-    return Step(name, 150, (*PYTEST, "-m", "gpu", "--durations=5", *arguments), hopper=hopper)
+    return Step(name, 150, (*PYTEST, "-m", "gpu and not large", *arguments), hopper=hopper)
 
 
 def _hopper_tests(name: str, *arguments: str) -> Step:
@@ -35,13 +44,14 @@ def _sanitizer(tool: str, is_hopper: bool) -> Step:
     return Step(name, 150, (program, *options, *PYTEST, *cases), hopper=str(int(is_hopper)))
 
 
-def stages(has_sanitizer: bool = True) -> list[list[Step]]:
+def stages(is_rehearsal: bool = False) -> list[list[Step]]:
     """The steps of one stage run together. Only those named `hopper-` run a Hopper kernel unchecked."""
     own_steps = {name: f"tests/cuda/test_{name}.py" for name in ("cudnn", "libraries", "processes", "tuning")}
     hopper, training = "tests/cuda/test_hopper.py", "tests/cuda/test_training.py"
     programs, importing = "tests/scheduler/test_random_programs.py", "tests/scheduler/frontends"
     conversion = "tests/scheduler/conversion"
-    tools = ("racecheck", "memcheck", "synccheck") if has_sanitizer else ()
+    tools = () if is_rehearsal else ("racecheck", "memcheck", "synccheck")
+    large = [] if is_rehearsal else [_tests("large", "-m", "gpu and large", "tests/test_known_faults.py")]
 
     def without(*paths: str) -> list[str]:
         return [f"--ignore={path}" for path in paths]
@@ -59,6 +69,7 @@ def stages(has_sanitizer: bool = True) -> list[list[Step]]:
             _tests("plans", "tests/scheduler", *without(programs, importing, conversion)),
             _tests("models", importing, conversion, "tests/test_examples.py", "tests/test_docs.py"),
             _tests("random-programs", programs),
+            *large,
             _tests("eager-calls", "tests/pykernels", "tests/test_known_faults.py", "tests/test_load.py"),
             _tests("kernels", "tests/cuda", *without(hopper, *own_steps.values())),
             *(_tests(name, path) for name, path in own_steps.items()),

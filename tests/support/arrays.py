@@ -107,7 +107,11 @@ def assert_close(actual, expected, terms, rounded_early=0):
     summed, rounding = epsilon("float32" if actual.itemsize == 2 else actual.dtype), epsilon(actual.dtype) / 2
     early = rounding * np.abs(rounded_early).max(initial=0)
     np.testing.assert_allclose(
-        wide(actual), expected, rtol=32 * summed + rounding, atol=8 * summed * (terms + 8) + early, equal_nan=False
+        wide(actual),
+        expected,
+        rtol=32 * summed + rounding,
+        atol=8 * summed * (terms + 8) + early,
+        equal_nan=False,
     )
 
 
