@@ -15,7 +15,7 @@ include_directories(csrc)
 # Kernels fuse a multiply and an add only where they say so, so that a tile's edge rounds as its middle does.
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math)
 
-file(GLOB PORTABLE_SOURCES CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp)
+file(GLOB PORTABLE_SOURCES CONFIGURE_DEPENDS csrc/core/*.cpp csrc/core/*/*.cpp csrc/cpu/*.cpp)
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/cpu/kernels/*.cpp)
 file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 

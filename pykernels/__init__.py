@@ -1,10 +1,10 @@
 """Hand-written kernels that compute `out = activation(alpha * result + beta * out + bias)`."""
 
+from pykernels._arrays.device import DeviceArray
+from pykernels._arrays.transfer import to_device
 from pykernels._dense import conv2d, conv2d_backward_data, conv2d_backward_filter, matmul
-from pykernels._device_array import DeviceArray
 from pykernels._machine import __version__, devices, get_num_threads, set_num_threads
-from pykernels._sparse import SparseMatrix, spmv
-from pykernels._transfer import to_device
+from pykernels._sparse.matrix import SparseMatrix, spmv
 
 __all__ = [
     "DeviceArray",

@@ -5,9 +5,9 @@ from typing import NoReturn
 import numpy as np
 
 from pykernels import _native
-from pykernels._arrays import Array, in_library_of, is_on_gpu, mark_written, readable, writable
+from pykernels._arrays.host import Array, in_library_of, is_on_gpu, mark_written, readable, writable
+from pykernels._arrays.libraries import QUICK_FORMS, current_stream, device_view, library_of
 from pykernels._cuda import LEGACY_STREAM, check_no_stream, stream_handle
-from pykernels._libraries import QUICK_FORMS, current_stream, device_view, library_of
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 

@@ -13,7 +13,7 @@ from numpy import ndarray
 from numpy.typing import DTypeLike
 
 from pykernels import _native
-from pykernels._arrays import Array
+from pykernels._arrays.host import Array
 from pykernels._call import call
 from pykernels._cuda import uses_cudnn
 from pykernels._dtypes import optional_dtype

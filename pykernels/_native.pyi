@@ -15,11 +15,16 @@ _Port: TypeAlias = tuple[str, np.dtype[Any], Sequence[int], int, bool]  # Ends w
 MAX_RANK: int
 MAX_THREADS: int
 MAX_ROUND_AXES: int  # The loops whose indices one view may take.
-MAP_ARITIES: dict[str, int]  # How many values each opcode takes.
+OPCODES: dict[str, Opcode]  # The table in csrc/core/opcodes.h.
 MAP_LIMITS: tuple[int, int, int]  # The inputs, instructions and depth that one launch takes on every device.
 CUDA_VERSION: str | None  # None if it was built without CUDA, and then the last section is absent.
 
 # What to compute.
+
+class Opcode:
+    arity: int
+    is_cheap: bool
+    is_step: bool
 
 class Sparse:
     """A matrix in any form, on any device. It is made as compressed rows on the host."""
@@ -189,7 +194,7 @@ def timed_on_host(script: Script) -> TimedScript: ...
 def result_of(
     operation: Operation, inputs: Sequence[Operand], out: Operand | None
 ) -> tuple[tuple[int, ...], np.dtype[Any]]: ...
-def prepare(operation: Operation, inputs: Sequence[Operand], out: Operand) -> Launch: ...
+def prepare(operation: Operation, inputs: Sequence[Operand], outs: Sequence[Operand]) -> Launch: ...
 def arrays_overlap(first: NDArray[Any], second: NDArray[Any]) -> bool: ...
 def overlaps_itself(array: NDArray[Any]) -> bool: ...
 def peak_bytes(blocks: Sequence[_Block]) -> int: ...
@@ -212,7 +217,7 @@ class Context:
     def device(self) -> int: ...
     def is_capturing(self, stream: int) -> bool: ...
     def kernels_used(self) -> list[str]: ...
-    def wish_for(self, kernel: str, allows_hopper: bool | None = None) -> None:
+    def prefer_kernel(self, kernel: str, allows_hopper: bool | None = None) -> None:
         """For tests. Products then prefer kernels whose description has that text.
 
         None allows the Hopper kernels if they are trusted on this card.
@@ -221,7 +226,7 @@ class Context:
     def assume_multiprocessors(self, count: int) -> None:
         """For tests, which steer the choice of kernels with it. 0 puts back the card's own count."""
 
-class Turns:
+class StreamOrder:
     """Orders the uses of some memory, whatever their streams."""
 
     def __init__(self, context: Context) -> None: ...
@@ -245,7 +250,7 @@ class DeviceView:
         """Another library is about to use our memory, on `stream`."""
 
 class Player:
-    def __init__(self, turns: Turns, script: Script, graph_blocks: Sequence[bool]) -> None: ...
+    def __init__(self, stream_order: StreamOrder, script: Script, graph_blocks: Sequence[bool]) -> None: ...
     def run(self, blocks: Sequence[DeviceView], stream: int) -> None: ...
     def synchronize(self) -> None: ...
 
@@ -280,7 +285,7 @@ def time_launch(
 ) -> float:
     """Seconds a run. `operands` holds that many sets, which the runs take turns on."""
 
-def allocate(turns: Turns, nbytes: int, stream: int) -> DeviceView: ...
+def allocate(stream_order: StreamOrder, nbytes: int, stream: int) -> DeviceView: ...
 def transfer(context: Context, view: DeviceView, array: NDArray[Any], to_device: bool, stream: int) -> None:
     """The two have the same strides, with no gaps."""
 
@@ -296,9 +301,9 @@ def prepare_on_device(
     context: Context,
     operation: Operation,
     inputs: Sequence[Operand],
-    out: Operand,
+    outs: Sequence[Operand],
     guard_out: bool,
-    wish: tuple[int, bool | None, str] | None,
+    preference: tuple[int, bool | None, str] | None,
 ) -> Launch: ...
 def csr_from_device(
     context: Context,

@@ -1,48 +1,5 @@
-"""Copies of any library's array, on the host or on a GPU."""
+"""A `DeviceArray` that release e0bb0a0 pickled looks for `to_device` here."""
 
-from typing import Any
+from pykernels._arrays.transfer import to_device
 
-import numpy as np
-from numpy.typing import NDArray
-
-from pykernels import _native
-from pykernels._arrays import Array, is_on_gpu, is_tensor, readable
-from pykernels._cuda import LEGACY_STREAM, context_for
-from pykernels._device_array import DeviceArray, compacted, download, new_view, order_of, upload
-from pykernels._dtypes import as_dtype
-from pykernels._libraries import current_stream, device_view
-
-
-def to_device(array: Array, device: str = "cuda") -> DeviceArray:
-    """A copy of `array` on a GPU, with its axes in the same order in memory."""
-    op = "to_device"
-    context = context_for(op, device)
-    if context is None:
-        raise ValueError(f"{op}: device is 'cpu', but must be a GPU; use .numpy() to copy back")
-    if is_on_gpu(array):
-        stream = current_stream(op, array) or LEGACY_STREAM
-        view = device_view(op, "array", array, stream)
-        if _native.context_of(op, ("array",), [view], None) is context:
-            return DeviceArray(compacted(op, view, stream, order=order_of(view.strides)))
-    source = on_host(op, "array", array)
-    dtype = as_dtype(op, "array", source.dtype.newbyteorder("="))
-    target = new_view(_native.Turns(context), source.shape, dtype, LEGACY_STREAM, order_of(source.strides))
-    upload(target, source.astype(dtype, copy=False), LEGACY_STREAM)
-    return DeviceArray(target)
-
-
-def on_host(op: str, argument: str, array: Array) -> NDArray[Any]:
-    """The array itself if it is there, and otherwise a copy."""
-    if not is_on_gpu(array):
-        return readable(op, argument, array)
-    stream = current_stream(op, array) or LEGACY_STREAM
-    view = device_view(op, argument, array, stream)
-    return download(view if view.is_dense else compacted(op, view, stream), stream)
-
-
-def host_copy(op: str, argument: str, array: Array) -> NDArray[Any]:
-    """A private, read-only copy in C order. A tensor that requires grad is copied as it stands."""
-    view = on_host(op, argument, array.detach() if is_tensor(array) else array)
-    copy = np.array(view, as_dtype(op, argument, view.dtype.newbyteorder("=")), order="C")
-    copy.flags.writeable = False
-    return copy
+__all__ = ["to_device"]

@@ -3,12 +3,12 @@
 from scheduler.compiler import compile
 from scheduler.conversion import Converter, compare, convert
 from scheduler.frontends import from_torch, to_torch
-from scheduler.packing import pack
+from scheduler.ir import View
+from scheduler.loading import load
 from scheduler.plan import Plan
+from scheduler.planner.packing import pack
 from scheduler.program import Program
 from scheduler.running import run
-from scheduler.storage.loading import load
-from scheduler.views import View
 
 __all__ = [
     "Converter",

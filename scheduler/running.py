@@ -1,12 +1,10 @@
 """`scheduler.run`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
-from pykernels._arrays import Array
-from scheduler.boundary import run_on
-from scheduler.plan import Plan
+from pykernels._internal import Array
+from scheduler.plan import Plan, executor_of
+from scheduler.runtime.boundary import run_on
 
 
 def run(
@@ -23,10 +21,10 @@ def run(
     """
     if not isinstance(plan, Plan):
         raise TypeError(f"run: plan is a {type(plan).__name__}, but must come from scheduler.compile")
-    home = plan._residence
-    if stream is None and home.direct is not None:
-        with home.device.lock:
-            results = home.direct.run(inputs, outputs)
+    executor = executor_of(plan)
+    if stream is None and executor.direct is not None:
+        with executor.device.lock:
+            results = executor.direct.run(inputs, outputs)
         if results is not None:
             return results
-    return run_on(home, inputs, outputs, stream)
+    return run_on(executor, inputs, outputs, stream)

@@ -38,7 +38,7 @@ def restore_machine(request):
     pk.set_num_threads(threads)
     if uses_gpu:
         gpu.context().assume_multiprocessors(0)
-        gpu.context().wish_for("")
+        gpu.context().prefer_kernel("")
 
 
 def pytest_addoption(parser):

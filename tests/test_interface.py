@@ -18,6 +18,7 @@ OPERATORS = (
         "__iter__",
         "__contains__",
         "__array__",
+        "__array_ufunc__",
         "__reduce__",
         "__dlpack__",
     ),

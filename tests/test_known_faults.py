@@ -36,10 +36,10 @@ class Planned:
         self.backend, self.kernels = backend, scheduler.Program()
 
     def array(self, values, dtype="float32"):
-        return self.kernels.state(str(len(self.kernels._named)), np.array(values, dtype))
+        return self.kernels.state(str(len(self.kernels._editor.named)), np.array(values, dtype))
 
     def read(self, view):
-        self.kernels.output(name := str(len(self.kernels._outputs)), view)
+        self.kernels.output(name := str(len(self.kernels._editor.outputs)), view)
         return wide(np.asarray(scheduler.run(self.backend.compile(self.kernels))[name]))
 
 

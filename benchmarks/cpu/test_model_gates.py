@@ -34,7 +34,9 @@ MOST_SECONDS_TO_COMPILE, MOST_GROWTH = 15, 1.1
 
 
 def operations(program):
-    return sum(command.row.cost(command) for command in program._commands if command.row.bias_at)
+    return sum(
+        command.row.cost(command) for command in program._editor.commands if command.row.epilogue.bias_at
+    )
 
 
 def ratios(outcomes):

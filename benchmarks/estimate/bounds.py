@@ -7,7 +7,7 @@ from itertools import takewhile
 from math import prod
 
 from benchmarks.estimate import h100, operands
-from scheduler.commands import Command
+from scheduler.ir import Command
 from tests.emulator.counters import KernelCounts
 
 _SECTOR_BYTES = 32

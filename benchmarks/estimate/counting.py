@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 import scheduler
 from pykernels import _native
 from pykernels._dtypes import kind_of
-from scheduler.buffers import Buffer
-from scheduler.commands import Command
 from scheduler.devices.base import Native
-from scheduler.regions import last_placed
+from scheduler.ir import Buffer, Command
+from scheduler.ir.regions import last_placed
 from tests.emulator import counters
 
 _NOISE_PERIOD = 65521  # A prime, so that rows do not repeat each other.
@@ -23,8 +22,8 @@ class CommandCounter:
     """Floating operands are noise. Indices and masks are the plan's own, or zeros if it computes them."""
 
     def __init__(self, plan: scheduler.Plan, inputs: Mapping[str, NDArray[Any]], sample: bool) -> None:
-        self._residence, self._inputs, self._sample = plan._residence, inputs, sample
-        self._device = plan._residence.device
+        self._executor, self._inputs, self._sample = plan._executor, inputs, sample
+        self._device = plan._executor.device
         self._noise: dict[np.dtype[Any], Native] = {}
         self._counted: dict[Hashable, dict[str, counters.KernelCounts]] = {}
 
@@ -41,9 +40,10 @@ class CommandCounter:
         return self._counted[key]
 
     def _run(self, command: Command, launch: _native.Launch) -> dict[str, counters.KernelCounts]:
-        views = (*command.inputs, command.out)
+        views = (*command.inputs, *command.outs)
         buffers = list(dict.fromkeys(view.buffer for view in views))
-        blocks = [self._memory(buffer, buffer is command.out.buffer) for buffer in buffers]
+        written = {out.buffer for out in command.outs}
+        blocks = [self._memory(buffer, buffer in written) for buffer in buffers]
         blocks.append(self._device.allocate(launch.workspace_bytes, _STREAM))
         addresses = [
             (buffers.index(view.buffer), last_placed(view)[1].offset * view.dtype.itemsize) for view in views
@@ -69,7 +69,7 @@ class CommandCounter:
 
     def _values(self, buffer: Buffer) -> Native:
         if buffer.role != "input":
-            return self._residence._arrays[buffer]
+            return self._executor.arrays[buffer]
         if buffer.name not in self._inputs:
             raise ValueError(
                 f"estimate: give the input {buffer.name!r}, since {buffer.dtype} may hold indices"
@@ -94,7 +94,7 @@ def _is_data(buffer: Buffer) -> bool:
 
 def _signature(command: Command) -> Hashable:
     """All that the choice of kernels, and the paths through them, can depend on."""
-    views = (*command.inputs, command.out)
+    views = (*command.inputs, *command.outs)
     buffers = [view.buffer for view in views]
     places = tuple(
         (view.dtype, last_placed(view)[1], buffers.index(view.buffer), view.shape) for view in views

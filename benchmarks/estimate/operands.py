@@ -1,7 +1,6 @@
 """What a command must do, whichever kernels run it: the bytes and elements of its operands."""
 
-from scheduler.commands import Command
-from scheduler.views import View
+from scheduler.ir import Command, View
 
 _INDEX_BYTES = 4
 
@@ -15,13 +14,13 @@ def bytes_read(command: Command) -> int:
 
 
 def bytes_written(command: Command) -> int:
-    return _nbytes(command.out)
+    return sum(map(_nbytes, command.outs))
 
 
 def elements(command: Command) -> int:
     """Those of a product's result, or else of the largest operand, which for a reduction is its input."""
-    is_product = command.row.precision == "narrow"
-    return command.out.size if is_product else max(view.size for view in (*command.inputs, command.out))
+    is_product = command.row.precision.width == "narrow"
+    return command.out.size if is_product else max(view.size for view in (*command.inputs, *command.outs))
 
 
 def _nbytes(view: View) -> int:

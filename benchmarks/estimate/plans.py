@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import scheduler
 from benchmarks.estimate.bounds import CommandEstimate, estimate_command
 from benchmarks.estimate.counting import CommandCounter
-from scheduler.commands import Command
+from scheduler.ir import Command
 from tests.emulator import counters
 
 
@@ -30,7 +30,7 @@ def estimate(
         raise ValueError("estimate: the plan is for the CPU; compile it for 'cuda', under tests/emulator/run")
     counter, estimates = CommandCounter(plan, inputs or {}, sample), []
     for command, kernel, rounds in zip(
-        plan.commands, plan._assembly.kernels, _rounds(plan.commands), strict=True
+        plan.commands, plan._compiled.assembly.kernels, _rounds(plan.commands), strict=True
     ):
         if command.row.kernel is None:
             estimates.append(CommandEstimate(command.op, 0, 0, 0, ()))
@@ -51,8 +51,8 @@ def _rounds(commands: Sequence[Command]) -> Iterator[int]:
     """How often each command runs, if no loop ends early."""
     loops: list[int] = []
     for command in commands:
-        if command.row.bracket == "open":
+        if command.row.flow.bracket == "open":
             loops.append(command.attributes["rounds"])
-        elif command.row.bracket == "close":
+        elif command.row.flow.bracket == "close":
             loops.pop()
         yield prod(loops)

@@ -53,4 +53,4 @@ def hold(benchmark, report, machine):
             assert mean >= (gate.floor or gate.target or 0)
 
     yield check
-    gpu.context().wish_for("")
+    gpu.context().prefer_kernel("")

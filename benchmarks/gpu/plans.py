@@ -10,7 +10,7 @@ import scheduler
 from benchmarks.contest import Call, Case
 from benchmarks.gpu import card
 from examples import train_digits
-from scheduler.commands import Command
+from scheduler.ir import Command
 from tests.support import networks
 from tests.support.digits import pytorch_loss
 

@@ -17,9 +17,9 @@ import scheduler
 from benchmarks import contest, work
 from benchmarks.gpu import card, cases
 from pykernels import _native
+from pykernels._arrays.libraries import device_view
 from pykernels._cuda import LEGACY_STREAM
-from pykernels._libraries import device_view
-from scheduler.devices.gpu import Gpu, Wish
+from scheduler.devices.gpu import Gpu, KernelPreference
 from tests.support import gpu
 
 MOST_WAYS = 2 if card.IS_REHEARSAL else 20
@@ -72,7 +72,7 @@ def ways(problem: Problem, allows_hopper: bool) -> dict[str, _native.Launch]:
     getattr(p, problem.op)(*views[:-1], views[-1], **problem.options)
     device, found = Gpu(gpu.context()), {}
     for rank in range(MOST_WAYS):
-        launch = device.prepare(p._commands[-1], False, Wish(rank, allows_hopper))
+        launch = device.prepare(p._editor.commands[-1], False, KernelPreference(rank, allows_hopper))
         found.setdefault(launch.kernel, launch)
     return found
 

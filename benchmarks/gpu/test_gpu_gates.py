@@ -50,7 +50,7 @@ def test_convolution(hold, op, beta):
 def test_without_hopper(hold, kernel):
     if gpu.architecture() != 90:
         pytest.skip("the other gates time these kernels")
-    gpu.context().wish_for("", False)
+    gpu.context().prefer_kernel("", False)
     dtype = torch.bfloat16 if kernel == "matmul" else torch.float16
     chosen = cases.matmuls(dtype, False) if kernel == "matmul" else cases.convolutions(kernel, 1, dtype)
     hold(gates.WITHOUT_HOPPER[kernel], chosen, limit=dtype)

@@ -23,7 +23,7 @@ def compile_times(short, long):
 def test_compile_time(family, benchmark, report, small):
     programs = [family(commands // 100 if small else commands) for commands in (10_000, 100_000)]
     short, long = benchmark.pedantic(compile_times, programs, rounds=1)
-    assert len(programs[0]._commands) >= (100 if small else 10_000) - 5
+    assert len(programs[0]._editor.commands) >= (100 if small else 10_000) - 5
     if not small:
         report.append(
             f"compile {family.__name__:<14}{short:>6.2f} s for 10,000, and {long / short:.1f} times that"

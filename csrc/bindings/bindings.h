@@ -26,7 +26,8 @@ struct Operand {
 };
 
 std::shared_ptr<Launch> prepare_operands(const Backend& backend, const Operation& operation,
-                                         const std::vector<Operand>& operands, const Operand& out);
+                                         const std::vector<Operand>& operands,
+                                         const std::vector<Operand>& outs);
 
 // A new result is in C order, except that a convolution with a channels-last operand gives one, as PyTorch's
 // does.

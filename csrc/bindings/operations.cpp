@@ -2,36 +2,26 @@
 #include "bindings/bindings.h"
 #include "core/checks.h"
 #include "core/errors.h"
-#include "core/generated.h"
+#include "core/sparse/generated.h"
 
 namespace pk::bindings {
 namespace {
 
-constexpr const char* kOpcodeNames[] = {"load",
-                                        "constant",
-                                        "scale",
-                                        "square",
-                                        "sqrt",
-                                        "exp",
-                                        "log",
-                                        "isfinite",
-                                        "relu",
-                                        "tanh",
-                                        "sigmoid",
-                                        "gelu",
-                                        "quantize",
-                                        "add",
-                                        "sub",
-                                        "mul",
-                                        "div",
-                                        "equal",
-                                        "maximum",
-                                        "minimum",
-                                        "relu_backward",
-                                        "tanh_backward",
-                                        "sigmoid_backward",
-                                        "gelu_backward",
-                                        "where"};
+Opcode opcode_named(const std::string& name) {
+  for (const OpcodeRow& row : kOpcodes)
+    if (name == row.name) return static_cast<Opcode>(&row - kOpcodes);
+  throw ValueError("map: there is no opcode '", name, "'");
+}
+
+void bind_opcodes(py::module_& module) {
+  py::class_<OpcodeRow>(module, "Opcode")
+      .def_readonly("arity", &OpcodeRow::arity)
+      .def_property_readonly("is_cheap", [](const OpcodeRow& row) { return row.trait == Trait::Cheap; })
+      .def_property_readonly("is_step", [](const OpcodeRow& row) { return row.trait == Trait::Step; });
+  py::dict opcodes;
+  for (OpcodeRow row : kOpcodes) opcodes[row.name] = row;
+  module.attr("OPCODES") = opcodes;
+}
 
 template <class Enum, size_t Count>
 Enum named(const std::string& name, const char* const (&names)[Count]) {
@@ -82,10 +72,8 @@ BoundOperation make_conv(const std::string& name, py::handle stride, py::handle 
 BoundOperation make_map(const py::dtype& dtype,
                         const std::vector<std::pair<std::string, py::object>>& program) {
   Map map{take_dtype(dtype, "map", "dtype"), {}};
-  for (const auto& [name, argument] : program) {
-    const auto opcode = named<Opcode>(name, kOpcodeNames);
-    map.program.push_back({opcode, take_scalar(argument, "map", "an argument")});
-  }
+  for (const auto& [name, argument] : program)
+    map.program.push_back({opcode_named(name), take_scalar(argument, "map", "an argument")});
   return {map};
 }
 
@@ -136,10 +124,7 @@ void bind_operations(py::module_& module) {
                                std::move(code)}};
   });
   module.def("map", &make_map);
-  py::dict arities;
-  for (size_t i = 0; i < std::size(kOpcodeNames); ++i)
-    arities[kOpcodeNames[i]] = arity_of(static_cast<Opcode>(i));
-  module.attr("MAP_ARITIES") = arities;
+  bind_opcodes(module);
   module.attr("MAP_LIMITS") = py::make_tuple(kMaxMapInputs, kMaxMapInstructions, kMaxStackDepth);
   module.def(
       "reduce",

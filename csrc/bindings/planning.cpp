@@ -5,7 +5,7 @@
 #include "core/checks.h"
 #include "core/errors.h"
 #include "core/overlap.h"
-#include "core/packing.h"
+#include "core/planning/packing.h"
 #include "cpu/machine.h"
 #include "cpu/player.h"
 
@@ -85,11 +85,17 @@ void bind_script(py::module_& module) {
 }  // namespace
 
 std::shared_ptr<Launch> prepare_operands(const Backend& backend, const Operation& operation,
-                                         const std::vector<Operand>& operands, const Operand& out) {
-  Tensors inputs;
-  for (const Operand& operand : operands)
-    inputs.emplace_back(operand.tensor).overlap = operand.overlap_with(out);
-  return prepare(backend, operation, inputs, out.tensor);
+                                         const std::vector<Operand>& operands,
+                                         const std::vector<Operand>& outs) {
+  Tensors inputs, results;
+  for (const Operand& out : outs) results.push_back(out.tensor);
+  for (const Operand& operand : operands) {
+    Overlap overlap = operand.overlap_with(outs.at(0));
+    for (size_t i = 1; i < outs.size(); ++i)
+      if (operand.overlap_with(outs[i]) != Overlap::None) overlap = Overlap::Partial;
+    inputs.emplace_back(operand.tensor).overlap = overlap;
+  }
+  return prepare(backend, operation, inputs, results);
 }
 
 Poll signal_poll() {
@@ -113,10 +119,10 @@ void bind_planning(py::module_& module) {
           [](const Launch& launch) { return launch.packer() ? launch.packer()->packed_bytes() : 0; })
       .def("pack", &pack_weights);
   module.def("result_of", &result_of);
-  module.def("prepare",
-             [](const BoundOperation& bound, const std::vector<Operand>& operands, const Operand& out) {
-               return prepare_operands(cpu::backend(), bound.operation, operands, out);
-             });
+  module.def("prepare", [](const BoundOperation& bound, const std::vector<Operand>& operands,
+                           const std::vector<Operand>& outs) {
+    return prepare_operands(cpu::backend(), bound.operation, operands, outs);
+  });
   module.def("arrays_overlap", [](const py::array& first, const py::array& second) {
     const Array a = take_array(first, "run", "an array"), b = take_array(second, "run", "an array");
     return overlap_of(a.tensor, a.address(), b.tensor, b.address()) != Overlap::None;

@@ -2,8 +2,8 @@
 #include <chrono>
 
 #include "bindings/bindings.h"
-#include "core/load_profile.h"
-#include "core/ordering.h"
+#include "core/planning/load_profile.h"
+#include "core/planning/ordering.h"
 #include "core/timed_script.h"
 
 namespace pk::bindings {

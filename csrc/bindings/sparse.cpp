@@ -1,7 +1,7 @@
 // Sparse matrices, their forms on the host, and the code that is generated for them there.
 #include "bindings/bindings.h"
 #include "core/errors.h"
-#include "core/sparse_cost.h"
+#include "core/sparse/sparse_cost.h"
 #include "cpu/generated_function.h"
 
 namespace pk::bindings {

@@ -178,11 +178,8 @@ DType result_type(const char* op, DType operands, const Epilogue& epilogue, cons
 }
 
 bool takes(Opcode opcode, DType dtype) {
-  constexpr Opcode for_any_type[] = {Opcode::Load,     Opcode::Constant, Opcode::Scale, Opcode::Square,
-                                     Opcode::IsFinite, Opcode::Add,      Opcode::Sub,   Opcode::Mul,
-                                     Opcode::Equal,    Opcode::Where};
-  return is_float(dtype) || (opcode == Opcode::Div && is_complex(dtype)) ||
-         std::count(std::begin(for_any_type), std::end(for_any_type), opcode);
+  const Domain domain = row_of(opcode).domain;
+  return domain == Domain::Numbers || is_float(dtype) || (domain == Domain::Inexact && is_complex(dtype));
 }
 
 void check_map(const Map& map, const Tensors& inputs) {

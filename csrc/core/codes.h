@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/opcodes.h"
+
 namespace pk {
 
 enum class DType : uint8_t {
@@ -22,21 +24,6 @@ enum class DType : uint8_t {
 enum class Bool : uint8_t {};
 
 enum class Activation : uint8_t { None, Relu, Gelu };
-
-// clang-format off
-enum class Opcode : uint8_t {
-  Load, Constant,                                                       // push one value
-  Scale, Square, Sqrt, Exp, Log, IsFinite, Relu, Tanh, Sigmoid, Gelu,   // replace one
-  Quantize,                                                             //   by the nearest of -127 to 127
-  Add, Sub, Mul, Div, Equal, Maximum, Minimum,                          // replace two by one
-  ReluBackward, TanhBackward, SigmoidBackward, GeluBackward,
-  Where                                                                 // replace three by one
-};
-// clang-format on
-
-constexpr int arity_of(Opcode opcode) {
-  return opcode < Opcode::Scale ? 0 : opcode < Opcode::Add ? 1 : opcode < Opcode::Where ? 2 : 3;
-}
 
 // What one launch of the map kernel takes on a GPU, where launch time grows with the argument's size. The
 // host cuts longer expressions into several.

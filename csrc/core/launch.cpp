@@ -9,20 +9,26 @@
 
 namespace pk {
 
-LaunchPtr prepare(const Backend& backend, const Operation& operation, const Tensors& inputs,
-                  const Tensor& out) {
+LaunchPtr prepare(const Backend& backend, const Operation& operation, const Tensors& inputs, Outs outs) {
   if (std::holds_alternative<Reserve>(operation)) return std::make_unique<NothingToDo>();
-  check_operands(operation, inputs, out);
-  if (overlaps_itself(out))
-    throw ValueError(name_of(operation), ": out overlaps itself (shape ", out.shape, ", strides ",
-                     out.strides, "); give each element its own memory");
+  if (outs.size() != result_count(operation))
+    throw ValueError(name_of(operation), ": it gives ", result_count(operation), " results, not ",
+                     outs.size());
+  bool has_misaligned_out = false;
+  for (const Tensor& out : outs) {
+    check_operands(operation, inputs, out);
+    if (overlaps_itself(out))
+      throw ValueError(name_of(operation), ": out overlaps itself (shape ", out.shape, ", strides ",
+                       out.strides, "); give each element its own memory");
+    has_misaligned_out |= !out.aligned;
+  }
 
   const Map* map = std::get_if<Map>(&operation);
   const Epilogue* epilogue = epilogue_of(operation);
   const RoundCopy* round = std::get_if<RoundCopy>(&operation);
   const bool works_in_place = map || std::holds_alternative<Softmax>(operation);
-  const bool takes_misaligned = map && map->is_plain_copy(inputs, out);
-  const bool stage_out = !takes_misaligned && !out.aligned;
+  const bool takes_misaligned = map && map->is_plain_copy(inputs, outs[0]);
+  const bool stage_out = !takes_misaligned && has_misaligned_out;
   std::vector<StandIn> stand_ins;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Overlap overlap = stage_out ? Overlap::None : inputs[i].overlap;
@@ -35,14 +41,15 @@ LaunchPtr prepare(const Backend& backend, const Operation& operation, const Tens
     } else if (clobbered || (!takes_misaligned && !inputs[i].aligned))
       stand_ins.push_back({static_cast<int>(i), inputs[i].compacted()});
   }
-  if (stage_out) stand_ins.push_back({static_cast<int>(inputs.size()), out.compacted()});
-  const auto prepare_kernel = [&](const Tensors& in, const Tensor& to) {
-    if (round) return prepare_round_copy(backend, *round, in, to);
-    return has_residual(operation) ? prepare_with_residual(backend, operation, in, to)
+  for (size_t i = 0; stage_out && i < outs.size(); ++i)
+    stand_ins.push_back({static_cast<int>(inputs.size() + i), outs[i].compacted()});
+  const auto prepare_kernel = [&](const Tensors& in, Outs to) {
+    if (round) return prepare_round_copy(backend, *round, in, to[0]);
+    return has_residual(operation) ? prepare_with_residual(backend, operation, in, to[0])
                                    : backend.prepare(operation, in, to);
   };
-  return stand_ins.empty() ? prepare_kernel(inputs, out)
-                           : stage(backend, operation, inputs, out, stand_ins, prepare_kernel);
+  return stand_ins.empty() ? prepare_kernel(inputs, outs)
+                           : stage(backend, operation, inputs, outs, stand_ins, prepare_kernel);
 }
 
 }  // namespace pk

@@ -44,7 +44,7 @@ class Launch {
  public:
   virtual ~Launch() = default;
 
-  // `pointers` holds the address of each input's first element, then out's. `workspace` is aligned to
+  // `pointers` holds the address of each input's first element, then each result's. `workspace` is aligned to
   // kWorkspaceAlignment.
   virtual void run(char* const* pointers, char* workspace, const Stream& stream) const = 0;
   // As run, but beta scales `residual`, which has out's strides. Only for a launch that takes one.
@@ -82,16 +82,15 @@ class Backend {
   virtual ~Backend() = default;
 
   // The operands have been checked. Those of a plain copy may be misaligned; all others are aligned. No input
-  // overlaps out, except that one of a Map or Softmax may be identical to it. It is never given a
+  // overlaps a result, except that one of a Map or Softmax may be identical to it. It is never given a
   // RoundCopy or a Reserve.
-  virtual LaunchPtr prepare(const Operation& operation, const Tensors& inputs, const Tensor& out) const = 0;
+  virtual LaunchPtr prepare(const Operation& operation, const Tensors& inputs, Outs outs) const = 0;
   // The launch's pointers are `from`, a count for each step, and `to`. The two are apart, and not empty.
   virtual LaunchPtr prepare_moving_copy(const Tensor& from, const Tensor& to,
                                         const RoundSteps& steps) const = 0;
 };
 
 // Takes operands of any alignment and overlap, and copies only those that the back end cannot take.
-LaunchPtr prepare(const Backend& backend, const Operation& operation, const Tensors& inputs,
-                  const Tensor& out);
+LaunchPtr prepare(const Backend& backend, const Operation& operation, const Tensors& inputs, Outs outs);
 
 }  // namespace pk

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/sliding.h"
-#include "core/sparse.h"
+#include "core/sparse/sparse.h"
 #include "core/tensor.h"
 
 namespace pk {
@@ -83,8 +83,8 @@ struct Reduce {  // out has the input's rank, and size 1 on the reduced axes. It
   double alpha = 1, beta = 0;  // Only for a sum or mean of real floats.
 };
 
-// Two sums over the axes on which out has size 1. Out has one more axis, its first, to hold them. It is
-// float64 if the inputs are, and else float32.
+// Two results of one shape, which are sums over the axes on which that has size 1. They are float64 if the
+// inputs are, and else float32.
 //   Of x:               the mean and the biased variance.
 //   Of x, dy and mean:  the sums of dy and of dy * (x - mean), which normalization's gradient needs.
 struct Moments {};
@@ -136,6 +136,10 @@ inline const char* name_of(const Operation& operation) {
   constexpr const char* names[] = {"matmul",    "conv2d",     "spmv",    "map",     "reduce",     "softmax",
                                    "take_rows", "loop.index", "reserve", "moments", "max_pool2d", "uniform"};
   return names[operation.index()];
+}
+
+inline size_t result_count(const Operation& operation) {
+  return std::holds_alternative<Moments>(operation) ? 2 : 1;
 }
 
 // Null for the operations that have none.

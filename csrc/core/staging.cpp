@@ -7,12 +7,12 @@ namespace {
 
 class StagedLaunch final : public Launch {
  public:
-  StagedLaunch(const Backend& backend, const Operation& operation, Tensors inputs, Tensor out,
+  StagedLaunch(const Backend& backend, const Operation& operation, Tensors inputs, Tensors outs,
                const std::vector<StandIn>& stand_ins, const Preparer& prepare_kernel)
-      : operand_count_(inputs.size() + 1) {
+      : operand_count_(inputs.size() + outs.size()) {
     for (const auto& [operand, copy] : stand_ins) {
-      const bool is_out = operand == static_cast<int>(inputs.size());
-      Tensor& tensor = is_out ? out : inputs[operand];
+      const bool is_out = operand >= static_cast<int>(inputs.size());
+      Tensor& tensor = is_out ? outs[operand - inputs.size()] : inputs[operand];
       Stage stage{operand, kernel_offset_, nullptr, nullptr};
       if (!is_out || reads_out(operation)) stage.copy_in = prepare_copy(backend, tensor, copy);
       if (is_out) stage.copy_out = prepare_copy(backend, copy, tensor);
@@ -22,7 +22,7 @@ class StagedLaunch final : public Launch {
       stages_.push_back(std::move(stage));
       tensor = copy;
     }
-    kernel_ = prepare_kernel(inputs, out);
+    kernel_ = prepare_kernel(inputs, outs);
   }
 
   void run(char* const* pointers, char* workspace, const Stream& stream) const override {
@@ -84,10 +84,10 @@ class StagedLaunch final : public Launch {
 
 }  // namespace
 
-LaunchPtr stage(const Backend& backend, const Operation& operation, Tensors inputs, Tensor out,
+LaunchPtr stage(const Backend& backend, const Operation& operation, Tensors inputs, Outs outs,
                 const std::vector<StandIn>& stand_ins, const Preparer& prepare_kernel) {
-  return std::make_unique<StagedLaunch>(backend, operation, std::move(inputs), std::move(out), stand_ins,
-                                        prepare_kernel);
+  return std::make_unique<StagedLaunch>(backend, operation, std::move(inputs),
+                                        Tensors(outs.begin(), outs.end()), stand_ins, prepare_kernel);
 }
 
 std::vector<StandIn> widened(const Tensors& inputs, const Tensor& out) {

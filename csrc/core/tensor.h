@@ -30,7 +30,7 @@ constexpr int64_t kWorkspaceAlignment = 256;
 // GPU kernels move this many bytes at once, where an array starts on a multiple of it.
 constexpr int64_t kVectorAlignment = 16;
 
-// How an input lies against the output of the same call.
+// How an input lies against the outputs of the same call. Only the first can be Identical to it.
 enum class Overlap : uint8_t { None, Identical, Partial };
 
 struct Tensor {
@@ -65,5 +65,22 @@ struct Tensor {
 };
 
 using Tensors = std::vector<Tensor>;
+
+// The tensors that one call writes, which do not overlap one another. It refers to them, and owns nothing.
+// Most calls have one, so a single tensor converts to this.
+class Outs {
+ public:
+  Outs(const Tensor& only) : first_(&only), size_(1) {}
+  Outs(const Tensors& all) : first_(all.data()), size_(all.size()) {}
+
+  size_t size() const { return size_; }
+  const Tensor& operator[](size_t i) const { return first_[i]; }
+  const Tensor* begin() const { return first_; }
+  const Tensor* end() const { return first_ + size_; }
+
+ private:
+  const Tensor* first_;
+  size_t size_;
+};
 
 }  // namespace pk

@@ -1,7 +1,7 @@
 // Code that was generated for a sparse matrix, as a function in this process.
 #pragma once
 
-#include "core/generated.h"
+#include "core/sparse/generated.h"
 
 namespace pk::cpu {
 

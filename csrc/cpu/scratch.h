@@ -12,9 +12,9 @@ namespace pk::cpu {
 char* thread_scratch(int64_t bytes);
 
 // Cuts arrays from one block. With no block it only adds up their sizes.
-class Carver {
+class BumpAllocator {
  public:
-  explicit Carver(char* block = nullptr) : block_(block) {}
+  explicit BumpAllocator(char* block = nullptr) : block_(block) {}
 
   template <class T>
   T* take(int64_t count) {

@@ -4,7 +4,8 @@
 
 namespace pk::cuda {
 
-LaunchPtr CudaBackend::prepare(const Operation& operation, const Tensors& inputs, const Tensor& out) const {
+LaunchPtr CudaBackend::prepare(const Operation& operation, const Tensors& inputs, Outs outs) const {
+  const Tensor& out = outs[0];
   return std::visit(
       [&](const auto& op) -> LaunchPtr {
         using Op = std::decay_t<decltype(op)>;
@@ -18,7 +19,9 @@ LaunchPtr CudaBackend::prepare(const Operation& operation, const Tensors& inputs
         } else if constexpr (std::is_same_v<Op, Matmul> || std::is_same_v<Op, Conv>) {
           if (inputs[0].dtype == DType::Int8)
             return prepare_int8_product(context_, lower(op, inputs, out), inputs, out);
-          return prepare_product(context_, wish_, operation, inputs, out);
+          return prepare_product(context_, preference_, operation, inputs, out);
+        } else if constexpr (std::is_same_v<Op, Moments>) {
+          return cuda::prepare(context_, op, inputs, outs);
         } else {
           return cuda::prepare(context_, op, inputs, out);
         }

@@ -9,14 +9,15 @@ namespace pk::cuda {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(Context& context) : CudaBackend(context, context.wish()) {}
-  CudaBackend(Context& context, Wish wish) : context_(context), wish_(std::move(wish)) {}
-  LaunchPtr prepare(const Operation& operation, const Tensors& inputs, const Tensor& out) const override;
+  explicit CudaBackend(Context& context) : CudaBackend(context, context.preference()) {}
+  CudaBackend(Context& context, KernelPreference preference)
+      : context_(context), preference_(std::move(preference)) {}
+  LaunchPtr prepare(const Operation& operation, const Tensors& inputs, Outs outs) const override;
   LaunchPtr prepare_moving_copy(const Tensor& from, const Tensor& to, const RoundSteps& steps) const override;
 
  private:
   Context& context_;
-  Wish wish_;
+  KernelPreference preference_;
 };
 
 }  // namespace pk::cuda

@@ -1,6 +1,6 @@
 #include "cuda/device_sparse.h"
 
-#include "core/sparse_cost.h"
+#include "core/sparse/sparse_cost.h"
 #include "core/tensor.h"
 
 namespace pk::cuda {

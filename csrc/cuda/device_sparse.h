@@ -2,7 +2,7 @@
 // that any stream may then use it.
 #pragma once
 
-#include "core/structured.h"
+#include "core/sparse/structured.h"
 #include "cuda/arguments/sparse.h"
 #include "cuda/runtime/memory.h"
 
@@ -10,7 +10,7 @@ namespace pk::cuda {
 
 class DeviceSparse : public Sparse {
  public:
-  Context& context() const { return memory_->turns().context(); }
+  Context& context() const { return memory_->stream_order().context(); }
   // An eager product must take a turn. A plan keeps the matrix until its own last run has ended.
   const std::shared_ptr<Memory>& memory() const { return memory_; }
   int64_t bytes() const override { return bytes_; }

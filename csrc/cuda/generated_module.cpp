@@ -36,10 +36,10 @@ GeneratedModule::GeneratedModule(const DeviceSparse& matrix, const std::string& 
 
 // A plan that has gone has made the housekeeping stream wait for its last run.
 GeneratedModule::~GeneratedModule() {
-  Turns& turns = matrix_memory_->turns();
-  clean_up(turns.context(), [&] {
-    turns.take(turns.context().housekeeping());
-    PK_CUDA(cuStreamSynchronize, turns.context().housekeeping());
+  StreamOrder& stream_order = matrix_memory_->stream_order();
+  clean_up(stream_order.context(), [&] {
+    stream_order.begin_use(stream_order.context().housekeeping());
+    PK_CUDA(cuStreamSynchronize, stream_order.context().housekeeping());
     PK_CUDA(cuModuleUnload, module_);
   });
 }

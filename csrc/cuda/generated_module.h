@@ -2,7 +2,7 @@
 // `spmv_generated`, takes GeneratedArguments, and runs in blocks of one warp.
 #pragma once
 
-#include "core/generated.h"
+#include "core/sparse/generated.h"
 #include "cuda/device_sparse.h"
 
 namespace pk::cuda {

@@ -111,20 +111,20 @@ struct Player::Run {
   }
 };
 
-Player::Player(std::shared_ptr<Turns> turns, const Script& script, std::vector<bool> fixed)
-    : turns_(std::move(turns)), script_(script), fixed_(std::move(fixed)) {
+Player::Player(std::shared_ptr<StreamOrder> stream_order, const Script& script, std::vector<bool> fixed)
+    : stream_order_(std::move(stream_order)), script_(script), fixed_(std::move(fixed)) {
   nodes_ = build(0, script_.steps().size(), 0);
   if (!can_halt_) return;
   const OutsideCapture outside;
   const OwnStream stream;
-  halt_.emplace(turns_, sizeof(Halt), stream);
+  halt_.emplace(stream_order_, sizeof(Halt), stream);
   PK_CUDA(cuMemsetD8Async, on_device(halt()), 0, sizeof(Halt), stream);
-  turns_->finish(stream);
+  stream_order_->end_use(stream);
 }
 
 // The launches may hold a sparse matrix, whose memory does not know of our runs.
 Player::~Player() {
-  clean_up(context(), [&] { turns_->take(context().housekeeping()); });
+  clean_up(context(), [&] { stream_order_->begin_use(context().housekeeping()); });
 }
 
 std::vector<Player::Node> Player::build(size_t first, size_t end, int depth) {
@@ -171,12 +171,12 @@ void Player::run(char* const* blocks, CUstream stream, const Poll& poll) {
   if (is_captured || !fault_watch_) return;
   const Halt seen = fault_watch_->look(halt(), stream);
   if (!is_fault(seen.reason) && !is_fault(seen.unreported)) return;
-  turns_->finish(stream);
+  stream_order_->end_use(stream);
   synchronize();
 }
 
 void Player::synchronize() {
-  turns_->wait();
+  stream_order_->wait();
   if (fault_watch_) raise_fault();
 }
 

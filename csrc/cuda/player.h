@@ -11,7 +11,7 @@ namespace pk::cuda {
 class Player {
  public:
   // Graphs may refer to the blocks that are `fixed`: those whose address is the same in every run.
-  Player(std::shared_ptr<Turns> turns, const Script& script, std::vector<bool> fixed);
+  Player(std::shared_ptr<StreamOrder> stream_order, const Script& script, std::vector<bool> fixed);
   ~Player();
 
   // One at a time. It returns without waiting, but throws if it learns that a run has met a bad index.
@@ -19,7 +19,7 @@ class Player {
   // Waits for every run, and throws if one has met a bad index.
   void synchronize();
 
-  Context& context() const { return turns_->context(); }
+  Context& context() const { return stream_order_->context(); }
 
  private:
   struct Node;
@@ -30,7 +30,7 @@ class Player {
   Halt* halt() const { return halt_ ? reinterpret_cast<Halt*>(halt_->data()) : nullptr; }
   void raise_fault();
 
-  std::shared_ptr<Turns> turns_;
+  std::shared_ptr<StreamOrder> stream_order_;
   Script script_;
   std::vector<bool> fixed_;
   std::vector<Node> nodes_;

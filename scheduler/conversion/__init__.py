@@ -3,5 +3,3 @@
 from scheduler.conversion.choice import convert
 from scheduler.conversion.comparison import compare
 from scheduler.conversion.converter import Converter
-
-__all__ = ["Converter", "compare", "convert"]

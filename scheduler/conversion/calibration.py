@@ -1,17 +1,15 @@
 """Finds the largest magnitude that each of some operands takes on sample inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels._arrays import Array
-from scheduler.commands import Command
+from pykernels._internal import Array
 from scheduler.compiler import compile
 from scheduler.conversion.probing import Probe, private_inputs
+from scheduler.ir import Command
 from scheduler.program import Program
 from scheduler.running import run
 

@@ -1,20 +1,17 @@
 """`scheduler.convert`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pykernels._arrays import Array
-from pykernels._dtypes import BFLOAT16, INT8, as_dtype
+from pykernels._internal import BFLOAT16, INT8, Array, as_dtype
 from scheduler.conversion.converter import check_program
 from scheduler.conversion.int8 import Int8
 from scheduler.conversion.keeping import checked_names
 from scheduler.conversion.loss_scaling import with_loss_scaling
 from scheduler.conversion.sixteen_bits import SixteenBits, is_narrowed_product
-from scheduler.program import Program
+from scheduler.program import Program, editor_of
 
 _FLOAT16 = np.dtype("float16")
 
@@ -41,7 +38,7 @@ def convert(
     if target == INT8:
         return Int8(program, kept, calibration).convert()
     if target == _FLOAT16:
-        program = with_loss_scaling(
-            program, {each for each in program._commands if is_narrowed_product(program, each, target, kept)}
-        )
+        commands = editor_of(program).commands
+        narrowed = {each for each in commands if is_narrowed_product(program, each, target, kept)}
+        program = with_loss_scaling(program, narrowed)
     return SixteenBits(program, target, kept, clip).convert()

@@ -1,7 +1,5 @@
 """`scheduler.compare`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf, isnan, nan
@@ -10,18 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels._arrays import Array
-from pykernels._dtypes import kind_of
-from scheduler.commands import Command
+from pykernels._internal import Array, kind_of
 from scheduler.compiler import compile
 from scheduler.conversion.converter import check_program
-from scheduler.conversion.lineage import edition_of
+from scheduler.conversion.lineage import revision_of
 from scheduler.conversion.probing import Probe, private_inputs
+from scheduler.ir import Command, View
+from scheduler.ir.regions import total_bytes
 from scheduler.ops.elementwise import INT8_MOST
-from scheduler.program import Program
-from scheduler.provenance import Counterpart
+from scheduler.program import Program, editor_of
+from scheduler.program.provenance import Counterpart
 from scheduler.running import run
-from scheduler.views import View
 
 _BYTES_AT_ONCE = 256 << 20  # Of recorded results. A larger program is run several times.
 _INT8_SLACK = 1.1  # Earlier rounding alone takes some values a little past their calibrated range.
@@ -68,21 +65,22 @@ def compare(
     check_program("compare", "program", program)
     check_program("compare", "converted", converted)
     given = private_inputs("compare", "inputs", {} if inputs is None else inputs)
-    own = [Counterpart((command,), command.out) for command in program._commands]
-    theirs = own if converted is program else converted._provenance.ancestors.get(edition_of(program))
+    own = [Counterpart((command,), command.outs) for command in editor_of(program).commands]
+    ancestors = editor_of(converted).provenance.ancestors
+    theirs = own if converted is program else ancestors.get(revision_of(program))
     if theirs is None:
         raise ValueError("compare: converted must have been converted from program, as that now stands")
     rows, times = [], []
-    for chosen in _batches(program._commands, theirs):
+    for chosen in _batches(editor_of(program).commands, theirs):
         expected = _traced(program, [own[at] for at in chosen], given, device)
         actual = _traced(
             converted, [theirs[at] for at in chosen], _retyped(given, program, converted), device
         )
         for at, exact, found in zip(chosen, expected, actual, strict=True):
-            command = program._commands[at]
+            command = editor_of(program).commands[at]
             largest, error = _difference(exact.values, found.values)
             overflows = not isnan(found.trouble_at) and (isnan(exact.trouble_at) or error == inf)
-            dtype = theirs[at].result.dtype
+            dtype = theirs[at].results[0].dtype
             rows.append(Row(at, command.op, command.name, command.source, dtype, largest, error, overflows))
             times.append(found.trouble_at if overflows else inf)
     return Comparison(rows, rows[times.index(min(times))] if min(times, default=inf) < inf else None)
@@ -96,18 +94,17 @@ def _batches(commands: Sequence[Command], theirs: Sequence[Counterpart]) -> Iter
         if size > _BYTES_AT_ONCE:
             yield batch
             batch, size = [], 0
-        stores_a_round = command.counts and command.row.in_place  # The rest of its table may be unwritten.
-        if theirs[at].commands and not command.row.bracket and not stores_a_round:
+        stores_a_round = command.counts and command.row.operands.in_place  # Its table may be part unwritten.
+        if theirs[at].commands and not command.row.flow.bracket and not stores_a_round:
             batch.append(at)
-            size += command.out.size * command.out.dtype.itemsize
+            size += total_bytes(command.outs)
     yield batch
 
 
 def _retyped(inputs: Mapping[str, Array], program: Program, converted: Program) -> dict[str, Array]:
+    old, new = editor_of(program).named, editor_of(converted).named
     changed = {
-        name: each.dtype
-        for name, each in converted._named.items()
-        if name in program._named and each.dtype != program._named[name].dtype
+        name: each.dtype for name, each in new.items() if name in old and each.dtype != old[name].dtype
     }
     with np.errstate(over="ignore"):
         return {
@@ -126,7 +123,7 @@ def _difference(exact: NDArray[Any], found: NDArray[Any]) -> tuple[float, float]
 
 
 class _Trace(NamedTuple):
-    values: NDArray[Any]  # In a loop, those of the last round.
+    values: NDArray[Any]  # Of all its results. In a loop, those of the last round.
     trouble_at: float  # The commands that had run when it first met a value that it cannot hold, or else NaN.
 
 
@@ -138,15 +135,16 @@ def _traced(
     run(plan, private_inputs("compare", "inputs", inputs))
     plan.synchronize()
     for number in range(len(watched)):
-        values, scale, trouble_at = (
-            np.asarray(plan.state[each.buffer.name]) for each in tracer.records[number]
+        values, scaled, trouble = tracer.records[number]
+        scale, trouble_at, *results = (
+            np.asarray(plan.state[v.buffer.name]) for v in (scaled, trouble, *values)
         )
-        wide = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
-        yield _Trace(wide / scale, float(trouble_at))
+        wide = [each.astype(complex if each.dtype.kind == "c" else float).ravel() for each in results]
+        yield _Trace(np.concatenate(wide) / scale, float(trouble_at))
 
 
 class _Records(NamedTuple):
-    values: View
+    values: list[View]
     scale: View
     trouble_at: View
 
@@ -168,28 +166,28 @@ class _Tracer(Probe):
         self._clock += 1
         if number is None:
             return
-        commands, result, loss_scale = self._watched[number]
+        commands, results, loss_scale = self._watched[number]
         if number not in self.records:
-            initial = np.zeros(result.shape, result.dtype), np.ones((), np.float32), np.array(nan)
-            self.records[number] = _Records(*map(self.new_record, initial))
+            values = [self.new_record(np.zeros(each.shape, each.dtype)) for each in results]
+            self.records[number] = _Records(values, self.new_record(np.float32(1)), self.new_record(nan))
         values, scale, trouble_at = self.records[number]
-        if (witness := self._witness(command)) is not None:
+        for witness in self._witnesses(command):
             now = p.where(p.isfinite(p.sum(witness * 0)), nan, self._clock)
             p.where(p.isfinite(trouble_at), trouble_at, now, out=trouble_at)
         if self.original is commands[-1]:
-            p.copy(self.view(result), out=values)
+            for result, record in zip(results, values, strict=True):
+                p.copy(self.view(result), out=record)
             if loss_scale:
-                p.copy(View(p._named[loss_scale]), out=scale)
+                p.copy(View(editor_of(p).named[loss_scale]), out=scale)
 
-    def _witness(self, command: Command) -> View | None:
+    def _witnesses(self, command: Command) -> list[View]:
         """What is finite unless the command has overflowed."""
+        p, floats = self.program, [out for out in command.outs if kind_of(out.dtype) in "fc"]
         if command.op == "quantize":
-            wanted = self.program.cast(command.inputs[0], "float64") * command.alpha
-            return self.program.sqrt((_INT8_SLACK * INT8_MOST) ** 2 - wanted * wanted)
-        if kind_of(command.out.dtype) not in "fc":
-            return None
+            wanted = p.cast(command.inputs[0], "float64") * command.alpha
+            return [p.sqrt((_INT8_SLACK * INT8_MOST) ** 2 - wanted * wanted)]
         if (
-            command.row.is_cast and kind_of(command.inputs[0].dtype) == "f"
-        ):  # It may only pass an infinity on.
-            return self.program.where(self.program.isfinite(command.inputs[0]), command.out, 0)
-        return command.out
+            command.row.algebra.is_cast and kind_of(command.inputs[0].dtype) == "f"
+        ):  # It may pass infinity on.
+            return [p.where(p.isfinite(command.inputs[0]), out, 0) for out in floats]
+        return floats

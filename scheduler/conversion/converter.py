@@ -1,7 +1,5 @@
 """The general way to convert a program: a copy of it is made, and a subclass decides at each step."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,23 +8,20 @@ from typing import Any, NamedTuple
 from numpy.typing import DTypeLike, NDArray
 
 from pykernels import SparseMatrix
-from pykernels._dtypes import DType, as_dtype
-from pykernels._transfer import host_copy
-from scheduler.buffers import Buffer
-from scheduler.commands import Command
+from pykernels._internal import DType, as_dtype, host_copy, options_of, rows_of
 from scheduler.conversion.fitting import why_unfit
 from scheduler.conversion.lineage import inherited
-from scheduler.program import Program
-from scheduler.provenance import Counterpart
-from scheduler.regions import known_values
-from scheduler.views import View
+from scheduler.ir import Buffer, Command, View
+from scheduler.ir.regions import known_values
+from scheduler.program import Program, editor_of
+from scheduler.program.provenance import Counterpart
 
 
 class _Types(NamedTuple):
     """Those that a command is to work in."""
 
     inputs: tuple[DType, ...]
-    out: DType
+    outs: tuple[DType, ...]
 
 
 class Converter:
@@ -56,7 +51,7 @@ class Converter:
         return None
 
     def output_type(self, command: Command) -> DTypeLike | None:
-        """The type of its result. A temporary takes that type if all its writers agree."""
+        """The type of its result, or of each. A temporary takes that type if all its writers agree."""
         return None
 
     # Hooks that build `program`.
@@ -79,15 +74,16 @@ class Converter:
         return array.astype(dtype)
 
     def morph(self, command: Command) -> None:
-        """Adds `command`, whose views are converted. An override may add others that write `command.out`."""
+        """Adds `command`, whose views are converted. An override may add others that write `command.outs`."""
+        editor = editor_of(self.program)
         if _is_structure(command):
-            self.program._commands.append(command)
+            editor.commands.append(command)
             return
         attributes = dict(command.attributes)
         for key in attributes.keys() & {"dtype", "out_dtype"}:
             attributes[key] = command.out.dtype
         try:
-            self.program._emit(command.op, command.inputs, command.out, command.name, **attributes)
+            editor.emit_all(command.op, command.inputs, command.outs, command.name, **attributes)
         except (TypeError, ValueError) as error:
             raise type(error)(
                 f"convert: {command.label} cannot take the types from input_type and output_type: {error}"
@@ -130,9 +126,10 @@ class Converter:
         check_program("convert", "source", self.source)
         self._is_converting = True
         try:
-            types = [self._types_of(command) for command in self.source._commands]
+            commands = editor_of(self.source).commands
+            types = list(map(self._types_of, commands))
             self._start(types)
-            became = [self._convert_command(*each) for each in zip(self.source._commands, types, strict=True)]
+            became = [self._convert_command(*each) for each in zip(commands, types, strict=True)]
             self._end(became)
             self.finish()
         finally:
@@ -145,8 +142,8 @@ class Converter:
         if isinstance(name, View):
             found = [name.buffer] if name.buffer.program is self.source else []
         else:
-            views = (view for command in self.source._commands for view in command.inputs)
-            everything = (*self.source._named.values(), *(view.buffer for view in views))
+            views = (view for command in editor_of(self.source).commands for view in command.inputs)
+            everything = (*editor_of(self.source).named.values(), *(view.buffer for view in views))
             found = [buffer for buffer in everything if buffer.name == name]
         if not found or not found[0].is_filled_before_run:
             raise ValueError(
@@ -157,17 +154,17 @@ class Converter:
     def _types_read(self, buffer: Buffer) -> set[DType]:
         return {
             self._types_of(command).inputs[index]
-            for command in self.source._commands
+            for command in editor_of(self.source).commands
             for index, view in enumerate(command.inputs)
             if view.buffer is buffer
         } - {buffer.dtype}
 
     def _types_of(self, command: Command) -> _Types:
-        own = _Types(tuple(view.dtype for view in command.inputs), command.out.dtype)
+        own = _Types(*(tuple(view.dtype for view in views) for views in (command.inputs, command.outs)))
         if command.counts:  # A table is read and written as it is stored, since only one round of it is used.
             table = self._declared.get(command.inputs[0].buffer, own.inputs[0])
             first = len(command.inputs) - len(command.counts)
-            return _Types((table,) * first + own.inputs[first:], table)
+            return _Types((table,) * first + own.inputs[first:], (table,))
         if _is_structure(command) or not self.can_convert(command):
             return own
 
@@ -175,14 +172,16 @@ class Converter:
             return otherwise if given is None else as_dtype("convert", f"{hook} for {command.label}", given)
 
         inputs = (checked("input_type", self.input_type(command, i), t) for i, t in enumerate(own.inputs))
-        return _Types(tuple(inputs), checked("output_type", self.output_type(command), own.out))
+        read, written = tuple(inputs), self.output_type(command)
+        return _Types(read, tuple(checked("output_type", written, dtype) for dtype in own.outs))
 
     def _start(self, types: Sequence[_Types]) -> None:
-        source = self.source
+        source = editor_of(self.source)
         written_as: dict[Buffer, set[DType]] = defaultdict(set)
-        for command, wanted in zip(source._commands, types, strict=True):
-            written_as[command.out.buffer].add(wanted.out)
-        outputs = {view.buffer for view, _ in source._outputs.values()}
+        for command, wanted in zip(source.commands, types, strict=True):
+            for out, dtype in zip(command.outs, wanted.outs, strict=True):
+                written_as[out.buffer].add(dtype)
+        outputs = {view.buffer for view, _ in source.outputs.values()}
         self._stored_types = self._declared | {
             buffer: found.pop()
             for buffer, found in written_as.items()
@@ -190,8 +189,10 @@ class Converter:
         }
         self._buffers: dict[Buffer, View] = {}
         self._matrices: dict[tuple[SparseMatrix, DType], SparseMatrix] = {}
-        self.program = source._blank_successor()
-        self.program._named = {name: self.view(View(each)).buffer for name, each in source._named.items()}
+        self.program = Program()
+        editor = editor_of(self.program)
+        editor.continue_names_of(source)
+        editor.named = {name: self.view(View(each)).buffer for name, each in source.named.items()}
 
     def _copy_of(self, buffer: Buffer) -> Buffer:
         dtype, values = self._stored_types.get(buffer, buffer.dtype), buffer.initial
@@ -206,69 +207,65 @@ class Converter:
         return replace(buffer, dtype=dtype, initial=values, program=self.program)
 
     def _convert_command(self, original: Command, types: _Types) -> Counterpart:
-        p, self.original = self.program, original
-        p._scope, p._phase, p._source, first = (
-            original.scope,
-            original.phase,
-            original.source,
-            len(p._commands),
-        )
+        editor, self.original = editor_of(self.program), original
+        editor.scope, editor.phase, editor.source = original.scope, original.phase, original.source
+        first = len(editor.commands)
         views = enumerate(zip(original.inputs, types.inputs, strict=True))
         inputs = tuple(self._as_type(self.view(view), dtype, index) for index, (view, dtype) in views)
-        out = result = self.view(original.out)
-        if out.dtype != types.out:
-            result = self._as_type(out, types.out, None) if original.beta else self._beside(out, types.out)
-        command = original.on(inputs, result).with_attributes()  # Its own, in case a hook changes them.
+        outs = tuple(map(self.view, original.outs))
+        results = [
+            self._as_type(*each, None, bool(original.beta)) for each in zip(outs, types.outs, strict=True)
+        ]
+        command = original.on(inputs, *results).with_attributes()  # Its own, in case a hook changes them.
         if "matrix" in command.attributes:
             command = command.with_attributes(
                 matrix=self._matrix(command.attributes["matrix"], inputs[0].dtype)
             )
         self.morph(command)
-        if result is not out:
-            self.make_conversion(result, out, None)
-        became = Counterpart(tuple(p._commands[first:]), out)
-        if original.row.bracket:
-            is_open = original.row.bracket == "open"
-            p._scope = (*original.scope, original.attributes["loop"]) if is_open else original.scope[:-1]
+        for result, out in zip(results, outs, strict=True):
+            if result is not out:
+                self.make_conversion(result, out, None)
+        became = Counterpart(tuple(editor.commands[first:]), outs)
+        if original.row.flow.bracket:
+            is_open = original.row.flow.bracket == "open"
+            editor.scope = (*original.scope, original.attributes["loop"]) if is_open else original.scope[:-1]
         self.after_command(command)
         return became
 
-    def _beside(self, view: View, dtype: DType) -> View:
-        return self.program.buffer(view.shape, dtype, name=f"{view.buffer.name}:{dtype}")
-
-    def _as_type(self, view: View, dtype: DType, index: int | None) -> View:
+    def _as_type(self, view: View, dtype: DType, index: int | None, keeps_values: bool = True) -> View:
         if view.dtype == dtype:
             return view
-        out = self._beside(view, dtype)
-        self.make_conversion(view, out, index)
+        out = self.program.buffer(view.shape, dtype, name=f"{view.buffer.name}:{dtype}")
+        if keeps_values:
+            self.make_conversion(view, out, index)
         return out
 
     def _matrix(self, matrix: SparseMatrix, dtype: DType) -> SparseMatrix:
         if matrix.dtype != dtype and (matrix, dtype) not in self._matrices:
-            data, indices, indptr = matrix._rows.arrays()
+            data, indices, indptr = rows_of(matrix).arrays()
             data = self.convert_array(f"the matrix of {self.original.label}", data, dtype)
             self._matrices[matrix, dtype] = SparseMatrix.from_csr(
-                data, indices, indptr, matrix.shape, dtype=dtype, **matrix._choice._asdict()
+                data, indices, indptr, matrix.shape, dtype=dtype, **options_of(matrix)
             )
         return self._matrices.get((matrix, dtype), matrix)
 
     def _end(self, became: list[Counterpart]) -> None:
-        p = self.program
-        p._scope, p._phase = (), self.source._phase
-        for name, (view, line) in self.source._outputs.items():
-            p._source = line
-            p._outputs[name] = self._as_type(self.view(view), view.dtype, None), line
-        p._source = None
-        p._provenance = inherited(self.source, became, self.view)
+        editor = editor_of(self.program)
+        editor.scope, editor.phase = (), editor_of(self.source).phase
+        for name, (view, line) in editor_of(self.source).outputs.items():
+            editor.source = line
+            editor.outputs[name] = self._as_type(self.view(view), view.dtype, None), line
+        editor.source = None
+        editor.provenance = inherited(self.source, became, self.view)
 
 
 def _is_structure(command: Command) -> bool:
     """The ends of a loop, and the commands behind `loop.index`."""
-    return bool(command.row.bracket or command.counts)
+    return bool(command.row.flow.bracket or command.counts)
 
 
 def check_program(op: str, argument: str, program: object) -> None:
     if not isinstance(program, Program):
         raise TypeError(f"{op}: {argument} is a {type(program).__name__}, but must be a scheduler.Program")
-    if program._scope:
+    if editor_of(program).scope:
         raise ValueError(f"{op}: a loop of {argument} is still open; call it after the `with` block")

@@ -1,13 +1,11 @@
 """Stored arrays in a type with less range."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels._dtypes import DType, kind_of
+from pykernels._internal import DType, kind_of
 
 
 def why_unfit(array: NDArray[Any], dtype: DType) -> str | None:

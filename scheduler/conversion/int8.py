@@ -1,7 +1,5 @@
 """The converter to int8. A value is a whole number from -127 to 127, times a scale."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,19 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels._arrays import Array
-from pykernels._dtypes import FLOAT32, FLOATS, INT8, DType, wide_type
-from scheduler.buffers import Buffer
-from scheduler.commands import Command
+from pykernels._internal import FLOAT32, FLOATS, INT8, Array, DType, wide_type
 from scheduler.conversion.calibration import Operand, ranges_of
 from scheduler.conversion.converter import Converter
 from scheduler.conversion.keeping import may_convert
 from scheduler.conversion.lineage import live_derivatives
+from scheduler.ir import Buffer, Command, View
+from scheduler.ir.regions import seen_as
 from scheduler.ops.elementwise import INT8_MOST, quantized
 from scheduler.ops.matrices import flipped
-from scheduler.program import Program
-from scheduler.regions import seen_as
-from scheduler.views import View
+from scheduler.program import Program, editor_of
 
 _LONGEST_SUM = (2**31 - 1) // INT8_MOST**2
 # Between these, the product of two scales is a normal float32.
@@ -44,7 +39,7 @@ class Int8(Converter):
             )
         self._varying = varying = _varying_buffers(source)
         self._axes: dict[Operand, int | None] = {}
-        for command in source._commands:
+        for command in editor_of(source).commands:
             if _gains_from_int8(command) and may_convert(source, command, keep):
                 self._axes |= _channel_axes(command, varying)
         ranges = ranges_of(source, self._axes, calibration)
@@ -76,7 +71,7 @@ class Int8(Converter):
         if factor.size > 1:
             wide = p.cast(view, wide_type(view.dtype))
             view, factor = wide * factor.astype(wide.dtype), np.ones(1)
-        p._emit("quantize", (view,), out, None, alpha=factor.item())
+        editor_of(p).emit("quantize", (view,), out, alpha=factor.item())
 
     def convert_array(self, name: str, array: NDArray[Any], dtype: DType) -> NDArray[Any]:
         if id(array) not in self._stored_as:
@@ -93,7 +88,7 @@ class Int8(Converter):
         (a, b, *bias), out = command.inputs, command.out
         if self._axes[original, 0] is not None:  # Channels run along the second operand.
             a, b, out = (flipped(b), flipped(a), flipped(out)) if b.ndim > 1 else (b, flipped(a), out)
-        channels = len(b) if command.row.channels_last else b.shape[-1] if b.ndim > 1 else 1
+        channels = len(b) if command.row.operands.channels_last else b.shape[-1] if b.ndim > 1 else 1
         both = self._scales[original, 0].ravel() * self._scales[original, 1].ravel()
         scale = self.program.constant(
             np.broadcast_to(both, channels).astype(FLOAT32), name=f"{b.buffer.name}.scale"
@@ -102,14 +97,15 @@ class Int8(Converter):
             **command.attributes,
             **({"engine": "native"} if "engine" in command.attributes else {}),
         }
-        assert command.row.quantized_as is not None
-        super().morph(command.doing(command.row.quantized_as, (a, b, scale, *bias), out, attributes))
+        op = command.row.precision.quantized_as
+        assert op is not None
+        super().morph(command.doing(op, (a, b, scale, *bias), out, attributes))
 
     def finish(self) -> None:
-        named = self.program._named
+        named = editor_of(self.program).named
         frozen = {name for name, buffer in named.items() if buffer.role == "constant"}
-        self.program._provenance.frozen_state |= frozen
-        self.program._named = {name: buffer for name, buffer in named.items() if name not in frozen}
+        editor_of(self.program).provenance.frozen_state |= frozen
+        editor_of(self.program).named = {name: buffer for name, buffer in named.items() if name not in frozen}
 
     def _copy_of(self, buffer: Buffer) -> Buffer:
         """Scales hold only for the weights that calibration saw, so unwritten state becomes constant."""
@@ -121,11 +117,11 @@ class Int8(Converter):
     def _store_weights(self, varying: set[Buffer]) -> None:
         """Those of which every use has the same scales."""
         uses: dict[Buffer, list[Operand]] = defaultdict(list)
-        for command in self.source._commands:
+        for command in editor_of(self.source).commands:
             for index, view in enumerate(command.inputs):
                 if view.buffer.initial is not None and view.buffer not in varying:
                     uses[view.buffer].append((command, index))
-        outputs = {view.buffer for view, _ in self.source._outputs.values()}
+        outputs = {view.buffer for view, _ in editor_of(self.source).outputs.values()}
         for buffer, operands in uses.items():
             if buffer not in outputs and all(each in self._scales for each in operands):
                 scaled = [
@@ -138,19 +134,21 @@ class Int8(Converter):
 
 def _varying_buffers(p: Program) -> set[Buffer]:
     """Those that can differ from run to run, or from round to round."""
-    varying = {buffer for buffer in p._named.values() if buffer.role == "input"}
-    varying |= {each.out.buffer for each in p._commands if each.scope or each.out.buffer.role == "state"}
-    for command in p._commands:
+    varying = {buffer for buffer in editor_of(p).named.values() if buffer.role == "input"}
+    varying |= {
+        out.buffer for each in editor_of(p).commands if each.scope or each.writes_state for out in each.outs
+    }
+    for command in editor_of(p).commands:
         if any(view.buffer in varying for view in command.reads):
-            varying.add(command.out.buffer)
+            varying.update(out.buffer for out in command.outs)
     return varying
 
 
 def _gains_from_int8(command: Command) -> bool:
     """Its sums must fit int32. A depthwise layer cannot use the instructions that make int8 fast."""
-    if not command.row.quantized_as or command.inputs[0].dtype not in FLOATS:
+    if not command.row.precision.quantized_as or command.inputs[0].dtype not in FLOATS:
         return False
-    if not all(view.size for view in (*command.inputs, command.out)):
+    if not all(view.size for view in command.views):
         return False
     is_depthwise = command.attributes.get("groups", 1) > 1 and command.inputs[1].shape[1] == 1
     return not is_depthwise and command.row.cost(command) // (2 * command.out.size) <= _LONGEST_SUM
@@ -158,11 +156,11 @@ def _gains_from_int8(command: Command) -> bool:
 
 def _channel_axes(command: Command, varying: set[Buffer]) -> dict[Operand, int | None]:
     """The axis along which each operand has its own scales. Only a weight has one."""
-    a, b = command.inputs[:2]
+    (a, b), is_conv = command.inputs[:2], command.row.operands.channels_last
     axes: dict[Operand, int | None] = {(command, 0): None, (command, 1): None}
     if b.buffer not in varying and b.ndim > 1:
-        axes[command, 1] = 0 if command.row.channels_last else b.ndim - 1
-    elif a.buffer not in varying and a.ndim > 1 and not command.row.channels_last and not command.has_bias:
+        axes[command, 1] = 0 if is_conv else b.ndim - 1
+    elif a.buffer not in varying and a.ndim > 1 and not is_conv and not command.has_bias:
         axes[command, 0] = a.ndim - 2
     return axes
 

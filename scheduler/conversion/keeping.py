@@ -1,26 +1,23 @@
 """The commands that `convert` leaves as they are."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
-from scheduler.commands import Command
-from scheduler.ops import OPS
-from scheduler.program import Program
-from scheduler.provenance import layers_of
+from scheduler.ir import OPS, Command
+from scheduler.program import Program, editor_of
+from scheduler.program.provenance import layers_of
 
 
 def may_convert(p: Program, command: Command, keep: frozenset[str]) -> bool:
     """A narrow product's sums are float32, so it would round a float64 total that it adds onto."""
     rounds_its_total = command.beta and command.out.dtype == "float64"
-    return not rounds_its_total and keep.isdisjoint(p._provenance.labels_of(command))
+    return not rounds_its_total and keep.isdisjoint(editor_of(p).provenance.labels_of(command))
 
 
 def checked_names(p: Program, keep: str | Iterable[str]) -> frozenset[str]:
     if not isinstance(keep, Iterable):
         raise TypeError(f"convert: keep is a {type(keep).__name__}, but must be names of ops or commands")
     given = [keep] if isinstance(keep, str) else list(keep)
-    names = dict.fromkeys(name for command in p._commands for name in layers_of(command))
+    names = dict.fromkeys(name for command in editor_of(p).commands for name in layers_of(command))
     for name in given:
         if not isinstance(name, str):
             raise TypeError(

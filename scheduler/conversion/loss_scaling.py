@@ -4,20 +4,16 @@ The seed is multiplied by a scale, and the results are divided by it again. If o
 is halved and the updates that follow are skipped. After enough good steps the scale is doubled.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from scheduler.buffers import Scope
-from scheduler.commands import Command
 from scheduler.conversion.converter import Converter
-from scheduler.conversion.lineage import edition_of, live_derivatives
-from scheduler.program import Program
-from scheduler.provenance import Derivative
-from scheduler.regions import is_same, is_whole, moved
-from scheduler.views import View
+from scheduler.conversion.lineage import live_derivatives, revision_of
+from scheduler.ir import Command, Scope, View
+from scheduler.ir.regions import is_same, is_whole, moved
+from scheduler.program import Program, editor_of
+from scheduler.program.provenance import Derivative
 
 _FIRST_SCALE = 2.0**12  # Gradients up to 16 fit, so a first step is seldom skipped.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-14, 2.0**24
@@ -31,7 +27,7 @@ def with_loss_scaling(p: Program, narrowed: set[Command]) -> Program:
     ]
     updates = {each: _updates(p, each) for each in candidates}
     scaled = {each: commands for each, commands in updates.items() if _trains(p, each, commands)}
-    if scaled and p._provenance.is_part_of_a_step:
+    if scaled and editor_of(p).provenance.is_part_of_a_step:
         raise ValueError(
             "convert: float16 skips a step that overflows, but with part='gradients' the update is in "
             "another program, which would not know; use bfloat16, or the whole step"
@@ -41,36 +37,36 @@ def with_loss_scaling(p: Program, narrowed: set[Command]) -> Program:
 
 def _updates(p: Program, derivative: Derivative) -> list[Command]:
     """The later commands that put what comes of it over values which outlast the step."""
-    end, scope = p._commands.index(derivative.commands[-1]) + 1, derivative.commands[-1].scope
-    filled = {each.out.buffer for each in p._commands[:end] if is_whole(each.out) and not each.counts}
-    affected, updates = {view.buffer for view in derivative.results}, []
-    for command in p._commands[end:]:
-        if affected.isdisjoint(view.buffer for view in command.reads) or command.row.bracket:
-            continue
-        buffer = command.out.buffer
-        affected.add(buffer)
-        depth = len(buffer.scope) + 1
+    commands = editor_of(p).commands
+    end, scope = commands.index(derivative.commands[-1]) + 1, derivative.commands[-1].scope
+    filled = {out.buffer for each in commands[:end] if not each.counts for out in each.outs if is_whole(out)}
+
+    def outlasts_step(command: Command, out: View) -> bool:
+        depth = len(out.buffer.scope) + 1
         is_carried = depth <= len(scope) and command.scope[:depth] == scope[:depth]
-        has_values = buffer in filled or (
-            not command.counts and any(is_same(v, command.out) for v in command.reads)
-        )
-        if buffer.is_filled_before_run or (is_carried and has_values):
-            updates.append(command)
+        is_updated = not command.counts and any(is_same(view, out) for view in command.reads)
+        return out.buffer.is_filled_before_run or (is_carried and (out.buffer in filled or is_updated))
+
+    affected, updates = {view.buffer for view in derivative.results}, []
+    for command in commands[end:]:
+        if not affected.isdisjoint(view.buffer for view in command.reads) and not command.row.flow.bracket:
+            affected.update(out.buffer for out in command.outs)
+            updates += [command] * any(outlasts_step(command, out) for out in command.outs)
     return updates
 
 
 def _trains(p: Program, derivative: Derivative, updates: Sequence[Command]) -> bool:
     """It changes state, or what it was itself computed from. A mere total must leave no step out."""
-    before = p._commands[: p._commands.index(derivative.commands[-1])]
+    before = editor_of(p).commands[: editor_of(p).commands.index(derivative.commands[-1])]
     read = {view.buffer for command in before for view in command.reads}
-    return any(each.out.buffer.role == "state" or each.out.buffer in read for each in updates)
+    return any(out.buffer.role == "state" or out.buffer in read for each in updates for out in each.outs)
 
 
 def _is_private(p: Program, derivative: Derivative) -> bool:
     """If it is differentiated again, the values inside it are read, and must be the true ones."""
     own = set(derivative.commands)
-    inner = {command.out.buffer for command in own} - {view.buffer for view in derivative.results}
-    return not any(view.buffer in inner for each in p._commands if each not in own for view in each.reads)
+    inner = {out.buffer for each in own for out in each.outs} - {view.buffer for view in derivative.results}
+    return inner.isdisjoint(v.buffer for each in editor_of(p).commands if each not in own for v in each.reads)
 
 
 class _LossScaler(Converter):
@@ -79,7 +75,7 @@ class _LossScaler(Converter):
         self._derivatives = derivatives = list(updates)
         self._number_of = {command: n for n, each in enumerate(derivatives) for command in each.commands}
         self._updates = {command for commands in updates.values() for command in commands}
-        if taken := [name for name in source._named if name.startswith(_name(0))]:
+        if taken := [name for name in editor_of(source).named if name.startswith(_name(0))]:
             raise ValueError(
                 f"convert: loss scaling needs the names that start with {_name(0)!r}; rename {taken}"
             )
@@ -94,7 +90,7 @@ class _LossScaler(Converter):
             self._all_finite[command.scope] = p.fill(p.buffer((), bool, name="all_finite"), True)
         if number is not None:
             super().morph(self._with_scaled_seed(command, number))
-        elif self._checked and (command.out.buffer.role == "state" or self.original in self._updates):
+        elif self._checked and (command.writes_state or self.original in self._updates):
             scope = max(self._checked.intersection(_prefixes(command.scope)), key=len)
             self._add_unless_skipped(command, self._all_finite[scope])
         else:
@@ -115,11 +111,11 @@ class _LossScaler(Converter):
         self._adjust_scale(_name(number), is_finite)
 
     def finish(self) -> None:
-        provenance = self.program._provenance
-        became = provenance.ancestors[edition_of(self.source)]
+        provenance = editor_of(self.program).provenance
+        became = provenance.ancestors[revision_of(self.source)]
         scale_of = {
             each: _name(self._number_of[original])
-            for original, counterpart in zip(self.source._commands, became, strict=True)
+            for original, counterpart in zip(editor_of(self.source).commands, became, strict=True)
             if original in self._number_of
             for each in counterpart.commands
         }
@@ -136,19 +132,20 @@ class _LossScaler(Converter):
             self._scale = p.state(_name(number), np.array(_FIRST_SCALE, np.float32))
             self._scaled_seed = seed * p.cast(self._scale, seed.dtype)
         inputs = (moved(v, seed, self._scaled_seed) if v.buffer is seed.buffer else v for v in command.inputs)
-        return command.on(tuple(inputs), command.out)
+        return command.with_inputs(inputs)
 
     def _add_unless_skipped(self, command: Command, is_finite: View) -> None:
-        p, out = self.program, command.out
+        p = self.program
         if command.counts:
             table, part, *counts = command.inputs
             old = p.buffer(part.shape, part.dtype)
             super().morph(command.doing("read_round", (table, *counts), old, {}))
-            super().morph(command.on((table, p.where(is_finite, part, old), *counts), out))
+            super().morph(command.with_inputs((table, p.where(is_finite, part, old), *counts)))
             return
-        new = p.copy(out) if command.beta else p.buffer(out.shape, out.dtype)
-        super().morph(command.on(command.inputs, new))
-        p.where(is_finite, new, out, out=out)
+        results = [p.copy(out) if command.beta else p.buffer(out.shape, out.dtype) for out in command.outs]
+        super().morph(command.on(command.inputs, *results))
+        for result, out in zip(results, command.outs, strict=True):
+            p.where(is_finite, result, out, out=out)
 
     def _adjust_scale(self, name: str, is_finite: View) -> None:
         p, scale = self.program, self._scale

@@ -1,27 +1,23 @@
 """Runs a copy of a program that also records what happens inside it, in state of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from itertools import count
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pykernels._arrays import Array
-from pykernels._transfer import host_copy
-from scheduler.commands import Command
+from pykernels._internal import Array, host_copy
 from scheduler.conversion.converter import Converter
-from scheduler.literals import is_literal
-from scheduler.program import Program
-from scheduler.views import View
+from scheduler.ir import Command, View
+from scheduler.ir.literals import is_literal
+from scheduler.program import Program, editor_of
 
 
 class Probe(Converter):
     def __init__(self, source: Program, device: str) -> None:
         super().__init__(source)
         self._device = device
-        self._names = (name for n in count() if (name := f"probe{n}") not in source._named)
+        self._names = (name for n in count() if (name := f"probe{n}") not in editor_of(source).named)
 
     def new_record(self, initial: ArrayLike) -> View:
         return self.program.state(next(self._names), np.asarray(initial))

@@ -3,29 +3,25 @@
 Every op computes in float32 whatever it reads, so the choice is which values are stored in 16 bits.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels._dtypes import FLOAT32, FLOATS, DType
-from scheduler.buffers import Buffer
-from scheduler.commands import Command
+from pykernels._internal import FLOAT32, FLOATS, DType
 from scheduler.conversion.converter import Converter
 from scheduler.conversion.fitting import clipped, why_unfit
 from scheduler.conversion.keeping import may_convert
-from scheduler.program import Program
-from scheduler.regions import known_number
-from scheduler.views import View
+from scheduler.ir import Buffer, Command, View
+from scheduler.ir.regions import known_number
+from scheduler.program import Program, editor_of
 
 _MOST_ROUNDED_ADDITIONS = 4  # Enough for a bias and the branches of a residual block.
 
 
 def is_narrowed_product(p: Program, command: Command, dtype: DType, keep: frozenset[str]) -> bool:
-    if command.row.precision != "narrow" or command.inputs[0].dtype not in set(FLOATS) - {dtype}:
+    if command.row.precision.width != "narrow" or command.inputs[0].dtype not in set(FLOATS) - {dtype}:
         return False
     return may_convert(p, command, keep)
 
@@ -33,13 +29,13 @@ def is_narrowed_product(p: Program, command: Command, dtype: DType, keep: frozen
 class SixteenBits(Converter):
     def __init__(self, source: Program, dtype: DType, keep: frozenset[str], clip: bool) -> None:
         super().__init__(source)
-        self._dtype, self._keep, self._clip = dtype, keep, clip
-        self._products = {each for each in source._commands if is_narrowed_product(source, each, dtype, keep)}
+        self._dtype, self._keep, self._clip, self._commands = dtype, keep, clip, editor_of(source).commands
+        self._products = {each for each in self._commands if is_narrowed_product(source, each, dtype, keep)}
         self._readers: dict[Buffer, list[tuple[Command, int]]] = defaultdict(list)
-        for command in source._commands:
+        for command in self._commands:
             for index, view in enumerate(command.inputs):
                 self._readers[view.buffer].append((command, index))
-        self._outputs = {view.buffer for view, _ in source._outputs.values()}
+        self._outputs = {view.buffer for view, _ in editor_of(source).outputs.values()}
         self._narrow = self._candidates()
         self._drop_candidates_from_wide_values()
         self._drop_links_of_chains()
@@ -100,25 +96,25 @@ class SixteenBits(Converter):
     # Which temporaries are narrow.
 
     def _is_operand(self, command: Command, index: int) -> bool:
-        return command in self._products and index != command.row.bias_at
+        return command in self._products and index != command.row.epilogue.bias_at
 
     def _candidates(self) -> set[Buffer]:
         """Those on the way to a product. A running total would gather its rounding errors."""
-        barred = self._outputs | {
-            view.buffer for each in self.source._provenance.derivatives for view in each.results
-        }
+        derivatives = editor_of(self.source).provenance.derivatives
+        barred = self._outputs | {view.buffer for each in derivatives for view in each.results}
         terms: dict[Buffer, int] = defaultdict(int)  # How many additions in a row have led to each.
-        for command in self.source._commands:
-            out, is_sum = command.out, bool(command.beta or (command.row.factors and command.inputs[1:]))
-            if is_sum or command.row.scaling:
+        for command in self._commands:
+            out, is_sum = command.out, bool(command.beta or command.is_sum)
+            if is_sum or command.row.algebra.scaling:
                 addends = [command.out] if command.beta else command.inputs
                 terms[out.buffer] = is_sum + max(terms[view.buffer] for view in addends)
             is_total = command.scope != out.buffer.scope or terms[out.buffer] > _MOST_ROUNDED_ADDITIONS
-            if is_total or not self.can_convert(command) or (command.beta and command not in self._products):
-                barred.add(out.buffer)
+            adds_on = command.beta and command not in self._products
+            if is_total or adds_on or command.other_outs or not self.can_convert(command):
+                barred.update(each.buffer for each in command.outs)
         leading: set[Buffer] = set()
-        for command in reversed(self.source._commands):
-            passes_on = command.out.buffer in leading and command.row.precision == "either"
+        for command in reversed(self._commands):
+            passes_on = command.out.buffer in leading and command.row.precision.width == "either"
             for index, view in enumerate(command.inputs):
                 if view.buffer.role == "temporary" and (passes_on or self._is_operand(command, index)):
                     leading.add(view.buffer)
@@ -128,7 +124,7 @@ class SixteenBits(Converter):
         is_settled = False
         while not is_settled:
             is_settled = True
-            for command in self.source._commands:
+            for command in self._commands:
                 buffer = command.out.buffer
                 if buffer in self._narrow and not (
                     self._has_narrow_source(command) or self._is_only_multiplied(buffer)
@@ -138,16 +134,20 @@ class SixteenBits(Converter):
 
     def _drop_links_of_chains(self) -> None:
         """What links two elementwise commands is never stored, unless a cast keeps them from fusing."""
-        makers = Counter(command.out.buffer for command in self.source._commands)
+        makers = Counter(command.out.buffer for command in self._commands)
         of_products = {command.out.buffer for command in self._products}
-        for command in self.source._commands:
+        for command in self._commands:
             link = command.out.buffer
             readers = {reader for reader, _ in self._readers.get(link, ())}
             if link not in self._narrow or makers[link] > 1 or len(readers) != 1:
                 continue
             reader = readers.pop()
-            is_chain = command.row.elementwise and reader.row.elementwise and reader.out.size == link.size
-            may_be_epilogue = reader.row.factors and any(view.buffer in of_products for view in reader.inputs)
+            is_chain = reader.out.size == link.size and all(
+                c.row.operands.elementwise for c in (command, reader)
+            )
+            may_be_epilogue = reader.row.algebra.factors and any(
+                v.buffer in of_products for v in reader.inputs
+            )
             if is_chain and not may_be_epilogue and not self._works_in_16_bits(command):
                 self._narrow.remove(link)
 
@@ -155,9 +155,9 @@ class SixteenBits(Converter):
         """Whether its result has no more than 16 bits' worth of accuracy anyway."""
         if command in self._products:
             return True
-        if command.row.constant:
-            return self._is_exact(command.row.constant(command))
-        if command.row.precision == "wide":
+        if command.row.algebra.constant:
+            return self._is_exact(command.row.algebra.constant(command))
+        if command.row.precision.width == "wide":
             return False
         out, floats = command.out, [view for view in command.inputs if view.dtype in FLOATS]
         others = [view for view in floats if view.buffer is not out.buffer and view.size >= out.size]
@@ -167,7 +167,9 @@ class SixteenBits(Converter):
         """Apart from by an activation's gradient."""
         others = [command for command, index in self._readers[buffer] if not self._is_operand(command, index)]
         return len(others) < len(self._readers[buffer]) and all(
-            each.phase == "backward" and each.row.precision == "either" and each.out.buffer is not buffer
+            each.phase == "backward"
+            and each.row.precision.width == "either"
+            and each.out.buffer is not buffer
             for each in others
         )
 
@@ -179,12 +181,10 @@ class SixteenBits(Converter):
                 return True
             if (number := known_number(view)) is not None:
                 return self._is_exact(number)
-            is_bias = (
-                command.row.factors is not None and len(command.inputs) > 1 and view.size < command.out.size
-            )
+            is_bias = command.is_sum and view.size < command.out.size
             return is_bias and view.size > 1 and view.buffer.role in ("constant", "state")
 
-        is_eligible = command.row.precision == "either" and command.out.buffer in self._narrow
+        is_eligible = command.row.precision.width == "either" and command.out.buffer in self._narrow
         return is_eligible and all(map(may_be_narrow, command.inputs))
 
     def _is_exact(self, number: complex) -> bool:

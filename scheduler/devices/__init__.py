@@ -1,11 +1,9 @@
 """Where a plan lives. All that differs between the CPU and a GPU is behind `Device`."""
 
-from pykernels._cuda import context_for
+from pykernels._internal import context_for
 from scheduler.devices.base import Device
 from scheduler.devices.cpu import Cpu
 from scheduler.devices.gpu import Gpu
-
-__all__ = ["Device", "open_device"]
 
 
 def open_device(op: str, name: object) -> Device:

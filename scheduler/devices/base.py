@@ -6,20 +6,20 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels import SparseMatrix, _native
-from pykernels._arrays import Array
-from scheduler.buffers import Buffer
-from scheduler.commands import Command
-from scheduler.regions import native_operand
+from pykernels import SparseMatrix
+from pykernels._internal import Array, moved_to, native, rows_of
+from scheduler.ir import Buffer, Command
+from scheduler.ir.regions import native_operand
 
 # An array as the C++ module takes it: a NumPy array on the host, and a DeviceView on a GPU.
 Native: TypeAlias = Any
+Preparer: TypeAlias = Callable[[Command, bool], native.Launch]  # As `Device.prepare`.
 
 
 class Runner(Protocol):
@@ -30,7 +30,7 @@ class Runner(Protocol):
 class Device(ABC):
     """Plans that share state share one of these, and its lock makes their runs take turns."""
 
-    def __init__(self, context: _native.Context | None) -> None:
+    def __init__(self, context: native.Context | None) -> None:
         self.context = context
         self.lock = threading.Lock()
         self._matrices: weakref.WeakKeyDictionary[SparseMatrix, SparseMatrix] = weakref.WeakKeyDictionary()
@@ -39,7 +39,7 @@ class Device(ABC):
     # Compiling.
 
     @abstractmethod
-    def prepare(self, command: Command, guard_out: bool) -> _native.Launch:
+    def prepare(self, command: Command, guard_out: bool) -> native.Launch:
         """With `guard_out`, the command's result must not land once the run has stopped."""
 
     @abstractmethod
@@ -58,29 +58,29 @@ class Device(ABC):
         """The buffer, with the strides that layout chose, at a byte offset in the block."""
 
     @abstractmethod
-    def runner(self, script: _native.Script, graph_blocks: Sequence[bool]) -> Runner:
+    def runner(self, script: native.Script, graph_blocks: Sequence[bool]) -> Runner:
         """`graph_blocks` says which blocks of memory a CUDA graph may refer to."""
 
     @abstractmethod
-    def timed(self, script: _native.Script) -> _native.TimedScript: ...
+    def timed(self, script: native.Script) -> native.TimedScript: ...
 
     def _here(self, matrix: SparseMatrix) -> SparseMatrix:
         """One that is elsewhere is copied, once."""
-        if matrix._rows.context is self.context:
+        if rows_of(matrix).context is self.context:
             return matrix
         if matrix not in self._matrices:
-            self._matrices[matrix] = matrix._on(self.context)
+            self._matrices[matrix] = moved_to(matrix, self.context)
         return self._matrices[matrix]
 
     def _as_native(
         self, command: Command
-    ) -> tuple[_native.Operation, list[_native.Operand], _native.Operand]:
+    ) -> tuple[native.Operation, list[native.Operand], list[native.Operand]]:
         kernel = command.row.kernel
         assert kernel is not None
         if "matrix" in command.attributes:
             command = command.with_attributes(matrix=self._here(command.attributes["matrix"]))
-        operation = kernel(command).with_packing() if "packed" in command.attributes else kernel(command)
-        return operation, list(map(native_operand, command.operands)), native_operand(command.out)
+        operation = kernel(command) if command.packed_from is None else kernel(command).with_packing()
+        return operation, list(map(native_operand, command.operands)), list(map(native_operand, command.outs))
 
     # Running.
 
@@ -110,15 +110,25 @@ class Device(ABC):
         """The plan's own memory, as users get it."""
 
 
+def prepare_all(commands: Sequence[Command], prepare: Preparer) -> list[native.Launch | None]:
+    """None for the two ends of a loop."""
+    can_stop = any(command.can_stop for command in commands)
+
+    def launch(command: Command) -> native.Launch:
+        return prepare(command, can_stop and (bool(command.scope) or command.writes_state))
+
+    return [launch(command) if command.row.kernel else None for command in commands]
+
+
 def overlap(first: Native, second: Native) -> bool:
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        return np.may_share_memory(first, second) and _native.arrays_overlap(first, second)
+        return np.may_share_memory(first, second) and native.arrays_overlap(first, second)
     return type(first) is type(second) and bool(first.overlaps(second))
 
 
 def overlaps_itself(array: Native) -> bool:
     if isinstance(array, np.ndarray):
-        return not array.flags.c_contiguous and _native.overlaps_itself(array)
+        return not array.flags.c_contiguous and native.overlaps_itself(array)
     return bool(array.overlaps_itself())
 
 

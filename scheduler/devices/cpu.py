@@ -1,40 +1,43 @@
 """A plan's memory and runs on the CPU, in NumPy arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels import SparseMatrix, _native
-from pykernels._arrays import Array, in_library_of, readable, writable
-from pykernels._cuda import check_no_stream
-from pykernels._specializing import why_code_would_lose
-from scheduler.buffers import ALIGNMENT, Buffer
-from scheduler.commands import Command
+from pykernels import SparseMatrix
+from pykernels._internal import (
+    Array,
+    check_no_stream,
+    in_library_of,
+    native,
+    readable,
+    with_generated_code,
+    writable,
+)
 from scheduler.devices.base import Device, Runner
-from scheduler.regions import last_placed
+from scheduler.ir import ALIGNMENT, Buffer, Command
+from scheduler.ir.regions import last_placed
 
 
 class Cpu(Device):
     def __init__(self) -> None:
         super().__init__(None)
 
-    def prepare(self, command: Command, guard_out: bool) -> _native.Launch:
-        return _native.prepare(*self._as_native(command))
+    def prepare(self, command: Command, guard_out: bool) -> native.Launch:
+        return native.prepare(*self._as_native(command))
 
     def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
-        matrix = self._here(matrix)
         try:
-            return why_code_would_lose(matrix._rows) or matrix._written_out
+            return with_generated_code(self._here(matrix))
         except OSError as error:  # Some systems forbid executable memory.
             return str(error)
 
     def packed_weights(self, command: Command) -> NDArray[Any] | None:
         weights = command.inputs[1]
-        launch, buffer = self.prepare(command.with_attributes(packed=weights), False), weights.buffer
+        launch, buffer = self.prepare(replace(command, packed_from=weights), False), weights.buffer
         if not launch.packed_bytes:
             return None
         block = self.allocate(buffer.nbytes, 0)
@@ -56,11 +59,11 @@ class Cpu(Device):
         flat = block[offset : offset + buffer.nbytes].view(buffer.dtype)
         return flat.reshape([buffer.shape[axis] for axis in order]).transpose(np.argsort(order))
 
-    def runner(self, script: _native.Script, graph_blocks: Sequence[bool]) -> Runner:
+    def runner(self, script: native.Script, graph_blocks: Sequence[bool]) -> Runner:
         return _Runner(script)
 
-    def timed(self, script: _native.Script) -> _native.TimedScript:
-        return _native.timed_on_host(script)
+    def timed(self, script: native.Script) -> native.TimedScript:
+        return native.timed_on_host(script)
 
     def stream(self, given: object, arrays: Iterable[Array]) -> int:
         check_no_stream("run", given)
@@ -87,19 +90,19 @@ class Cpu(Device):
         return array.view()
 
 
-def evaluate(command: Command) -> NDArray[Any]:
-    """The result of a command whose inputs are whole constants."""
+def evaluate(command: Command) -> list[NDArray[Any]]:
+    """The results of a command whose inputs are whole constants."""
     cpu = Cpu()
-    launch, script = cpu.prepare(command, guard_out=False), _native.Script()
-    result = np.empty(command.out.shape, command.out.dtype)
-    arrays: list[Any] = [*(view.buffer.initial for view in command.inputs), result]
+    launch, script = cpu.prepare(command, guard_out=False), native.Script()
+    results = [np.empty(out.shape, out.dtype) for out in command.outs]
+    arrays: list[Any] = [*(view.buffer.initial for view in command.inputs), *results]
     script.add_call(launch, [(block, 0) for block in range(len(arrays))], (len(arrays), 0), command.label)
     script.play([*arrays, cpu.allocate(launch.workspace_bytes, 0)])
-    return result
+    return results
 
 
 class _Runner:
-    def __init__(self, script: _native.Script) -> None:
+    def __init__(self, script: native.Script) -> None:
         self._script = script
 
     def run(self, blocks: Sequence[NDArray[Any]], stream: int) -> None:

@@ -8,17 +8,31 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pykernels import SparseMatrix, _native
-from pykernels._arrays import Array, in_library_of, is_on_gpu, readable, writable
-from pykernels._cuda import LEGACY_STREAM, stream_handle
-from pykernels._device_array import DeviceArray, copy_on_device, dense_strides, download, new_view, upload
-from pykernels._libraries import OWN, current_stream, device_view, library_of
-from scheduler.buffers import Buffer
-from scheduler.commands import Command
+from pykernels import DeviceArray, SparseMatrix
+from pykernels._internal import (
+    LEGACY_STREAM,
+    OWN,
+    Array,
+    copy_on_device,
+    current_stream,
+    dense_strides,
+    device_view,
+    download,
+    in_library_of,
+    is_on_gpu,
+    library_of,
+    native,
+    new_view,
+    readable,
+    stream_handle,
+    upload,
+    writable,
+)
 from scheduler.devices.base import Device, Native, Runner
+from scheduler.ir import Buffer, Command
 
 
-class Wish(NamedTuple):
+class KernelPreference(NamedTuple):
     """A way to run a product: its place in the cost model's order, among those whose kernel has that text."""
 
     rank: int
@@ -26,36 +40,38 @@ class Wish(NamedTuple):
     kernel: str = ""
 
 
-PLAIN = Wish(0, False, "plain")
+PLAIN = KernelPreference(0, False, "plain")
 
 
 class Gpu(Device):
-    context: _native.Context
+    context: native.Context
 
-    def __init__(self, context: _native.Context) -> None:
+    def __init__(self, context: native.Context) -> None:
         super().__init__(context)
-        self._turns = _native.Turns(context)
+        self._stream_order = native.StreamOrder(context)
         # Kept from run to run, since a caller's graph may refer to them.
-        self._stand_ins: WeakKeyDictionary[Buffer, _native.DeviceView] = WeakKeyDictionary()
+        self._stand_ins: WeakKeyDictionary[Buffer, native.DeviceView] = WeakKeyDictionary()
 
-    def prepare(self, command: Command, guard_out: bool, wish: Wish | None = None) -> _native.Launch:
-        return _native.prepare_on_device(self.context, *self._as_native(command), guard_out, wish)
+    def prepare(
+        self, command: Command, guard_out: bool, preference: KernelPreference | None = None
+    ) -> native.Launch:
+        return native.prepare_on_device(self.context, *self._as_native(command), guard_out, preference)
 
     def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
         return "on a GPU, launching a matrix that is small enough takes longer than its product"
 
-    def allocate(self, nbytes: int, stream: int) -> _native.DeviceView:
-        return _native.allocate(self._turns, nbytes, stream)
+    def allocate(self, nbytes: int, stream: int) -> native.DeviceView:
+        return native.allocate(self._stream_order, nbytes, stream)
 
-    def part(self, block: _native.DeviceView, buffer: Buffer, offset: int) -> _native.DeviceView:
+    def part(self, block: native.DeviceView, buffer: Buffer, offset: int) -> native.DeviceView:
         strides = dense_strides(buffer.shape, buffer.dtype.itemsize, buffer.order)
         return block.part(buffer.dtype, buffer.shape, strides, offset)
 
-    def runner(self, script: _native.Script, graph_blocks: Sequence[bool]) -> Runner:
-        return _native.Player(self._turns, script, graph_blocks)
+    def runner(self, script: native.Script, graph_blocks: Sequence[bool]) -> Runner:
+        return native.Player(self._stream_order, script, graph_blocks)
 
-    def timed(self, script: _native.Script) -> _native.TimedScript:
-        return _native.timed_on_device(self.context, script)
+    def timed(self, script: native.Script) -> native.TimedScript:
+        return native.timed_on_device(self.context, script)
 
     def stream(self, given: object, arrays: Iterable[Array]) -> int:
         if given is not None:
@@ -67,15 +83,15 @@ class Gpu(Device):
         if not is_on_gpu(array):
             return (writable if written else readable)(op, argument, array)
         view = device_view(op, argument, array, stream, written=written)
-        _native.context_of(op, (argument,), [view], self.context)
+        native.context_of(op, (argument,), [view], self.context)
         return view
 
     def is_usable(self, array: Native) -> bool:
         return not isinstance(array, np.ndarray) and bool(array.is_dense)
 
-    def stand_in(self, buffer: Buffer, stream: int) -> _native.DeviceView:
+    def stand_in(self, buffer: Buffer, stream: int) -> native.DeviceView:
         if buffer not in self._stand_ins:
-            self._stand_ins[buffer] = new_view(self._turns, buffer.shape, buffer.dtype, stream)
+            self._stand_ins[buffer] = new_view(self._stream_order, buffer.shape, buffer.dtype, stream)
         return self._stand_ins[buffer]
 
     def copy(self, target: Native, source: Native, stream: int) -> None:
@@ -94,5 +110,5 @@ class Gpu(Device):
         result = library.empty("run", self.context, buffer.shape, buffer.dtype, None, stream)
         return result, self.take("run", "a result", result, stream, True)
 
-    def expose(self, array: _native.DeviceView) -> Array:
+    def expose(self, array: native.DeviceView) -> Array:
         return DeviceArray(array)

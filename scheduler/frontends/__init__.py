@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
-from pykernels._arrays import Array
+from pykernels._internal import Array
 from scheduler.plan import Plan
 from scheduler.program import Program
 
 if TYPE_CHECKING:
     import torch
-
-__all__ = ["from_torch", "to_torch"]
 
 
 def from_torch(

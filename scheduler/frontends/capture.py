@@ -1,7 +1,5 @@
 """Traces a module with `torch.export`, which runs it on tensors that have no values."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -120,9 +118,7 @@ def _call(step: Any, positional: Sequence[Any], keywords: Mapping[str, Any], no_
         )
         node.op = re.sub(r"__i(and|or|xor)__", r"bitwise_\1_", node.op)
         if node.op.endswith("_") and not node.op.endswith("__") and isinstance(target := positional[0], Node):
-            is_in_place = (
-                torch.Tag.inplace_view not in step.target.tags
-            )  # Such as t_, which changes only strides.
+            is_in_place = torch.Tag.inplace_view not in step.target.tags  # t_, say, changes only strides.
             if is_in_place or target.op not in ("parameter", "buffer", "attribute"):
                 node.op, node.is_in_place, node.memory = node.op[:-1], is_in_place, target.memory
     return node

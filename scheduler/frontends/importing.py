@@ -1,7 +1,5 @@
 """`from_torch`: checks its arguments, and takes a module from tracing to a program."""
 
-from __future__ import annotations
-
 import inspect
 import warnings
 from collections.abc import Mapping
@@ -9,8 +7,7 @@ from itertools import chain
 
 import torch
 
-from pykernels._arrays import Array
-from pykernels._dtypes import as_dtype
+from pykernels._internal import Array, as_dtype
 from scheduler.frontends.capture import capture, named_tensors
 from scheduler.frontends.graph import OWN_STATE, Refusal
 from scheduler.frontends.steps import forward_pass, training_step

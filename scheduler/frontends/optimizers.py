@@ -4,18 +4,16 @@ Their state is "lr", with a value for each parameter group if there are several;
 each of the optimizer's parameters; and each parameter's own, such as "fc.weight:momentum_buffer".
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from pykernels._dtypes import DType, wide_type
+from pykernels._internal import DType, wide_type
 from scheduler.frontends.graph import RATE, STEP, Refusal
+from scheduler.ir import View
 from scheduler.program import Program
-from scheduler.views import View
 
 MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq")
 

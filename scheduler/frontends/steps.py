@@ -1,19 +1,16 @@
 """From a traced graph to a whole program: the forward pass, and in training the gradients and the update."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
-from pykernels._dtypes import kind_of
-from scheduler.buffers import ALIGNMENT
+from pykernels._internal import kind_of
 from scheduler.frontends.graph import GRADIENTS, Graph, Refusal, Source, refusal_error
 from scheduler.frontends.optimizers import Trained, Update, parameters_of, refusals_of
 from scheduler.frontends.translation import Translation
-from scheduler.program import Program
-from scheduler.views import View
+from scheduler.ir import ALIGNMENT, View
+from scheduler.program import Program, editor_of
 
 
 def forward_pass(graph: Graph, trained: Sequence[Source]) -> Translation:
@@ -47,12 +44,13 @@ def training_step(graph: Graph, optimizer: torch.optim.Optimizer, part: str) -> 
     p, state, found = forward.p, forward.state, [each for each in gradients if each is not None]
     if part == "update":
         p = Program()
-        p._phase, state = "update", {source.name: p.state(source.name, source.tensor) for source in trained}
+        editor_of(p).phase = "update"
+        state = {source.name: p.state(source.name, source.tensor) for source in trained}
     if part != "step":
         slots = _gradient_slots(p, [state[source.name] for source in trained])
         for slot, gradient in zip(slots, found, strict=True) if part == "gradients" else ():
             slot[...] = gradient
-        found, p._provenance.is_part_of_a_step = slots, True
+        found, editor_of(p).provenance.is_part_of_a_step = slots, True
     if part != "gradients":
         members = zip(trained, found, strict=True)
         by_id = {
@@ -77,7 +75,7 @@ def _gradients(forward: Translation, trained: Sequence[Source]) -> list[View | N
             "from_torch: the loss depends on no parameter that the optimizer has and that requires grad"
         )
     gradients = p.gradients(loss, [forward.state[source.name] for source in trained])
-    computed = {command.out.buffer for command in p._commands if not command.row.constant}
+    computed = {out.buffer for c in editor_of(p).commands if not c.row.algebra.constant for out in c.outs}
     return [gradient if gradient.buffer in computed else None for gradient in gradients]
 
 

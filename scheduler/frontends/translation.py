@@ -1,19 +1,17 @@
 """From a traced graph to the commands of the forward pass."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
 
-from pykernels._dtypes import as_dtype, kind_of
+from pykernels._internal import as_dtype, kind_of
 from scheduler.frontends.aten import RULES, Call, Missing
 from scheduler.frontends.graph import RANDOM_KEY, Graph, Node, Refusal, Source
 from scheduler.frontends.writes import Writes
-from scheduler.program import Program
-from scheduler.views import View
+from scheduler.ir import View
+from scheduler.program import Program, editor_of
 
 _UNKNOWN = Missing("")  # The result of a call that has been refused.
 # With nothing to do they return the very tensor, which then keeps its gradient even under no_grad.
@@ -47,9 +45,9 @@ class Translation:
             self._values[node] = self._declare(node, source, source.name in trained)
         for node in graph.calls:
             self._makers.setdefault(node.memory, node)
-            self.p._name, self.p._source = node.layer or None, node.line or None
+            editor_of(self.p).name, editor_of(self.p).source = node.layer or None, node.line or None
             self._values[node] = self._translate(node)
-        self.p._name = self.p._source = None
+        editor_of(self.p).name = editor_of(self.p).source = None
         self.results = [self._values[node] for node in graph.results]
         for node, result in zip(graph.results, self.results, strict=True):
             if isinstance(result, Missing) and result.reason:
@@ -80,7 +78,7 @@ class Translation:
             self.refusals.append(Refusal(f"the {kind}", name, str(error)))
             return _UNKNOWN
         if view.buffer.role == "constant" and kind in ("parameter", "buffer"):
-            p._provenance.imported |= {view.buffer}
+            editor_of(p).provenance.imported |= {view.buffer}
         if not is_written:
             return view
         copy = p.copy(view)
@@ -91,9 +89,7 @@ class Translation:
         rule = RULES.get(f"{node.op}.{node.overload}") or RULES.get(node.op)
         rule = rule if rule and _takes(rule, node) else None
         missing = [value for each in node.operands() if isinstance(value := self._values[each], Missing)]
-        is_a_size = missing and isinstance(
-            node.example, (torch.SymInt, torch.SymBool)
-        )  # Of what was refused.
+        is_a_size = missing and isinstance(node.example, (torch.SymInt, torch.SymBool))  # Of a refused call.
         reasons = [each.reason for each in missing if each.reason] if rule or is_a_size else [""]
         if rule and not missing:
             try:
@@ -118,7 +114,7 @@ class Translation:
             return value
         if node.is_in_place and argument is node.arguments[0]:
             raise ValueError("under no_grad, it changes a tensor from outside that block")
-        return self.p._emit("detach", (value,), None, None, alpha=1)
+        return editor_of(self.p).emit("detach", (value,), alpha=1)
 
     def _checked(self, node: Node, call: Call, result: Any) -> Any:
         """Gives the result PyTorch's type, and has it share its operands' memory just where PyTorch does."""
@@ -162,4 +158,4 @@ class Translation:
         if self._random_key is None:  # It is drawn from PyTorch's generator, so `manual_seed` repeats it.
             self._random_key = self.p.state(RANDOM_KEY, torch.randint(2**62, (), device="cpu"))
         self._draws += 1
-        return self.p._emit("uniform", (self._random_key + self._draws,), None, None, count=count)
+        return editor_of(self.p).emit("uniform", (self._random_key + self._draws,), count=count)

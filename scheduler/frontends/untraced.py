@@ -1,7 +1,5 @@
 """Finds what a module does that leaves no mark on its traced graph."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Which calls must really write in place. The others give a new value, which passes handle best."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable
 

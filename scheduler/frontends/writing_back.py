@@ -1,18 +1,14 @@
 """`to_torch`: a plan's state, copied into a module and its optimizer."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 
-from pykernels._arrays import in_library_of
-from pykernels._dtypes import as_dtype
-from pykernels._transfer import on_host
+from pykernels._internal import as_dtype, in_library_of, on_host
 from scheduler.frontends.capture import named_tensors
 from scheduler.frontends.graph import OWN_STATE, RATE, STEP
 from scheduler.frontends.importing import check_module
 from scheduler.frontends.optimizers import MOMENTS, parameters_of
-from scheduler.plan import Plan
+from scheduler.plan import Plan, executor_of
 
 
 def write_back(plan: Plan, module: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
@@ -21,14 +17,14 @@ def write_back(plan: Plan, module: torch.nn.Module, optimizer: torch.optim.Optim
         raise TypeError(f"to_torch: plan is a {type(plan).__name__}, but must be a plan")
     check_module("to_torch", module, optimizer)
     tensors = {name: tensor for _, name, tensor in named_tensors(module)}
-    names = [name for name in plan._residence.family if name in tensors or not _is_own(name)]
+    names = [name for name in executor_of(plan).all_state if name in tensors or not _is_own(name)]
     if unknown := [name for name in names if name not in tensors]:
         raise ValueError(
             f"to_torch: the module has no {unknown[0]!r}, which the plan has as state; "
             "give the very module that from_torch was given"
         )
     for name in names:
-        own, target = plan._residence.family[name], tensors[name]
+        own, target = executor_of(plan).all_state[name], tensors[name]
         if (own.shape, own.dtype) != (tuple(target.shape), as_dtype("to_torch", repr(name), target.dtype)):
             raise (TypeError if own.shape == target.shape else ValueError)(
                 f"to_torch: {name!r} is {own.shape} {own.dtype} in the plan, "
@@ -37,7 +33,7 @@ def write_back(plan: Plan, module: torch.nn.Module, optimizer: torch.optim.Optim
     if optimizer is not None:
         _check_optimizer(plan, optimizer, {name: tensors[name] for name in names})
     plan.synchronize()
-    with torch.no_grad(), plan._residence.device.lock:
+    with torch.no_grad(), executor_of(plan).device.lock:
         for name in names:
             tensors[name].copy_(_tensor(plan, name))
         if optimizer is not None:
@@ -49,17 +45,13 @@ def _is_own(name: str) -> bool:
 
 
 def _tensor(plan: Plan, name: str) -> torch.Tensor:
-    return in_library_of(
-        torch.empty(0, device="cpu"),
-        np.array(
-            on_host("to_torch", name, plan._residence.device.expose(plan._residence.family_arrays[name])),
-            order="C",
-        ),
-    )
+    executor = executor_of(plan)
+    values = on_host("to_torch", name, executor.device.expose(executor.all_state_arrays[name]))
+    return in_library_of(torch.empty(0, device="cpu"), np.array(values, order="C"))
 
 
 def _check_optimizer(plan: Plan, optimizer: torch.optim.Optimizer, tensors: dict[str, torch.Tensor]) -> None:
-    state, parameters = plan._residence.family, set(map(id, parameters_of(optimizer)))
+    state, parameters = executor_of(plan).all_state, set(map(id, parameters_of(optimizer)))
     if RATE not in state:
         raise ValueError(
             "to_torch: an optimizer is given, but the plan has none; of two parts, give the update's"
@@ -81,9 +73,9 @@ def _write_optimizer(plan: Plan, optimizer: torch.optim.Optimizer, names: dict[i
             torch.as_tensor(group["lr"], dtype=rate.dtype, device="cpu") != rate
         ):  # Or it would only be rounded.
             group["lr"] = torch.full_like(group["lr"], rate) if torch.is_tensor(group["lr"]) else float(rate)
-    steps = _tensor(plan, STEP).tolist() if STEP in plan._residence.family else None
+    steps = _tensor(plan, STEP).tolist() if STEP in executor_of(plan).all_state else None
     for place, parameter in enumerate(parameters_of(optimizer)):
-        keys = [key for key in MOMENTS if f"{names.get(id(parameter))}:{key}" in plan._residence.family]
+        keys = [key for key in MOMENTS if f"{names.get(id(parameter))}:{key}" in executor_of(plan).all_state]
         if not keys or (steps and not steps[place]):
             continue
         known = optimizer.state[parameter]

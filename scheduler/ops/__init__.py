@@ -1,4 +1,4 @@
-"""The op table. Passes read an op's properties from its row, and never test its name."""
+"""The op table. Importing a module registers its rows. Passes read rows, and never test an op's name."""
 
 from scheduler.ops import (
     activations,
@@ -14,22 +14,3 @@ from scheduler.ops import (
     reductions,
     rounds,
 )
-from scheduler.ops.row import Op
-
-_FAMILIES = (
-    activations,
-    convolutions,
-    elementwise,
-    fused,
-    indexed,
-    loops,
-    matrices,
-    normalizing,
-    pooling,
-    random,
-    reductions,
-    rounds,
-)
-OPS: dict[str, Op] = {row.name: row for family in _FAMILIES for row in family.ROWS}
-
-__all__ = ["OPS", "Op"]

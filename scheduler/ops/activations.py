@@ -1,24 +1,15 @@
 """Activations, and the ops that give their gradients."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pykernels import _native
+from pykernels._internal import native
+from scheduler.ir import Backward, Call, Command, Expression, Result, View
+from scheduler.ir.fields import FLAG, NUMBER
+from scheduler.ir.op import Signature, register
 from scheduler.ops.elementwise import elementwise_row, same_type
-from scheduler.ops.row import (
-    Call,
-    Expression,
-    Result,
-)
-from scheduler.views import View
-
-if TYPE_CHECKING:
-    from scheduler.autodiff.backward import Backward
-    from scheduler.commands import Command
 
 
 def normal_cdf(x: Any) -> Any:
@@ -32,7 +23,7 @@ def _gelu_slope(x: Any) -> Any:
 def _clamp_result(call: Call) -> Result:
     shape, dtype = same_type("f")(call)
     for end in ("low", "high"):
-        _native.check_scalar("clamp", end, call.attributes[end], dtype)
+        native.check_scalar("clamp", end, call.attributes[end], dtype)
     return shape, dtype
 
 
@@ -49,7 +40,7 @@ def _clamp_gradient(b: Backward) -> View:
     return b.p.relu_backward(b.p.relu_backward(b.dy, y - given["low"]), given["high"] - y)
 
 
-ROWS = [
+register(
     elementwise_row(
         "relu",
         lambda c, x: np.maximum(x, 0),
@@ -59,7 +50,7 @@ ROWS = [
     ),
     elementwise_row(
         "tanh",
-        lambda c, x: np.tanh(x),
+        np.tanh,
         lambda b: [lambda: b.p.tanh_backward(b.dy, b.output())],
         precision="either",
     ),
@@ -82,6 +73,7 @@ ROWS = [
         lambda b: [lambda: _clamp_gradient(b)],
         _clamp_result,
         _clamp_expression,
+        Signature([1], {"low": NUMBER, "high": NUMBER, "closed": FLAG}),
         precision="either",
     ),
     elementwise_row(
@@ -106,4 +98,4 @@ ROWS = [
         precision="either",
     ),
     elementwise_row("gelu_backward", lambda c, dy, x: dy * _gelu_slope(x), None, precision="either"),
-]
+)

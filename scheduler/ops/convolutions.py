@@ -1,24 +1,27 @@
 """The convolution and its two gradients."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pykernels import _native
-from pykernels._cuda import uses_cudnn
-from scheduler.ops.products import Attributes, product_row, with_bias_along, with_quantized_row
-from scheduler.ops.row import Op, Partials
-from scheduler.views import View
+from pykernels._internal import native, uses_cudnn
+from scheduler.ir import Backward, Command, Op, Partials, View
+from scheduler.ir.fields import COUNT, COUNT_OR_PAIR, COUNTS, one_of, or_null
+from scheduler.ir.op import Signature, register
+from scheduler.ops.products import (
+    ACTIVATION,
+    PRODUCT_FIELDS,
+    Attributes,
+    product_row,
+    with_bias_along,
+    with_quantized_row,
+)
 
-if TYPE_CHECKING:
-    from scheduler.autodiff.backward import Backward
-    from scheduler.commands import Command
-
+_FIELDS = PRODUCT_FIELDS | dict.fromkeys(("stride", "padding", "dilation"), COUNT_OR_PAIR)
+_FIELDS |= {"groups": COUNT, "engine": one_of("engine", ("auto", "native", "cudnn"))}
 _CONV_KEYWORDS = ("stride", "padding", "dilation", "groups", "engine", "alpha", "tf32")
 
 
@@ -62,10 +65,10 @@ def _filter_gradient(command: Command, dy: Any, x: Any) -> Any:
     return dw
 
 
-def _conv(name: str, given: Attributes) -> _native.Operation:
+def _conv(name: str, given: Attributes) -> native.Operation:
     geometry = (given["stride"], given["padding"], given["dilation"], given["groups"], given.get("shape"))
     epilogue = (given["alpha"], given["beta"], given.get("activation"), given.get("out_dtype"), given["tf32"])
-    return _native.conv(name, *geometry, *epilogue, uses_cudnn(name, given["engine"]))
+    return native.conv(name, *geometry, *epilogue, uses_cudnn(name, given["engine"]))
 
 
 def _conv_row(name: str, product: Callable[..., Any], roles: str) -> Op:
@@ -88,12 +91,15 @@ def _conv_row(name: str, product: Callable[..., Any], roles: str) -> Op:
         views = dict(zip(roles, (*command.operands[:2], command.out), strict=True))
         return 2 * views["y"].size * math.prod(views["w"].shape[1:])
 
-    with_bias = partial(with_bias_along, axis=-3) if roles[2] == "y" else None
-    return product_row(name, partial(_conv, name), product, partials, cost, is_conv=True, with_bias=with_bias)
+    signature, with_bias = Signature([2], _FIELDS | {"shape": or_null(COUNTS)}), None
+    if roles[2] == "y":
+        signature, with_bias = Signature([2, 3], _FIELDS | ACTIVATION), partial(with_bias_along, axis=-3)
+    kernel = partial(_conv, name)
+    return product_row(name, signature, kernel, product, partials, cost, is_conv=True, with_bias=with_bias)
 
 
-ROWS = [
+register(
     *with_quantized_row(_conv_row("conv2d", _convolve, "xwy"), partial(_conv, "conv2d"), _convolve),
     _conv_row("conv2d_backward_data", _data_gradient, "ywx"),
     _conv_row("conv2d_backward_filter", _filter_gradient, "yxw"),
-]
+)

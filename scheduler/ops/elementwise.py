@@ -1,35 +1,19 @@
 """Ops that compute each element alone. Each is a postfix expression for the one map kernel."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
-from pykernels import _native
-from pykernels._dtypes import INT8, kind_of, wide_type
-from scheduler.ops.row import (
-    Affine,
-    Call,
-    Expression,
-    Op,
-    Partials,
-    Result,
-    broadcast_shape,
-    elements_touched,
-    fits_epilogue,
-    shared_dtype,
-)
-from scheduler.regions import known_number, known_values
-from scheduler.views import View
-
-if TYPE_CHECKING:
-    from scheduler.autodiff.backward import Backward
-    from scheduler.commands import Command
+from pykernels._internal import INT8, kind_of, native, wide_type
+from scheduler.ir import Affine, Backward, Call, Command, Expression, Op, Partials, Result, View
+from scheduler.ir.fields import DTYPE, NUMBER
+from scheduler.ir.op import Algebra, Operands, Precision, Signature, register
+from scheduler.ir.regions import known_number, known_values
+from scheduler.ops.checks import broadcast_shape, elements_touched, fits_epilogue, shared_dtype
 
 INT8_MOST = 127  # -128 is left out, so that the range is symmetric.
 
@@ -39,7 +23,7 @@ def same_type(kinds: str) -> Callable[[Call], Result]:
         dtype = shared_dtype(call.op, call.inputs, kinds)
         if call.attributes.get("alpha", 1) != 1:
             shared_dtype(call.op, call.inputs, kinds.replace("q", ""))
-            _native.check_scalar(call.op, "alpha", call.attributes["alpha"], wide_type(dtype))
+            native.check_scalar(call.op, "alpha", call.attributes["alpha"], wide_type(dtype))
         return broadcast_shape(call.op, call.inputs), dtype
 
     return result
@@ -61,19 +45,32 @@ def elementwise_row(
     gradient: Callable[[Backward], Partials] | None,
     result: Callable[[Call], Result] | str = "f",
     expression: Callable[[Command], Expression] = _own_opcode,
-    **properties: Any,
+    signature: Signature | None = None,
+    precision: Literal["either", "wide"] = "wide",
+    **algebra: Any,
 ) -> Op:
-    """`result` is a shape rule, or the kinds of type that inputs and result all share."""
+    """`result` is a shape rule, or the kinds of type that inputs and result all share.
 
-    def kernel(command: Command) -> _native.Operation:
-        return _native.map(working_type(command), expression(command))
+    By default the op is the opcode of its name in csrc/core/opcodes.h, and takes that many inputs.
+    If `reference` is one of NumPy's ufuncs, calling that on views adds the op.
+    """
+    ufunc = reference if isinstance(reference, np.ufunc) else None
+    return Op(
+        name,
+        signature or Signature([native.OPCODES[name].arity]),
+        same_type(result) if isinstance(result, str) else result,
+        (lambda c, *values: ufunc(*values)) if ufunc else reference,
+        lambda c: native.map(working_type(c), expression(c)),
+        gradient,
+        elements_touched,
+        ufunc=ufunc,
+        operands=Operands(elementwise=True, in_place=slice(None)),
+        algebra=Algebra(expression=expression, **algebra),
+        precision=Precision(precision),
+    )
 
-    rule = same_type(result) if isinstance(result, str) else result
-    properties |= {"elementwise": True, "in_place": slice(None), "expression": expression}
-    return Op(name, rule, reference, kernel, gradient, elements_touched, **properties)
 
-
-def _weighted_sum(name: str, sign: int) -> Op:
+def _weighted_sum(name: str, sign: int, inputs: Container[int]) -> Op:
     """`a + alpha * b` or `a - alpha * b`. Gradient sums have more terms, and copy has one."""
 
     def factors(command: Command) -> Sequence[complex]:
@@ -117,6 +114,7 @@ def _weighted_sum(name: str, sign: int) -> Op:
         gradient,
         kinds,
         expression,
+        Signature(inputs, {"alpha": NUMBER}),
         factors=factors,
         simplified=without_zeros,
         scaling=scaling,
@@ -149,14 +147,14 @@ def _quotient_scaling(command: Command) -> tuple[View, complex] | None:
 
 def _without_ones(command: Command) -> Command | None:
     """A complex one is left alone, since it turns an infinity into NaN."""
-    assert command.row.scaling is not None
-    view, factor = command.row.scaling(command) or (command.out, 0)
+    assert command.row.algebra.scaling is not None
+    view, factor = command.row.algebra.scaling(command) or (command.out, 0)
     return command.copy_beside(view, command.out) if factor == 1 and view.dtype.kind != "c" else None
 
 
 def _fill_result(call: Call) -> Result:
     assert call.out is not None
-    _native.check_scalar("fill", "value", call.attributes["value"], call.out.dtype)
+    native.check_scalar("fill", "value", call.attributes["value"], call.out.dtype)
     return call.out.shape, call.out.dtype
 
 
@@ -197,17 +195,18 @@ def _where_result(call: Call) -> Result:
     return broadcast_shape("where", call.inputs), shared_dtype("where", call.inputs[1:], "bqifc")
 
 
-ROWS = [
-    _weighted_sum("copy", 1),
-    replace(_weighted_sum("copy", 1), name="detach", gradient=lambda b: [None]),
-    _weighted_sum("add", 1),
-    _weighted_sum("sub", -1),
+register(
+    _weighted_sum("copy", 1, [1]),
+    replace(_weighted_sum("copy", 1, [1]), name="detach", gradient=lambda b: [None]),
+    _weighted_sum("add", 1, range(2, 2**63)),
+    _weighted_sum("sub", -1, [2]),
     elementwise_row(
         "fill",
         lambda c: np.array(c.attributes["value"]),
         lambda b: [],
         _fill_result,
         lambda c: [("constant", c.attributes["value"])],
+        Signature([0], {"value": NUMBER}),
         constant=lambda c: c.attributes["value"],
         precision="either",
     ),
@@ -217,6 +216,7 @@ ROWS = [
         lambda b: [lambda: b.p.cast(b.dy, b.command.inputs[0].dtype)],
         _cast_result,
         lambda c: [("load", 0)],
+        Signature([1], {"dtype": DTYPE}),
         is_cast=True,
     ),
     elementwise_row(
@@ -225,6 +225,7 @@ ROWS = [
         None,
         _quantize_result,
         lambda c: [("load", 0), ("scale", c.alpha), ("quantize", 0)],
+        Signature([1], {"alpha": NUMBER}),
     ),
     elementwise_row(
         "mul",
@@ -244,22 +245,14 @@ ROWS = [
         scaling=_quotient_scaling,
         simplified=_without_ones,
     ),
+    elementwise_row("sqrt", np.sqrt, lambda b: [lambda: b.scaled(b.dy / b.output(), 0.5)]),
+    elementwise_row("exp", np.exp, lambda b: [lambda: b.dy * b.output()]),
+    elementwise_row("log", np.log, lambda b: [lambda: b.dy / b.input(0)]),
     elementwise_row(
-        "sqrt",
-        lambda c, x: np.sqrt(x),
-        lambda b: [lambda: b.scaled(b.dy / b.output(), 0.5)],
+        "isfinite", lambda c, x: np.isfinite(x), None, lambda call: (call.inputs[0].shape, np.dtype(bool))
     ),
-    elementwise_row("exp", lambda c, x: np.exp(x), lambda b: [lambda: b.dy * b.output()]),
-    elementwise_row("log", lambda c, x: np.log(x), lambda b: [lambda: b.dy / b.input(0)]),
-    elementwise_row(
-        "isfinite",
-        lambda c, x: np.isfinite(x),
-        None,
-        lambda call: (call.inputs[0].shape, np.dtype(bool)),
-    ),
-    elementwise_row(
-        "equal", lambda c, x, y: x == y, lambda b: [None, None]
-    ),  # 1 or 0, in the operands' type.
+    # 1 or 0, in the operands' type.
+    elementwise_row("equal", lambda c, x, y: x == y, lambda b: [None, None]),
     elementwise_row(
         "maximum",
         lambda c, x, y: np.maximum(x, y),
@@ -272,4 +265,4 @@ ROWS = [
         _where_result,
         precision="either",
     ),
-]
+)

@@ -1,34 +1,27 @@
 """A chain of elementwise ops as one expression, which passes over memory once. Only `fuse` makes it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from pykernels import _native
+from pykernels._internal import native
+from scheduler.ir import Command, Expression, Op, View
+from scheduler.ir.op import Algebra, Operands, register
+from scheduler.ir.regions import is_same, known_number
+from scheduler.ops.checks import made_by_compile
 from scheduler.ops.elementwise import working_type
-from scheduler.ops.row import Expression, Op, made_by_compile
-from scheduler.regions import is_same, known_number
-from scheduler.views import View
 
-if TYPE_CHECKING:
-    from scheduler.commands import Command
-
-_MOST_INPUTS, _MOST_INSTRUCTIONS, _DEEPEST = _native.MAP_LIMITS
-_ARITIES = _native.MAP_ARITIES
+_MOST_INPUTS, _MOST_INSTRUCTIONS, _DEEPEST = native.MAP_LIMITS
+_OPCODES = native.OPCODES
 _LINK: tuple[str, complex] = "link", 0
-_CHEAP = frozenset(("load", "constant", "scale", "square", "add", "sub", "mul", "relu"))
-_JUMPS = frozenset(("isfinite", "equal", "relu_backward", "quantize"))
 
 
 def expression_of(command: Command) -> Expression:
-    assert command.row.expression is not None
-    return command.row.expression(command)
+    assert command.row.algebra.expression is not None
+    return command.row.algebra.expression(command)
 
 
-def has_jump(command: Command) -> bool:
+def is_discontinuous(command: Command) -> bool:
     """Whether the last bit of an input can change its result by much."""
-    return any(opcode in _JUMPS for opcode, _ in expression_of(command))
+    return any(_OPCODES[opcode].is_step for opcode, _ in expression_of(command))
 
 
 def chained(first: Command, second: Command, is_link: Callable[[View], bool]) -> Command | str:
@@ -55,7 +48,7 @@ def chained(first: Command, second: Command, is_link: Callable[[View], bool]) ->
             outer[-1] = "square", 0
         else:
             outer.append((opcode, argument))
-    if outer.count(_LINK) > 1 and not all(opcode in _CHEAP for opcode, _ in inner):
+    if outer.count(_LINK) > 1 and not all(_OPCODES[opcode].is_cheap for opcode, _ in inner):
         return f"{first.out} would be computed more than once"
     for instruction in outer:
         program += inner if instruction is _LINK else [instruction]
@@ -68,7 +61,7 @@ def chained(first: Command, second: Command, is_link: Callable[[View], bool]) ->
 def _depth(program: Expression) -> int:
     depth = deepest = 0
     for opcode, _ in program:
-        depth += 1 - _ARITIES[opcode]
+        depth += 1 - _OPCODES[opcode].arity
         if depth > deepest:
             deepest = depth
     return deepest
@@ -80,7 +73,7 @@ def _formula(command: Command) -> str:
         if opcode in ("load", "constant"):
             stack.append(str(command.inputs[int(argument.real)]) if opcode == "load" else _shown(argument))
         else:
-            operands = [stack.pop() for _ in range(_ARITIES[opcode])][::-1]
+            operands = [stack.pop() for _ in range(_OPCODES[opcode].arity)][::-1]
             stack.append(f"{opcode}({', '.join(operands + [_shown(argument)] * (opcode == 'scale'))})")
     return stack[0]
 
@@ -89,17 +82,17 @@ def _shown(number: complex) -> str:
     return str(number) if isinstance(number, int) else f"{number:g}"
 
 
-ROWS = [
+register(
     Op(
         "fused",
+        None,
         made_by_compile,
         None,
-        lambda c: _native.map(working_type(c), expression_of(c)),
+        lambda c: native.map(working_type(c), expression_of(c)),
         None,
-        lambda c: c.out.size * sum(_ARITIES[opcode] > 0 for opcode, _ in expression_of(c)),
-        elementwise=True,
-        in_place=slice(None),
-        expression=lambda c: c.attributes["expression"],
+        lambda c: c.out.size * sum(_OPCODES[opcode].arity > 0 for opcode, _ in expression_of(c)),
+        operands=Operands(elementwise=True, in_place=slice(None)),
+        algebra=Algebra(expression=lambda c: c.attributes["expression"]),
         formula=_formula,
     )
-]
+)

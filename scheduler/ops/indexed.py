@@ -1,19 +1,18 @@
 """Ops that follow indices or labels. One that is out of range stops the run before the op writes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from pykernels import _native
-from scheduler.geometry import as_integers
+from pykernels._internal import native
+from scheduler.ir import Call, Command, Op, Result
+from scheduler.ir.fields import COUNT, INTEGER, or_null
+from scheduler.ir.geometry import as_integers
+from scheduler.ir.op import Algebra, Flow, Operands, Precision, Signature, register
+from scheduler.ir.regions import known_values
+from scheduler.ops.checks import elements_touched, shared_dtype
 from scheduler.ops.reductions import log_softmax
-from scheduler.ops.row import Call, Op, Result, elements_touched, shared_dtype
-from scheduler.regions import known_values
-
-if TYPE_CHECKING:
-    from scheduler.commands import Command
 
 
 def _take_result(call: Call) -> Result:
@@ -37,7 +36,7 @@ def _checked(command: Command, rows: int) -> Command | None:
     if indices is None:
         return None
     real = indices[indices != command.attributes["padding_index"]]
-    return command.with_attributes(checked=True) if np.all((real >= 0) & (real < rows)) else None
+    return replace(command, indices_checked=True) if np.all((real >= 0) & (real < rows)) else None
 
 
 def _take_simplified(command: Command) -> Command | None:
@@ -98,12 +97,13 @@ def _cross_entropy_backward_reference(command: Command, logits: Any, labels: Any
     return (np.exp(log_softmax(logits)) - is_label) * dloss / len(labels)
 
 
-ROWS = [
+register(
     Op(
         "take_rows",
+        Signature([2], {"padding_index": or_null(INTEGER)}),
         _take_result,
         _take_reference,
-        lambda c: _native.take_rows(False, c.attributes["padding_index"]),
+        lambda c: native.take_rows(False, c.attributes["padding_index"]),
         lambda b: [
             lambda: b.emit(
                 "take_rows_backward", b.dy, b.input(1), rows=len(b.command.inputs[0]), **b.command.attributes
@@ -111,37 +111,40 @@ ROWS = [
             None,
         ],
         lambda c: c.out.size,
-        can_stop=True,
-        simplified=_take_simplified,
-        precision="either",
+        flow=Flow(can_stop=True),
+        algebra=Algebra(simplified=_take_simplified),
+        precision=Precision("either"),
     ),
     Op(
         "take_rows_backward",
+        Signature([2], {"padding_index": or_null(INTEGER), "rows": COUNT}),
         _add_back_result,
         _add_back_reference,
-        lambda c: _native.take_rows(True, c.attributes["padding_index"]),
+        lambda c: native.take_rows(True, c.attributes["padding_index"]),
         lambda b: [lambda: b.p.take_rows(b.dy, b.input(1), b.command.attributes["padding_index"]), None],
         elements_touched,
-        can_stop=True,
-        simplified=lambda c: _checked(c, len(c.out)),
+        flow=Flow(can_stop=True),
+        algebra=Algebra(simplified=lambda c: _checked(c, len(c.out))),
     ),
     Op(
         "cross_entropy",
+        Signature([2]),
         _cross_entropy_result,
         lambda c, logits, labels: -log_softmax(logits)[np.arange(len(labels)), labels].sum() / len(labels),
-        lambda c: _native.softmax(c.op),
+        lambda c: native.softmax(c.op),
         lambda b: [lambda: b.emit("cross_entropy_backward", b.input(0), b.input(1), b.dy), None],
         elements_touched,
-        can_stop=True,
+        flow=Flow(can_stop=True),
     ),
     Op(
         "cross_entropy_backward",
+        Signature([3]),
         _cross_entropy_backward_result,
         _cross_entropy_backward_reference,
-        lambda c: _native.softmax(c.op),
+        lambda c: native.softmax(c.op),
         None,
         elements_touched,
-        in_place=slice(1),
-        can_stop=True,
+        operands=Operands(in_place=slice(1)),
+        flow=Flow(can_stop=True),
     ),
-]
+)

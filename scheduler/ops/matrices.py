@@ -1,32 +1,29 @@
 """Dense and sparse matrix products."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pykernels import _native
-from scheduler.geometry import Slice
-from scheduler.ops.products import Attributes, product_row, with_bias_along, with_quantized_row
-from scheduler.ops.row import Call, Op, Partials, Result
-from scheduler.views import View
+from pykernels._internal import native, rows_of, spmv_operation
+from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View
+from scheduler.ir.fields import COUNT, NUMBER
+from scheduler.ir.geometry import Slice
+from scheduler.ir.op import Precision, Signature, register
+from scheduler.ops.products import (
+    ACTIVATION,
+    PRODUCT_FIELDS,
+    Attributes,
+    product_row,
+    with_bias_along,
+    with_quantized_row,
+)
 
-if TYPE_CHECKING:
-    from scheduler.autodiff.backward import Backward
-    from scheduler.commands import Command
 
-
-def _matmul(attributes: Attributes) -> _native.Operation:
-    return _native.matmul(
-        attributes["alpha"],
-        attributes["beta"],
-        attributes.get("activation"),
-        attributes.get("out_dtype"),
-        attributes["tf32"],
-    )
+def _matmul(attributes: Attributes) -> native.Operation:
+    alpha, beta, tf32 = attributes["alpha"], attributes["beta"], attributes["tf32"]
+    return native.matmul(alpha, beta, attributes.get("activation"), attributes.get("out_dtype"), tf32)
 
 
 def _matrix_product(command: Command, a: Any, b: Any) -> Any:
@@ -90,8 +87,11 @@ def _matmul_cost(command: Command) -> int:
     return 2 * command.out.size * command.inputs[0].shape[-1]
 
 
-def _dot_row(matmul: Op) -> Op:
-    def result(call: Call) -> Result:
+def _dot_row() -> Op:
+    signature = Signature([2], PRODUCT_FIELDS)
+    matmul = product_row("dot", signature, _matmul, _matrix_product, _matmul_partials, _matmul_cost)
+
+    def result(call: Call) -> Result | list[Result]:
         a, b = call.inputs
         if a.ndim != 1 or a.shape != b.shape:
             raise ValueError(
@@ -99,11 +99,11 @@ def _dot_row(matmul: Op) -> Op:
             )
         return matmul.result(call)
 
-    return replace(matmul, result=result, precision="wide")
+    return replace(matmul, result=result, precision=Precision("wide"))
 
 
 def _sparse_product(command: Command, x: Any) -> Any:
-    data, indices, indptr = command.attributes["matrix"]._rows.arrays()
+    data, indices, indptr = rows_of(command.attributes["matrix"]).arrays()
     result = np.zeros(command.out.shape, x.dtype)
     rows = np.repeat(np.arange(len(result)), np.diff(indptr))
     np.add.at(result, rows, (data * x[indices].T).T)
@@ -114,10 +114,11 @@ def _sparse_partials(b: Backward, dz: View) -> Partials:
     return [lambda: b.p.spmv(b.command.attributes["matrix"].T, dz, alpha=b.command.attributes["alpha"])]
 
 
-ROWS = [
+register(
     *with_quantized_row(
         product_row(
             "matmul",
+            Signature([2, 3], PRODUCT_FIELDS | ACTIVATION),
             _matmul,
             _matrix_product,
             _matmul_partials,
@@ -128,13 +129,14 @@ ROWS = [
         _matmul,
         _matrix_product,
     ),
-    _dot_row(product_row("dot", _matmul, _matrix_product, _matmul_partials, _matmul_cost)),
+    _dot_row(),
     product_row(
         "spmv",
-        lambda given: given["matrix"]._operation(given["alpha"], given["beta"]),
+        Signature([1], {"alpha": NUMBER, "beta": NUMBER, "matrix": COUNT}),  # A file numbers its matrices.
+        lambda given: spmv_operation(given["matrix"], given["alpha"], given["beta"]),
         _sparse_product,
         _sparse_partials,
         lambda c: 2 * c.attributes["matrix"].nnz * math.prod(c.out.shape[1:]),
         operands=1,
     ),
-]
+)

@@ -1,24 +1,19 @@
 """What batch, layer and group norm are made of. Their gradients together pass over the values twice."""
 
-from __future__ import annotations
-
 from functools import cache
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pykernels import _native
-from pykernels._dtypes import FLOATS, DType
-from scheduler.geometry import Shape, as_axes, as_integers
+from pykernels._internal import FLOATS, DType, native
+from scheduler.ir import Affine, Backward, Call, Command, Op, Partials, Result, View
+from scheduler.ir.fields import COUNTS
+from scheduler.ir.geometry import as_axes
+from scheduler.ir.op import Operands, Signature, register
+from scheduler.ir.regions import known_values
+from scheduler.ops.checks import elements_touched, shared_dtype
 from scheduler.ops.elementwise import elementwise_row
-from scheduler.ops.row import Affine, Call, Op, Partials, Result, elements_touched, shared_dtype
-from scheduler.regions import known_values
-from scheduler.views import View
-
-if TYPE_CHECKING:
-    from scheduler.autodiff.backward import Backward
-    from scheduler.commands import Command
 
 
 def _wide_dtype(call: Call) -> DType:
@@ -28,51 +23,47 @@ def _wide_dtype(call: Call) -> DType:
     return dtype
 
 
-def _two_of(op: str, shape: Shape) -> Shape:
-    return as_integers(op, "the result", (2, *shape))
-
-
 def _check_statistic(op: str, x: View, statistic: View) -> None:
     sizes = zip(statistic.shape, x.shape, strict=False)
     if statistic.ndim != x.ndim or any(own not in (1, size) for own, size in sizes):
         raise ValueError(f"{op}: {statistic} is {statistic.shape}, but must be {x.shape} with some sizes 1")
 
 
-def _moments_result(call: Call) -> Result:
+def _moments_result(call: Call) -> list[Result]:
     (x,) = call.inputs
     axes = as_axes(call.op, call.attributes["axis"], x.shape)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    return _two_of(call.op, shape), _wide_dtype(call)
+    return [(shape, _wide_dtype(call))] * 2
 
 
 def _moments(command: Command, x: Any) -> Any:
     axes = command.attributes["axis"]
     count = prod(x.shape[axis] for axis in axes)
     mean = x.sum(axes, keepdims=True) / count
-    return np.stack([mean, np.square(x - mean).sum(axes, keepdims=True) / count])
+    return mean, np.square(x - mean).sum(axes, keepdims=True) / count
 
 
 def _moments_gradient(b: Backward) -> Partials:
-    share = b.dy[0].size / max(b.command.inputs[0].size, 1)
+    share = b.dy.size / max(b.command.inputs[0].size, 1)
 
     def for_x() -> View:
-        slope, offset = b.scaled(b.dy[1], 2 * share), b.scaled(b.dy[0], share)
-        return b.emit("normalize", b.input(0), b.output()[0], slope, offset)
+        slope, offset = b.scaled(b.dys[1], 2 * share), b.scaled(b.dys[0], share)
+        return b.emit("normalize", b.input(0), b.output(0), slope, offset)
 
     return [for_x]
 
 
-def _centred_sums_result(call: Call) -> Result:
+def _centred_sums_result(call: Call) -> list[Result]:
     x, dy, mean = call.inputs
     _check_statistic(call.op, x, mean)
     if dy.shape != x.shape:
         raise ValueError(f"{call.op}: dy is {dy.shape} but x is {x.shape}; they must match")
-    return _two_of(call.op, mean.shape), _wide_dtype(call)
+    return [(mean.shape, _wide_dtype(call))] * 2
 
 
 def _centred_sums(command: Command, x: Any, dy: Any, mean: Any) -> Any:
     axes = tuple(axis for axis, size in enumerate(mean.shape) if size == 1)
-    return np.stack([dy.sum(axes, keepdims=True), (dy * (x - mean)).sum(axes, keepdims=True)])
+    return dy.sum(axes, keepdims=True), (dy * (x - mean)).sum(axes, keepdims=True)
 
 
 def _normalize_result(call: Call) -> Result:
@@ -84,7 +75,7 @@ def _normalize_result(call: Call) -> Result:
 
 
 def _normalize_gradient(b: Backward) -> Partials:
-    sums = cache(lambda: b.emit("centred_sums", b.input(0), b.dy, b.input(1)))
+    sums = cache(lambda: b.emit_all("centred_sums", (b.input(0), b.dy, b.input(1))))
 
     def for_x() -> View:
         sums()  # It is then the last to read dy, and can be fused with the rest of x's gradient.
@@ -100,26 +91,28 @@ def _normalize_affine(command: Command) -> Affine | None:
     return Affine(command.inputs[0], scale, bias - mean.astype(np.float64) * scale)
 
 
-ROWS = [
-    # The mean and the biased variance, along a new first axis.
+register(
+    # Two results: the mean and the biased variance.
     Op(
         "moments",
+        Signature([1], {"axis": COUNTS}),
         _moments_result,
         _moments,
-        lambda c: _native.moments(),
+        lambda c: native.moments(),
         _moments_gradient,
         elements_touched,
-        reads_narrow=True,
+        operands=Operands(reads_narrow=True),
     ),
-    # The sums of dy and of dy * (x - mean), in the same way.
+    # Two results: the sums of dy and of dy * (x - mean).
     Op(
         "centred_sums",
+        Signature([3]),
         _centred_sums_result,
         _centred_sums,
-        lambda c: _native.moments(),
+        lambda c: native.moments(),
         None,
         elements_touched,
-        reads_narrow=True,
+        operands=Operands(reads_narrow=True),
     ),
     elementwise_row(
         "normalize",
@@ -127,7 +120,8 @@ ROWS = [
         _normalize_gradient,
         _normalize_result,
         lambda c: [("load", 0), ("load", 1), ("sub", 0), ("load", 2), ("mul", 0), ("load", 3), ("add", 0)],
+        Signature([4]),
         affine=_normalize_affine,
         precision="either",
     ),
-]
+)

@@ -1,20 +1,19 @@
 """Max pooling. Its gradient finds each window's largest element again, so no indices are saved."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pykernels import _native
-from scheduler.ops.row import Call, Op, Result, shared_dtype
-
-if TYPE_CHECKING:
-    from scheduler.commands import Command
+from pykernels._internal import native
+from scheduler.ir import Call, Command, Op, Result
+from scheduler.ir.fields import COUNT_OR_PAIR, COUNTS, FLAG
+from scheduler.ir.op import Operands, Precision, Signature, register
+from scheduler.ops.checks import shared_dtype
 
 _GEOMETRY = ("window", "stride", "padding", "dilation")
+_FIELDS = dict.fromkeys(_GEOMETRY, COUNT_OR_PAIR) | {"window": COUNTS, "ceil_mode": FLAG}
 _MOST = 2**31 - 1
 
 
@@ -78,30 +77,31 @@ def _send_back(command: Command, x: Any, dy: Any) -> Any:
     return dx
 
 
-def _kernel(command: Command) -> _native.Operation:
-    return _native.max_pool(len(command.inputs) > 1, *map(command.attributes.__getitem__, _GEOMETRY))
+def _kernel(command: Command) -> native.Operation:
+    return native.max_pool(len(command.inputs) > 1, *map(command.attributes.__getitem__, _GEOMETRY))
 
 
-ROWS = [
+register(
     Op(
         "max_pool2d",
+        Signature([1], _FIELDS),
         _result,
         _pool,
         _kernel,
         lambda b: [lambda: b.emit("max_pool2d_backward", b.input(0), b.dy, **b.command.attributes)],
         lambda c: c.out.size * prod(c.attributes["window"]),
-        channels_last=True,
-        precision="either",
+        operands=Operands(channels_last=True),
+        precision=Precision("either"),
     ),
     Op(
         "max_pool2d_backward",
+        Signature([2], _FIELDS),
         _backward_result,
         _send_back,
         _kernel,
         None,
         lambda c: 2 * c.inputs[1].size * prod(c.attributes["window"]),
-        picks_largest=True,
-        channels_last=True,
-        precision="either",
+        operands=Operands(channels_last=True),
+        precision=Precision("either", picks_largest=True),
     ),
-]
+)

@@ -1,30 +1,29 @@
 """The row of an op that ends in the epilogue: `out = activation(alpha * product + beta * out + bias)`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from pykernels import _native
-from pykernels._dtypes import FLOAT32, INT8, is_widening, wide_type
-from scheduler.geometry import Slice
+from pykernels._internal import FLOAT32, INT8, is_widening, native, wide_type
+from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View
+from scheduler.ir.fields import DTYPE, FLAG, NUMBER, one_of, or_null
+from scheduler.ir.geometry import Slice
+from scheduler.ir.op import Algebra, Epilogue, Operands, Precision, Signature
 from scheduler.ops.activations import normal_cdf
-from scheduler.ops.row import Call, Op, Partials, Result
-from scheduler.views import View
-
-if TYPE_CHECKING:
-    from scheduler.autodiff.backward import Backward
-    from scheduler.commands import Command
 
 Attributes: TypeAlias = Mapping[str, Any]
+
+_OUT_DTYPE = replace(DTYPE, is_optional=True)
+PRODUCT_FIELDS = {"alpha": NUMBER, "beta": NUMBER, "tf32": FLAG, "out_dtype": _OUT_DTYPE}
+ACTIVATION = {"activation": or_null(one_of("activation", ("relu", "gelu")))}
 
 
 def product_row(
     name: str,
-    operation: Callable[[Attributes], _native.Operation],
+    signature: Signature,
+    operation: Callable[[Attributes], native.Operation],
     product: Callable[..., Any],
     partials: Callable[[Backward, View], Partials],
     cost: Callable[[Command], int],
@@ -40,7 +39,7 @@ def product_row(
 
     def result(call: Call) -> Result:
         out = None if call.out is None else _described(call.out)
-        return _native.result_of(operation(call.attributes), list(map(_described, call.inputs)), out)
+        return native.result_of(operation(call.attributes), list(map(_described, call.inputs)), out)
 
     def reference(command: Command, *reads: Any) -> Any:
         alpha, beta = command.attributes["alpha"], command.attributes["beta"]
@@ -64,49 +63,48 @@ def product_row(
             *([lambda: b.scaled(dz, beta)] if beta else []),
         ]
 
-    def kernel(command: Command) -> _native.Operation:
-        if factor := command.attributes.get("residual"):
-            return operation({**command.attributes, "beta": factor}).with_residual()
+    def kernel(command: Command) -> native.Operation:
+        if command.residual_factor:
+            return operation({**command.attributes, "beta": command.residual_factor}).with_residual()
         return operation(command.attributes)
 
+    is_dense = operands >= 2
     return Op(
         name,
+        signature,
         result,
         reference,
         kernel,
         gradient,
         cost,
-        beta_kinds="ifc",
-        channels_last=is_conv,
-        bias_at=operands,
-        is_tunable=operands >= 2,
-        takes_any_strides=operands >= 2,
-        takes_residual=operands >= 2,
-        takes_activation=with_bias is not None,
-        with_bias=with_bias,
-        part=part,
-        precision="narrow",
-        with_conversion=_rounded_as_operands,
+        is_tunable=is_dense,
+        operands=Operands(channels_last=is_conv, takes_any_strides=is_dense),
+        algebra=Algebra(part=part),
+        epilogue=Epilogue("ifc", operands, with_bias is not None, is_dense, with_bias, _rounded_as_operands),
+        precision=Precision("narrow"),
     )
 
 
 def _rounded_as_operands(product: Command, reader: Command) -> Command | None:
     operands = product.inputs[0].dtype
-    if reader.row.is_cast and reader.out.dtype == operands and is_widening(operands, product.out.dtype):
+    is_cast_back = reader.row.algebra.is_cast and reader.out.dtype == operands
+    if is_cast_back and is_widening(operands, product.out.dtype):
         return product.with_attributes(out_dtype=operands)
     return None
 
 
 def with_quantized_row(
-    plain: Op, operation: Callable[[Attributes], _native.Operation], product: Callable[..., Any]
+    plain: Op, operation: Callable[[Attributes], native.Operation], product: Callable[..., Any]
 ) -> list[Op]:
     """Its operands are int8, and a third input scales each channel's sums to float32.
 
     `fuse` may give it an int8 result, which is the float32 one quantized after multiplying by `out_scale`.
     """
+    assert plain.signature is not None
+    is_conv = plain.operands.channels_last
 
     def scaled_product(command: Command, a: Any, b: Any, scale: Any) -> Any:
-        return product(command, a, b) * (scale.reshape(-1, 1, 1) if plain.channels_last else scale.squeeze())
+        return product(command, a, b) * (scale.reshape(-1, 1, 1) if is_conv else scale.squeeze())
 
     def requantized(command: Command, reader: Command) -> Command | None:
         if reader.op == "quantize" and command.out.dtype == FLOAT32:
@@ -114,35 +112,37 @@ def with_quantized_row(
         return None
 
     def with_bias(command: Command, term: View) -> Command | None:
-        has_channels = plain.channels_last or command.inputs[1].ndim > 1
-        return with_bias_along(command, term, -3 if plain.channels_last else -1) if has_channels else None
+        has_channels = is_conv or command.inputs[1].ndim > 1
+        return with_bias_along(command, term, -3 if is_conv else -1) if has_channels else None
 
     row = product_row(
         f"quantized_{plain.name}",
+        Signature([3, 4], plain.signature.attributes),
         lambda given: operation(given).with_scale(given.get("out_scale", 1)),
         scaled_product,
         lambda b, dz: [],
         plain.cost,
         operands=3,
-        is_conv=plain.channels_last,
+        is_conv=is_conv,
         with_bias=with_bias,
     )
 
-    def result(call: Call) -> Result:
-        shape, dtype = row.result(call)
-        if dtype != FLOAT32:
-            raise TypeError(f"{call.op}: out is {dtype}, but must be float32")
-        return shape, dtype
+    def result(call: Call) -> Result | list[Result]:
+        found = row.result(call)
+        if found[1] != FLOAT32:
+            raise TypeError(f"{call.op}: out is {found[1]}, but must be float32")
+        return found
 
+    epilogue = replace(row.epilogue, with_conversion=requantized)
+    algebra = replace(plain.algebra, channel_axes=(-4, -3) if is_conv else (-1, -1))
     own = replace(
-        row, result=result, gradient=None, is_tunable=False, precision="wide", with_conversion=requantized
+        row, result=result, gradient=None, is_tunable=False, epilogue=epilogue, precision=Precision()
     )
-    channel_axes = (-4, -3) if plain.channels_last else (-1, -1)
-    return [replace(plain, quantized_as=own.name, channel_axes=channel_axes), own]
+    return [replace(plain, algebra=algebra, precision=Precision("narrow", quantized_as=own.name)), own]
 
 
-def _described(view: View) -> _native.Operand:
-    return _native.Operand(view.dtype, view.shape, [0] * view.ndim, 0, 0)
+def _described(view: View) -> native.Operand:
+    return native.Operand(view.dtype, view.shape, [0] * view.ndim, 0, 0)
 
 
 def _activate(activation: str | None, z: Any) -> Any:

@@ -1,17 +1,13 @@
 """Random numbers as a function of a key, so that a pass may repeat the command and get the same ones."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pykernels import _native
-from pykernels._dtypes import FLOAT32
-from scheduler.ops.row import Call, Op, Result
-
-if TYPE_CHECKING:
-    from scheduler.commands import Command
+from pykernels._internal import FLOAT32, native
+from scheduler.ir import Call, Command, Op, Result
+from scheduler.ir.fields import COUNT
+from scheduler.ir.op import Signature, register
 
 _OPERATIONS_A_NUMBER = 16
 
@@ -34,13 +30,14 @@ def _split_mix(command: Command, key: Any) -> Any:
     return (_scrambled(_scrambled(key.reshape(1).astype(np.uint64)) + steps) >> np.uint64(40)) / 2**24
 
 
-ROWS = [
+register(
     Op(
         "uniform",
+        Signature([1], {"count": COUNT}),
         _result,
         _split_mix,
-        lambda c: _native.uniform(),
+        lambda c: native.uniform(),
         None,
         lambda c: _OPERATIONS_A_NUMBER * c.out.size,
     )
-]
+)

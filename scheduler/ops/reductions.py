@@ -1,20 +1,17 @@
 """Ops that fold axes. A reduction's command keeps each folded axis, with size 1."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pykernels import _native
-from scheduler.geometry import as_axes
-from scheduler.ops.row import Call, Op, Partials, Result, elements_touched, shared_dtype
-from scheduler.views import View
-
-if TYPE_CHECKING:
-    from scheduler.autodiff.backward import Backward
+from pykernels._internal import native
+from scheduler.ir import Backward, Call, Op, Partials, Result, View
+from scheduler.ir.fields import COUNTS
+from scheduler.ir.geometry import as_axes
+from scheduler.ir.op import Epilogue, Operands, Signature, register
+from scheduler.ops.checks import elements_touched, shared_dtype
 
 
 def _reduction(name: str, kinds: str, fold: Callable[..., Any], gradient: Callable[[Backward], View]) -> Op:
@@ -28,13 +25,14 @@ def _reduction(name: str, kinds: str, fold: Callable[..., Any], gradient: Callab
 
     return Op(
         name,
+        Signature([1], {"axis": COUNTS}),
         result,
         lambda c, a: fold(a, axis=c.attributes["axis"], keepdims=True),
-        lambda c: _native.reduce(name, c.alpha.real, c.beta.real),
+        lambda c: native.reduce(name, c.alpha.real, c.beta.real),
         lambda b: [lambda: gradient(b)],
         elements_touched,
-        beta_kinds="" if name == "max" else "f",  # Only passes give it one.
-        reads_narrow=True,
+        operands=Operands(reads_narrow=True),
+        epilogue=Epilogue(beta_kinds="" if name == "max" else "f"),  # Only passes give it a beta.
     )
 
 
@@ -79,26 +77,28 @@ def _log_softmax_backward_gradient(b: Backward) -> Partials:
     ]
 
 
-ROWS = [
+register(
     _reduction("sum", "ifc", np.sum, lambda b: _spread(b, 1)),
     _reduction("mean", "fc", _mean, _mean_gradient),
     _reduction("max", "if", np.max, _max_gradient),
     Op(
         "log_softmax",
+        Signature([1]),
         _softmax_result,
         lambda c, x: log_softmax(x),
-        lambda c: _native.softmax(c.op),
+        lambda c: native.softmax(c.op),
         lambda b: [lambda: b.p.log_softmax_backward(b.dy, b.output())],
         elements_touched,
-        in_place=slice(None),
+        operands=Operands(in_place=slice(None)),
     ),
     Op(
         "log_softmax_backward",
+        Signature([2]),
         _softmax_result,
         lambda c, dy, y: dy - np.exp(y) * dy.sum(axis=-1, keepdims=True),
-        lambda c: _native.softmax(c.op),
+        lambda c: native.softmax(c.op),
         _log_softmax_backward_gradient,
         elements_touched,
-        in_place=slice(None),
+        operands=Operands(in_place=slice(None)),
     ),
-]
+)

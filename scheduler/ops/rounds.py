@@ -3,18 +3,14 @@
 `write_round` takes the table as an input too, so that passes see an ordinary update in place.
 """
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from pykernels import _native
-from scheduler.ops.row import Call, Op, Partials, Result, made_by_compile, shared_dtype
-from scheduler.regions import is_same
-from scheduler.views import View
-
-if TYPE_CHECKING:
-    from scheduler.autodiff.backward import Backward
-    from scheduler.commands import Command
+from pykernels._internal import native
+from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View
+from scheduler.ir.backward import zeros_like
+from scheduler.ir.op import Flow, Operands, Signature, register
+from scheduler.ir.regions import is_same
+from scheduler.ops.checks import made_by_compile, shared_dtype
 
 
 def _read_result(call: Call) -> Result:
@@ -39,19 +35,15 @@ def _with_round(b: Backward, table: View, part: View) -> View:
     return b.emit("write_round", table, part, *b.command.counts, out=table)
 
 
-def _zeros_like(b: Backward, view: View) -> View:
-    return b.p.fill(b.p.buffer(view.shape, view.dtype), 0)
-
-
 def _read_gradient(b: Backward) -> Partials:
     table, *counts = b.command.inputs
-    return [lambda: _with_round(b, _zeros_like(b, table), b.dy), *[None] * len(counts)]
+    return [lambda: _with_round(b, zeros_like(b.p, table), b.dy), *[None] * len(counts)]
 
 
 def _write_gradient(b: Backward) -> Partials:
     _, part, *counts = b.command.inputs
     return [
-        lambda: _with_round(b, b.p.copy(b.dy), _zeros_like(b, part)),
+        lambda: _with_round(b, b.p.copy(b.dy), zeros_like(b.p, part)),
         lambda: b.emit("read_round", b.dy, *counts),
         *[None] * len(counts),
     ]
@@ -61,29 +53,30 @@ def _at_counts(command: Command) -> str:
     return f"[{', '.join(map(str, command.counts))}]"
 
 
-ROWS = [
+register(
     Op(
         "read_round",
+        Signature(range(2, 2**63)),
         _read_result,
         lambda c, table, *counts: table[counts],
-        lambda c: _native.round_copy(False),
+        lambda c: native.round_copy(False),
         _read_gradient,
         lambda c: c.out.size,
-        counts_at=1,
+        flow=Flow(counts_at=1),
         formula=lambda c: f"{c.inputs[0]}{_at_counts(c)}",
     ),
     Op(
         "write_round",
+        Signature(range(3, 2**63)),
         _write_result,
         _write_reference,
-        lambda c: _native.round_copy(True),
+        lambda c: native.round_copy(True),
         _write_gradient,
         lambda c: c.inputs[1].size,
-        in_place=slice(1),
-        counts_at=2,
-        takes_any_strides=True,
+        flow=Flow(counts_at=2),
+        operands=Operands(in_place=slice(1), takes_any_strides=True),
         formula=lambda c: f"{c.inputs[0]} with {c.inputs[1]} at {_at_counts(c)}",
     ),
     # Stands for the first write of a table that loops fill, and does nothing. `check` adds it.
-    Op("reserve", made_by_compile, None, lambda c: _native.reserve(), None, lambda c: 0),
-]
+    Op("reserve", None, made_by_compile, None, lambda c: native.reserve(), None, lambda c: 0),
+)

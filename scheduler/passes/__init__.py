@@ -1,1 +1,1 @@
-"""Each pass takes a `Listing` and returns one, with a record of what it did and what it refused."""
+"""The passes. `context.py` has the shape that they share, and `planner/pipeline.py` their order."""

@@ -1,30 +1,26 @@
 """Joins an elementwise command to the one elementwise command that reads it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pykernels._dtypes import wide_type
-from scheduler.analysis import Timeline
-from scheduler.commands import Command, Record
-from scheduler.history import Position
+from pykernels._internal import wide_type
+from scheduler.analysis import Position, Timeline
+from scheduler.ir import Command, Record, View
+from scheduler.ir.regions import overlaps, steps_between
 from scheduler.ops.elementwise import working_type
-from scheduler.ops.fused import chained, expression_of, has_jump
+from scheduler.ops.fused import chained, expression_of, is_discontinuous
 from scheduler.passes.casts import widens_to_float32
 from scheduler.passes.moves import fusion_record, join, only_read
-from scheduler.regions import overlaps, steps_between
-from scheduler.views import View
 
 
-def extend_chain(uses: Timeline, at: Position) -> Iterator[Record]:
-    while at in uses and (read := only_read(uses, at)):
-        first, second = uses[at], uses[read.at]
+def extend_chain(timeline: Timeline, at: Position) -> Iterator[Record]:
+    while at in timeline and (read := only_read(timeline, at)):
+        first, second = timeline[at], timeline[read.at]
         seen = _seen_through(first, read.view) if _types_allow(first, second) else None
         if seen is None:
             return
         joined = _joined(seen, second, read.view)
-        refusal = joined if isinstance(joined, str) else join(uses, at, read.at, joined)
+        refusal = joined if isinstance(joined, str) else join(timeline, at, read.at, joined)
         yield fusion_record(first, second, refusal)
         if refusal:
             return
@@ -42,7 +38,7 @@ def _types_allow(first: Command, second: Command) -> bool:
     if first.out.dtype != dtype:  # A cast ends a chain. A test does not, since it gives 1 or 0.
         return first.out.dtype == bool and expression_of(first)[-1][0] == "isfinite"
     # A 16-bit value is then not rounded, so nothing may follow that would make much of that.
-    return wide_type(dtype) == dtype or (second.out.dtype == dtype and not has_jump(second))
+    return wide_type(dtype) == dtype or (second.out.dtype == dtype and not is_discontinuous(second))
 
 
 def _seen_through(first: Command, read: View) -> Command | None:

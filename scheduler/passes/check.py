@@ -1,26 +1,24 @@
 """Refuses a program that reads memory which nothing has written."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.buffers import Buffer
-from scheduler.commands import Command, Listing
+from scheduler.analysis import Timeline
+from scheduler.ir import Buffer, Command, Listing, Record, View
+from scheduler.ir.regions import is_whole, seen_as
+from scheduler.passes.context import Context
 from scheduler.passes.written import Written, assign
-from scheduler.regions import is_whole, seen_as
-from scheduler.views import View
 
 
-def check(listing: Listing) -> Listing:
+def check(timeline: Timeline, context: Context) -> list[Record]:
     """If a loop's first round reads only what was written, so do the others, but for `loop.index`.
 
     A table that loops fill is reserved before its first use, so that to later passes it is written.
     """
-    checker = _Checker()
+    listing, checker = timeline.listing(), _Checker()
     for at, command in enumerate(listing.commands):
         checker.take(at, command)
     for buffer in listing.named:
@@ -28,7 +26,9 @@ def check(listing: Listing) -> Listing:
             raise ValueError(
                 f"compile: part or all of the output {buffer.name!r} is never written{checker.hint(buffer)}"
             )
-    return _with_reserved(listing, checker.filled_by_loops)
+    if checker.filled_by_loops:
+        timeline.reset(_with_reserved(listing, checker.filled_by_loops))
+    return []
 
 
 @dataclass
@@ -53,7 +53,7 @@ class _Checker:
         self._full: set[Buffer] = set()
         self._written: dict[Buffer, Written] = {}
         self._writes: list[_RoundAccess] = []  # These two hold those of the loops that are open.
-        self._doubts: list[_RoundAccess] = []
+        self._unproven_reads: list[_RoundAccess] = []
         self._ends: dict[Buffer, int] = {}  # Loops are known by their counts.
         self._may_end_early: set[Buffer] = set()
         self._cut_short: set[Buffer] = set()
@@ -68,17 +68,18 @@ class _Checker:
         return ", since `until` may end the loop that writes it; fill it first" * (buffer in self._cut_short)
 
     def take(self, at: int, command: Command) -> None:
-        is_by_round = command.row.counts_at is not None
+        is_by_round = command.row.flow.counts_at is not None
         for view in command.reads[is_by_round:]:
             if not self.has(view):
                 raise self._unwritten(command, view)
         if is_by_round and self._take_round_access(at, command):
             return
-        if is_whole(command.out):
-            self._full.add(command.out.buffer)
-        elif command.out.buffer not in self._full:
-            self._state(command.out.buffer).add(command.out)
-        if command.row.bracket == "close":
+        for out in command.outs:
+            if is_whole(out):
+                self._full.add(out.buffer)
+            elif out.buffer not in self._full:
+                self._state(out.buffer).add(out)
+        if command.row.flow.bracket == "close":
             self._close(at, command)
 
     def _take_round_access(self, at: int, command: Command) -> bool:
@@ -87,9 +88,9 @@ class _Checker:
         table = access.table
         if self.has(table):
             return False
-        if command.row.in_place is None:
+        if command.row.operands.in_place is None:
             access.missing = self._state(table.buffer).missing(table)
-            self._doubts.append(access)
+            self._unproven_reads.append(access)
             return False
         self.filled_by_loops.add(table.buffer)
         self._writes.append(access)
@@ -107,7 +108,7 @@ class _Checker:
             else:
                 write.certain[write.loops.index(loop)] = slice(None)
                 self._state(write.table.buffer).add(write.table[tuple(write.certain)])
-        for read in (each for each in self._doubts if each.loops[0] is loop):
+        for read in (each for each in self._unproven_reads if each.loops[0] is loop):
             assert read.missing is not None
             for write in self._writes:
                 if write.table.buffer is read.table.buffer and write.loops[0] is loop:
@@ -115,7 +116,7 @@ class _Checker:
             if read.missing.any():
                 raise self._unwritten(read.command, read.table)
         self._writes = [each for each in self._writes if each.loops[0] is not loop]
-        self._doubts = [each for each in self._doubts if each.loops[0] is not loop]
+        self._unproven_reads = [each for each in self._unproven_reads if each.loops[0] is not loop]
 
     def _supplies(self, write: _RoundAccess, read: _RoundAccess) -> NDArray[np.bool_]:
         """For each element that the read takes in any round, whether the write has given it by then."""
@@ -148,12 +149,10 @@ class _Checker:
 
 
 def _with_reserved(listing: Listing, tables: set[Buffer]) -> Listing:
-    if not tables:
-        return listing
     commands: list[Command] = []
     openings: dict[int, int] = {}  # Where the latest loop at each depth opens.
     for command in listing.commands:
-        for buffer in [command.out.buffer, *(view.buffer for view in command.inputs)]:
+        for buffer in (view.buffer for view in (*command.outs, *command.inputs)):
             if buffer not in tables:
                 continue
             tables.remove(buffer)
@@ -162,7 +161,7 @@ def _with_reserved(listing: Listing, tables: set[Buffer]) -> Listing:
             reserve = replace(command.doing("reserve", (), View(buffer), {}), scope=buffer.scope, name=None)
             commands.insert(at, reserve)
             openings = {level: place + (place >= at) for level, place in openings.items()}
-        if command.row.bracket == "open":
+        if command.row.flow.bracket == "open":
             openings[len(command.scope)] = len(commands)
         commands.append(command)
     return replace(listing, commands=tuple(commands))

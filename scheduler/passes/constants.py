@@ -1,59 +1,60 @@
 """Carries values that are known at compile time to their readers, and works out what follows from them."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from scheduler.analysis import Timeline
-from scheduler.buffers import Buffer
-from scheduler.commands import Command, Record
-from scheduler.history import Position
-from scheduler.regions import covers, is_whole, known_number, known_values, moved, steps_between
-from scheduler.views import View
-
-# Runs a command whose inputs are whole constants, and whose `out` is a whole buffer.
-Evaluator: TypeAlias = Callable[[Command], NDArray[Any]]
+from scheduler.analysis import Position, Timeline
+from scheduler.devices.cpu import evaluate
+from scheduler.ir import Buffer, Command, Record, View
+from scheduler.ir.regions import (
+    constant_view,
+    covers,
+    is_whole,
+    known_number,
+    known_values,
+    moved,
+    steps_between,
+    total_bytes,
+)
 
 _SMALL = 4096  # Bytes. A larger result is kept only if it is no larger than what it is made from.
 _MOST_OPERATIONS = 2**28  # Folding is done on the CPU, whatever the plan's device.
 
 
 class Constants:
-    def __init__(self, uses: Timeline, evaluate: Evaluator) -> None:
-        self._uses, self._evaluate = uses, evaluate
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
         self._sources: set[Buffer] = set()  # Those that a fill or a copy of a constant has written.
         self._numbers: dict[tuple[np.dtype[Any], str], View] = {}
 
     def simplify(self, at: Position) -> Iterator[Record]:
-        uses = self._uses
-        original = command = uses[at]
+        timeline = self._timeline
+        original = command = timeline[at]
         if not self._sources.isdisjoint(view.buffer for view in command.inputs):
             inputs = tuple(self._known(view, at) for view in command.inputs)
             if any(new is not old for new, old in zip(inputs, command.inputs, strict=True)):
-                command = command.on(inputs, command.out)
+                command = command.with_inputs(inputs)
         if any(view.buffer.role == "constant" for view in command.inputs):
-            command = (command.row.simplified and command.row.simplified(command)) or command
-            command = self._folded(command) or command
-        if command.beta and adds_onto_zeros(uses, at):
+            command = (command.row.algebra.simplified and command.row.algebra.simplified(command)) or command
+        if command.beta and adds_onto_zeros(timeline, at):
             command = command.with_attributes(beta=0)
-            command = self._folded(command) or command
-        if command.row.constant or _copies_a_constant(command):
-            self._sources.add(command.out.buffer)
-        if command is not original:
-            uses.put(at, command)
-            yield Record("simplify", f"{original.op} becomes {command}", command.source)
+        commands = _folded(command) or [command]
+        self._sources.update(
+            c.out.buffer for c in commands if c.row.algebra.constant or _copies_a_constant(c)
+        )
+        if commands[0] is not original:
+            timeline.put_all(at, commands)
+            yield Record("simplify", f"{original.op} becomes {'; '.join(map(str, commands))}", command.source)
 
     def _known(self, view: View, at: Position) -> View:
         """A constant that holds what the view does, or else the view."""
-        write = self._uses.last_write(view, at) if view.buffer in self._sources else None
+        write = self._timeline.last_write(view, at) if view.buffer in self._sources else None
         maker = write and write.command
         if maker is None:
             return view
-        if maker.row.constant and (self._uses[at].row.elementwise or view.size == 1):
+        if maker.row.algebra.constant and (self._timeline[at].row.operands.elementwise or view.size == 1):
             return self._number(maker, view) if covers(maker.out, view) else view
         if _copies_a_constant(maker) and steps_between(maker.out, view) is not None:
             known = moved(view, maker.out, maker.inputs[0])
@@ -62,40 +63,45 @@ class Constants:
 
     def _number(self, fill: Command, view: View) -> View:
         """What the fill writes. It has the view's shape only if that is one element."""
-        assert fill.row.constant is not None
-        key = view.dtype, repr(fill.row.constant(fill))
+        assert fill.row.algebra.constant is not None
+        key = view.dtype, repr(fill.row.algebra.constant(fill))
         if key not in self._numbers:
-            self._numbers[key] = _constant(key[1], self._evaluate(fill.on((), _scratch((), view))))
+            self._numbers[key] = constant_view(key[1], evaluate(fill.on((), _scratch((), view)))[0])
         return self._numbers[key].reshape(view.shape) if view.size == 1 else self._numbers[key]
 
-    def _folded(self, command: Command) -> Command | None:
-        out = command.out
-        if command.can_stop or not out.size or command.attributes.get("engine") == "cudnn":
-            return None
-        if not all(view.buffer.role == "constant" for view in command.reads):
-            return None
-        if not command.row.elementwise and command.row.cost(command) > _MOST_OPERATIONS:
-            return None
-        is_uniform = command.row.elementwise and all(view.size == 1 for view in command.inputs)
-        size = sum(view.size * view.dtype.itemsize for view in command.inputs)
-        if not is_uniform and (out.size * out.dtype.itemsize > max(size, _SMALL) or _gains_nothing(command)):
-            return None
-        inputs = [np.array(known_values(view), order="C") for view in command.inputs]
-        operands = tuple(_constant("", values.reshape(()) if is_uniform else values) for values in inputs)
-        values = self._evaluate(command.on(operands, _scratch(() if is_uniform else out.shape, out)))
-        result = _constant(f"{out.buffer.name}*", values)
-        number = known_number(result)
-        return command.copy_beside(result, out) if number is None else command.fill_beside(out, number)
+
+def _folded(command: Command) -> list[Command] | None:
+    """A fill or a copy of a constant for each result, if the command reads only constants."""
+    if not command.inputs or not all(view.buffer.role == "constant" for view in command.reads):
+        return None
+    if command.can_stop or not command.out.size or command.attributes.get("engine") == "cudnn":
+        return None
+    if not command.row.operands.elementwise and command.row.cost(command) > _MOST_OPERATIONS:
+        return None
+    is_uniform = command.row.operands.elementwise and all(view.size == 1 for view in command.inputs)
+    grows = total_bytes(command.outs) > max(total_bytes(command.inputs), _SMALL)
+    if not is_uniform and (grows or _gains_nothing(command)):
+        return None
+    inputs = [np.array(known_values(view), order="C") for view in command.inputs]
+    operands = tuple(constant_view("", values.reshape(()) if is_uniform else values) for values in inputs)
+    scratch = (_scratch(() if is_uniform else out.shape, out) for out in command.outs)
+    folded = []
+    for out, values in zip(command.outs, evaluate(command.on(operands, *scratch)), strict=True):
+        number = known_number(known := constant_view(f"{out.buffer.name}*", values))
+        folded.append(command.copy_beside(known, out) if number is None else command.fill_beside(out, number))
+    return folded
 
 
-def adds_onto_zeros(uses: Timeline, at: Position) -> bool:
+def adds_onto_zeros(timeline: Timeline, at: Position) -> bool:
     """Whether the command's beta could be 0."""
-    command = uses[at]
-    write = uses.last_write(command.out, at)
-    fill = write and write.command
-    if fill is None or fill.row.constant is None or fill.row.constant(fill) != 0:
-        return False
-    return covers(fill.out, command.out) and bool(command.beta * 0 == 0)
+
+    def holds_zeros(out: View) -> bool:
+        write = timeline.last_write(out, at)
+        fill = write and write.command
+        value = fill and fill.row.algebra.constant
+        return bool(fill and value and value(fill) == 0 and covers(fill.out, out))
+
+    return all(map(holds_zeros, timeline[at].outs)) and bool(timeline[at].beta * 0 == 0)
 
 
 def _copies_a_constant(command: Command) -> bool:
@@ -112,10 +118,6 @@ def _gains_nothing(command: Command) -> bool:
     out = command.out
     is_plain = not command.inputs[0].steps and command.inputs[0].shape == out.shape
     return is_plain or out.buffer.role != "temporary" or not is_whole(out)
-
-
-def _constant(name: str, values: NDArray[Any]) -> View:
-    return View(Buffer(name, values.shape, values.dtype, "constant", initial=values))
 
 
 def _scratch(shape: tuple[int, ...], like: View) -> View:

@@ -1,12 +1,11 @@
 """What a product's epilogue can take over from the elementwise command that reads it."""
 
-from __future__ import annotations
+from dataclasses import replace
 
-from scheduler.commands import Command
-from scheduler.geometry import Reshape
-from scheduler.ops.row import fits_epilogue
-from scheduler.regions import is_same, overlaps, steps_between
-from scheduler.views import View
+from scheduler.ir import Command, View
+from scheduler.ir.geometry import Reshape
+from scheduler.ir.regions import is_same, overlaps, steps_between
+from scheduler.ops.checks import fits_epilogue
 
 
 def with_epilogue(product: Command, reader: Command, read: View, adds_residuals: bool) -> Command | None:
@@ -16,23 +15,24 @@ def with_epilogue(product: Command, reader: Command, read: View, adds_residuals:
     if reader.out.dtype != read.dtype:
         return _converted(product, reader, read)
     row = reader.row
-    if row.scaling and (scaling := row.scaling(reader)):
+    if row.algebra.scaling and (scaling := row.algebra.scaling(reader)):
         return _scaled(product, scaling[1]) if is_same(scaling[0], read) else None
     if product.attributes.get("activation"):
         return None
-    if row.activation and product.row.takes_activation:
-        return product.with_attributes(activation=row.activation)
+    if row.algebra.activation and product.row.epilogue.takes_activation:
+        return product.with_attributes(activation=row.algebra.activation)
     steps = steps_between(product.out, read) or ()
-    if row.factors and len(reader.inputs) == 2 and all(isinstance(step, Reshape) for step in steps):
+    if row.algebra.factors and len(reader.inputs) == 2 and all(isinstance(step, Reshape) for step in steps):
         return _summed(product, reader, read, adds_residuals)
     return None
 
 
 def _converted(product: Command, reader: Command, read: View) -> Command | None:
     """What beta scales must have the result's type."""
-    if not product.row.with_conversion or product.beta or product.residual or reader.out.size != read.size:
+    with_conversion = product.row.epilogue.with_conversion
+    if not with_conversion or product.beta or product.residual or reader.out.size != read.size:
         return None
-    return product.row.with_conversion(product, reader)
+    return with_conversion(product, reader)
 
 
 def _scaled(product: Command, factor: complex) -> Command | None:
@@ -40,16 +40,17 @@ def _scaled(product: Command, factor: complex) -> Command | None:
         return product
     if product.has_bias or product.attributes.get("activation"):
         return None
-    weights = {"alpha": product.alpha, "beta": product.beta, "residual": product.attributes.get("residual")}
+    weights = {"alpha": product.alpha, "beta": product.beta, "residual": product.residual_factor}
     scaled = {key: factor * weight for key, weight in weights.items() if weight}
     if not all(fits_epilogue(value, product.out.dtype) for value in (factor, *scaled.values())):
         return None
-    return product.with_attributes(**scaled)
+    residual_factor = scaled.pop("residual", 0)
+    return replace(product.with_attributes(**scaled), residual_factor=residual_factor)
 
 
 def _summed(product: Command, sum_: Command, read: View, adds_residuals: bool) -> Command | None:
-    assert sum_.row.factors is not None
-    terms = list(zip(sum_.inputs, sum_.row.factors(sum_), strict=True))
+    assert sum_.row.algebra.factors is not None
+    terms = list(zip(sum_.inputs, sum_.row.algebra.factors(sum_), strict=True))
     (_, own_factor), (term, factor) = terms if overlaps(terms[0][0], product.out) else terms[::-1]
     scaled = None if overlaps(term, product.out) or not term.placement else _scaled(product, own_factor)
     if scaled is None:
@@ -62,18 +63,20 @@ def _summed(product: Command, sum_: Command, read: View, adds_residuals: bool) -
 
 
 def _biased(product: Command, bias: View) -> Command | None:
-    if product.row.with_bias is None or product.has_bias:
+    epilogue = product.row.epilogue
+    if epilogue.with_bias is None or product.has_bias:
         return None
-    biased = product.row.with_bias(product.on(product.inputs[: product.row.bias_at], product.out), bias)
+    biased = epilogue.with_bias(product.with_inputs(product.inputs[: epilogue.bias_at]), bias)
     if biased is None or not biased.inputs[-1].placement:
         return None
-    return biased.on((*biased.inputs, *product.residual), biased.out)
+    return biased.with_inputs((*biased.inputs, *product.residual))
 
 
 def _with_residual(product: Command, term: View, factor: complex) -> Command | None:
-    if not product.row.takes_residual or product.beta or product.residual or term.size != product.out.size:
+    is_free = product.row.epilogue.takes_residual and not product.beta and not product.residual
+    if not is_free or term.size != product.out.size:
         return None
     term = term.reshape(product.out.shape)
     if not fits_epilogue(factor, term.dtype) or not term.placement:
         return None
-    return product.on((*product.inputs, term), product.out).with_attributes(residual=factor)
+    return replace(product, inputs=(*product.inputs, term), residual_factor=factor)

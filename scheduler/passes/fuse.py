@@ -5,84 +5,77 @@ add is best made in place, by `addto`, so epilogues are filled both before that 
 Elementwise chains come last, since they would swallow the adds.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
-from scheduler.analysis import Timeline
-from scheduler.commands import Command, Record
-from scheduler.history import Access, Position
+from scheduler.analysis import Access, Position, Timeline
+from scheduler.ir import Command, Record, View
+from scheduler.ir.regions import is_reshaped, is_same, is_scattered, moved, overlaps
 from scheduler.passes.casts import widens_to_float32
 from scheduler.passes.chains import extend_chain
+from scheduler.passes.context import Context
 from scheduler.passes.epilogue import with_epilogue
 from scheduler.passes.moves import bypass, fusion_record, join, only_read
 from scheduler.passes.split import split
-from scheduler.regions import is_reshaped, is_same, is_scattered, moved, overlaps
-from scheduler.views import View
 
 _EPILOGUE = "an epilogue scales by a constant, adds one bias and one residual, and then applies relu"
 
 
-def fuse_products(uses: Timeline) -> list[Record]:
-    records: list[Record] = []
-    for at in uses.positions(backwards=True):  # So that a copy of a copy goes too.
-        if uses[at].is_assignment:
-            records += _read_through(uses, at)
-        elif widens_to_float32(uses[at]):
-            records += _read_narrow(uses, at)
-    for at in uses.positions():
-        if uses[at].row.part:
-            records += split(uses, at)
-    for at in uses.positions():
-        if uses[at].takes_beta:
-            filled = _fill_epilogue(uses, at, before_addto=True)
-            records += (record for record in filled if not record.refusal)  # It is tried again.
-    return records
+def fuse_products(timeline: Timeline, context: Context) -> Iterator[Record]:
+    for at in timeline.positions(backwards=True):  # So that a copy of a copy goes too.
+        if timeline[at].is_assignment:
+            yield from _read_through(timeline, at)
+        elif widens_to_float32(timeline[at]):
+            yield from _read_narrow(timeline, at)
+    for at in timeline.positions():
+        if timeline[at].row.algebra.part:
+            yield from split(timeline, at)
+    for at in timeline.positions():
+        if timeline[at].takes_beta:
+            filled = _fill_epilogue(timeline, at, before_addto=True)
+            yield from (record for record in filled if not record.refusal)  # It is tried again.
 
 
-def fuse_chains(uses: Timeline, adds_residuals: bool) -> list[Record]:
-    records: list[Record] = []
-    for at in uses.positions():
-        if uses[at].takes_beta:
-            records += _fill_epilogue(uses, at, before_addto=False, adds_residuals=adds_residuals)
-        elif uses[at].row.expression:
-            records += extend_chain(uses, at)
-    return records
+def fuse_chains(timeline: Timeline, context: Context) -> Iterator[Record]:
+    adds_residuals = context.runs("addto") and context.max_inplace_grad_add > 2
+    for at in timeline.positions():
+        if timeline[at].takes_beta:
+            yield from _fill_epilogue(timeline, at, before_addto=False, adds_residuals=adds_residuals)
+        elif timeline[at].row.algebra.expression:
+            yield from extend_chain(timeline, at)
 
 
-def _read_through(uses: Timeline, at: Position) -> Iterator[Record]:
-    copy = uses[at]
+def _read_through(timeline: Timeline, at: Position) -> Iterator[Record]:
+    copy = timeline[at]
     (source,) = copy.inputs
-    reads = uses.readers(at) if source.shape == copy.out.shape else None
-    if reads and all(uses[read.at].row.takes_any_strides for read in reads):
-        reader, is_slow = uses[reads[0].at], len(reads) > 1 and is_scattered(source)
-        yield fusion_record(
-            copy, reader, f"each would gather {source}" if is_slow else bypass(uses, at, reads)
-        )
+    reads = timeline.readers(at) if source.shape == copy.out.shape else None
+    if reads and all(timeline[read.at].row.operands.takes_any_strides for read in reads):
+        reader, is_slow = timeline[reads[0].at], len(reads) > 1 and is_scattered(source)
+        refusal = f"each would gather {source}" if is_slow else bypass(timeline, at, reads)
+        yield fusion_record(copy, reader, refusal)
 
 
-def _read_narrow(uses: Timeline, at: Position) -> Iterator[Record]:
-    cast = uses[at]
-    reads = uses.readers(at) if cast.inputs[0].shape == cast.out.shape else None
-    if reads and all(uses[read.at].row.reads_narrow for read in reads):
-        yield fusion_record(cast, uses[reads[0].at], bypass(uses, at, reads))
+def _read_narrow(timeline: Timeline, at: Position) -> Iterator[Record]:
+    cast = timeline[at]
+    reads = timeline.readers(at) if cast.inputs[0].shape == cast.out.shape else None
+    if reads and all(timeline[read.at].row.operands.reads_narrow for read in reads):
+        yield fusion_record(cast, timeline[reads[0].at], bypass(timeline, at, reads))
 
 
 def _fill_epilogue(
-    uses: Timeline, at: Position, before_addto: bool, adds_residuals: bool = False
+    timeline: Timeline, at: Position, before_addto: bool, adds_residuals: bool = False
 ) -> Iterator[Record]:
     """A product that moves to its reader's place is met again there."""
-    while at in uses and uses[at].takes_beta and (read := only_read(uses, at)):
-        product, reader = uses[at], uses[read.at]
+    while at in timeline and timeline[at].takes_beta and (read := only_read(timeline, at)):
+        product, reader = timeline[at], timeline[read.at]
         if before_addto and _may_accumulate(reader, read.view):
             return
         finished = with_epilogue(product, reader, read.view, adds_residuals)
         if finished is None:
-            if product.row.takes_activation and _looks_like_an_epilogue(reader):
+            if product.row.epilogue.takes_activation and _looks_like_an_epilogue(reader):
                 yield fusion_record(product, reader, _EPILOGUE)
             return
-        refusal = _write_through(uses, at, read, finished)
-        if refusal is None or _finish_in_place(uses, at, read, finished):
+        refusal = _write_through(timeline, at, read, finished)
+        if refusal is None or _finish_in_place(timeline, at, read, finished):
             yield fusion_record(product, reader, None)
             continue
         if not (reader.is_assignment and product.beta):  # Such a copy is merge's to deal with.
@@ -91,8 +84,8 @@ def _fill_epilogue(
 
 
 def _looks_like_an_epilogue(reader: Command) -> bool:
-    row = reader.row
-    return bool(row.activation or row.factors or (row.scaling and row.scaling(reader)))
+    algebra = reader.row.algebra
+    return bool(algebra.activation or algebra.factors or (algebra.scaling and algebra.scaling(reader)))
 
 
 def _may_accumulate(reader: Command, read: View) -> bool:
@@ -101,9 +94,9 @@ def _may_accumulate(reader: Command, read: View) -> bool:
     return any(view.buffer.role == "temporary" or overlaps(view, reader.out) for view in others)
 
 
-def _write_through(uses: Timeline, at: Position, read: Access, finished: Command) -> str | None:
+def _write_through(timeline: Timeline, at: Position, read: Access, finished: Command) -> str | None:
     """The product writes its reader's `out`."""
-    target, is_conv = uses[read.at].out, finished.row.channels_last
+    target, is_conv = timeline[read.at].out, finished.row.operands.channels_last
     if finished.beta and not is_same(read.view, target):
         return f"{finished.op} adds onto {finished.out}"
     out = moved(finished.out, read.view, target.reshape(read.view.shape))
@@ -111,20 +104,21 @@ def _write_through(uses: Timeline, at: Position, read: Access, finished: Command
         return f"{out} is a reshape that needs a copy"
     if is_scattered(out):
         return f"{finished.op} would write {out} one element at a time"
-    return join(uses, at, read.at, finished.on(finished.inputs, out))
+    return join(timeline, at, read.at, finished.on(finished.inputs, out))
 
 
-def _finish_in_place(uses: Timeline, at: Position, read: Access, finished: Command) -> bool:
+def _finish_in_place(timeline: Timeline, at: Position, read: Access, finished: Command) -> bool:
     """The product keeps its own `out`, and its reader is left as a copy."""
-    reader = uses[read.at]
-    terms = finished.inputs[finished.row.bias_at :] if len(finished.inputs) > len(uses[at].inputs) else ()
+    reader = timeline[read.at]
+    has_new_terms = len(finished.inputs) > len(timeline[at].inputs)
+    terms = finished.inputs[finished.row.epilogue.bias_at :] if has_new_terms else ()
     if reader.out.dtype != finished.out.dtype:
         return False
-    if reader.is_assignment or any(uses.write_between(term, at, read.at) for term in terms):
+    if reader.is_assignment or any(timeline.write_between(term, at, read.at) for term in terms):
         return False
-    uses.put(at, finished)
+    timeline.put(at, finished)
     if is_same(read.view, reader.out):
-        uses.remove(read.at)
+        timeline.remove(read.at)
     else:
-        uses.put(read.at, reader.copy_beside(read.view, reader.out))
+        timeline.put(read.at, reader.copy_beside(read.view, reader.out))
     return True

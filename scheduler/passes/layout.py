@@ -1,26 +1,23 @@
 """Gives every buffer its strides, and copies where a reshape cannot then be a view."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
-from scheduler.buffers import Buffer
-from scheduler.commands import Command, Listing, Record
-from scheduler.geometry import Order, Reshape, Transpose
-from scheduler.regions import is_reshaped, is_whole, last_placed, steps_back
-from scheduler.views import View
+from scheduler.analysis import Timeline
+from scheduler.ir import Buffer, Command, Listing, Record, View
+from scheduler.ir.geometry import Order, Reshape, Transpose
+from scheduler.ir.regions import is_reshaped, is_whole, last_placed, steps_back
+from scheduler.passes.context import Context
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
 
-def layout(
-    listing: Listing, state_orders: Mapping[str, Order], choose_orders: bool
-) -> tuple[Listing, list[Record]]:
-    """`state_orders` holds what another plan has already settled."""
-    orders = {b: state_orders[b.name] for b in listing.named if b.role == "state" and b.name in state_orders}
-    if choose_orders:
+def layout(timeline: Timeline, context: Context) -> list[Record]:
+    """Even when it is disabled, shared state keeps the order that it has, and the copies are made."""
+    listing, shared = timeline.listing(), context.state_orders
+    orders = {b: shared[b.name] for b in listing.named if b.role == "state" and b.name in shared}
+    if context.runs("layout"):
         orders = _choose_orders(listing, orders)
     reordered = {buffer: replace(buffer, order=order) for buffer, order in orders.items()}
     listing = listing.with_buffers(
@@ -32,7 +29,8 @@ def layout(
         commands += expanded
         if len(expanded) > 1:
             records.append(Record("layout", f"{original.op} takes a reshape through a copy", original.source))
-    return Listing(tuple(commands), listing.named), records
+    timeline.reset(Listing(tuple(commands), listing.named))
+    return records
 
 
 def _choose_orders(listing: Listing, settled: dict[Buffer, Order]) -> dict[Buffer, Order]:
@@ -41,9 +39,10 @@ def _choose_orders(listing: Listing, settled: dict[Buffer, Order]) -> dict[Buffe
     partners: dict[Buffer, list[tuple[View, View]]] = defaultdict(list)
     orders = dict(settled)
     for command in listing.commands:
-        for view in (*command.inputs, command.out):
+        for view in command.views:
             views_of[view.buffer].append(view)
-            if command.row.channels_last and view.ndim == 4 and (order := _order_for(view, CHANNELS_LAST)):
+            is_image = command.row.operands.channels_last and view.ndim == 4
+            if is_image and (order := _order_for(view, CHANNELS_LAST)):
                 orders.setdefault(view.buffer, order)
         for view in _same_shaped_inputs(command):
             partners[view.buffer].append((view, command.out))
@@ -77,7 +76,7 @@ def _choose_orders(listing: Listing, settled: dict[Buffer, Order]) -> dict[Buffe
 
 
 def _same_shaped_inputs(command: Command) -> list[View]:
-    alike = command.inputs if command.row.elementwise else command.residual
+    alike = command.inputs if command.row.operands.elementwise else command.residual
     return [view for view in alike if view.shape == command.out.shape and view.ndim > 1]
 
 
@@ -101,12 +100,15 @@ def _order_for(view: View, wanted: Order) -> Order | None:
 
 
 def _with_copies(command: Command) -> Iterator[Command]:
-    view = next((view for view in (*command.inputs, command.out) if view.placement is None), None)
+    view = next((view for view in command.views if view.placement is None), None)
     if view is None:
         yield command
         return
+    if command.other_outs and view in command.outs:
+        yield from _through_own_buffer(command, view)
+        return
     placed = last_placed(view)[0]
-    dense = View(Buffer(f"{view.buffer.name}'", placed.shape, placed.dtype, scope=command.scope))
+    dense = command.scratch_like(placed)
     stand_in = dense.through(view.steps[len(placed.steps) :])
     is_written = view is command.out
     if any(view is read for read in command.reads) or not is_whole(stand_in):
@@ -114,3 +116,12 @@ def _with_copies(command: Command) -> Iterator[Command]:
     yield from _with_copies(command.with_views(lambda other: stand_in if other is view else other))
     if is_written:
         yield command.copy_beside(dense, placed)
+
+
+def _through_own_buffer(command: Command, out: View) -> Iterator[Command]:
+    """Copying all of the reshaped part back could undo the write of another result that lies in it."""
+    own = command.scratch_like(out)
+    if command.beta:
+        yield from _with_copies(command.copy_beside(out, own))
+    yield from _with_copies(command.on(command.inputs, *(own if v is out else v for v in command.outs)))
+    yield from _with_copies(command.copy_beside(own, out))

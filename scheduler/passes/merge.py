@@ -4,21 +4,17 @@ A left merge keeps the source's buffer and drops the target's; a right merge doe
 conditions are those of Kaldi's variable merging, restated over regions so that they hold for any list.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from scheduler.analysis import BEFORE_RUN, Timeline
-from scheduler.buffers import Buffer, encloses
-from scheduler.commands import Command, Record
-from scheduler.geometry import Placement
-from scheduler.history import Access, Position
-from scheduler.regions import covers, is_same, is_scattered, is_whole, moved, overlaps
-from scheduler.views import View
+from scheduler.analysis import BEFORE_RUN, Access, Position, Timeline
+from scheduler.ir import Buffer, Command, Record, View, encloses
+from scheduler.ir.geometry import Placement
+from scheduler.ir.regions import covers, is_same, is_scattered, is_whole, moved, overlaps
+from scheduler.passes.context import Context, first_refusal
 
 
 @dataclass(frozen=True)
@@ -41,35 +37,42 @@ class Merge:
         return self.target if self.is_left else self.source
 
 
-def merge(uses: Timeline, disabled: Collection[str], may_grow: bool) -> list[Record]:
-    """Without `may_grow`, no buffer is kept alive longer for the sake of a smaller one."""
-    merger = _Merger(uses, disabled, may_grow)
+PARTS = ("merge.left", "merge.right", "merge.assignments", "merge.in_place")
+
+
+def merge_without_growth(timeline: Timeline, context: Context) -> list[Record]:
+    """Keeps no buffer alive longer for the sake of a smaller one. `merge` tries again what this refuses."""
+    return [record for record in merge(timeline, context, may_grow=False) if not record.refusal]
+
+
+def merge(timeline: Timeline, context: Context, may_grow: bool = True) -> list[Record]:
+    merger = _Merger(timeline, [part for part in PARTS if not context.runs(part)], may_grow)
     while True:
         count = len(merger.done)
-        refused = [record for at in uses.positions() if (record := merger.merge_at(at))]
+        refused = [record for at in timeline.positions() if (record := merger.merge_at(at))]
         merger.merge_groups()
         if len(merger.done) == count:
             return [*merger.done, *refused]
 
 
 class _Merger:
-    def __init__(self, uses: Timeline, disabled: Collection[str], may_grow: bool) -> None:
-        self._uses, self._disabled, self._may_grow = uses, disabled, may_grow
+    def __init__(self, timeline: Timeline, disabled: Collection[str], may_grow: bool) -> None:
+        self._timeline, self._disabled, self._may_grow = timeline, disabled, may_grow
         self.done: list[Record] = []
         self._groups: dict[Buffer, list[Position]] = defaultdict(list)
 
     def merge_at(self, at: Position, whatever_the_peak: Buffer | None = None) -> Record | None:
         """Returns the record of a refusal."""
-        uses = self._uses
-        command, refusals = uses[at], []
+        timeline = self._timeline
+        command, refusals = timeline[at], []
         for candidate in _candidates(at, command, self._disabled):
             kept, dropped = candidate.kept, candidate.dropped
-            refusal = _first_objection(candidate, uses)
+            refusal = first_refusal(CONDITIONS, candidate, timeline)
             if refusal is None and kept.buffer is not whatever_the_peak and self._costs_too_much(candidate):
                 refusal = f"keeping all of {kept.buffer.name} alive for {dropped} would raise the peak"
                 self._groups[kept.buffer].append(at)
             if refusal is None:
-                _apply(candidate, uses)
+                _apply(candidate, timeline)
                 self.done.append(Record("merge", f"{dropped} lives in {kept}", command.source))
                 return None
             refusals.append(refusal)
@@ -85,17 +88,17 @@ class _Merger:
         for kept, places in groups.items():
             count = len(self.done)
             edit = partial(self._merge_all, kept, places)
-            if self._may_grow and len(places) > 1 and not self._uses.unless_peak_rises(edit):
+            if self._may_grow and len(places) > 1 and not self._timeline.unless_peak_rises(edit):
                 del self.done[count:]
         self._groups.clear()
 
     def _merge_all(self, kept: Buffer, places: list[Position]) -> None:
-        for at in filter(self._uses.__contains__, places):
+        for at in filter(self._timeline.__contains__, places):
             self.merge_at(at, whatever_the_peak=kept)
 
     def _costs_too_much(self, merge: Merge) -> bool:
         """`kept` would live for as long as either does now."""
-        kept, dropped, load = merge.kept.buffer, merge.dropped.buffer, self._uses.occupancy
+        kept, dropped, load = merge.kept.buffer, merge.dropped.buffer, self._timeline.occupancy
         growth = kept.nbytes - dropped.nbytes
         if kept.role != "temporary" or growth <= 0:
             return False
@@ -104,21 +107,14 @@ class _Merger:
         return any(not self._may_grow or load.highest(*span).exceeds(load.peak(), growth) for span in spans)
 
 
-def _first_objection(merge: Merge, uses: Timeline) -> str | None:
-    for condition in CONDITIONS:
-        if refusal := condition(merge, uses):
-            return refusal
-    return None
-
-
 def _candidates(at: Position, command: Command, disabled: Collection[str]) -> Iterator[Merge]:
     kind = "merge.assignments" if command.is_assignment else "merge.in_place"
     target = command.out
-    if command.row.in_place is None or kind in disabled or not target.size:
+    if command.row.operands.in_place is None or kind in disabled or not target.size:
         return
     if any(is_same(view, target) for view in command.inputs):  # It already works in place.
         return
-    for source in command.inputs[command.row.in_place]:
+    for source in command.inputs[command.row.operands.in_place]:
         is_alike = (source.shape, source.dtype) == (target.shape, target.dtype)
         if is_alike and source.buffer is not target.buffer:
             for side in ("left", "right"):
@@ -129,83 +125,84 @@ def _candidates(at: Position, command: Command, disabled: Collection[str]) -> It
 # The conditions. Each returns the reason for refusing, or None.
 
 
-def source_is_not_overwritten_too_soon(merge: Merge, uses: Timeline) -> str | None:
+def source_is_not_overwritten_too_soon(merge: Merge, timeline: Timeline) -> str | None:
     """An op in place destroys its source."""
-    last = uses.last_access(merge.source)
+    last = timeline.last_access(merge.source)
     if last > merge.at and not merge.command.is_assignment:
-        return f"{uses.describe(last)} still needs {merge.source}"
+        return f"{timeline.describe(last)} still needs {merge.source}"
     return None
 
 
-def operands_line_up(merge: Merge, uses: Timeline) -> str | None:
+def operands_line_up(merge: Merge, timeline: Timeline) -> str | None:
     """In place, each element must depend on nothing that is written at another index."""
     if not _only_in_place(merge.command, merge.source) or _reads(merge.command, merge.target):
         return f"another operand overlaps {merge.source} or {merge.target}"
     return None
 
 
-def neither_outlives_a_write_to_the_other(merge: Merge, uses: Timeline) -> str | None:
+def neither_outlives_a_write_to_the_other(merge: Merge, timeline: Timeline) -> str | None:
     """The two names become one place, so a write to either would change the other."""
     for written, other in ((merge.target, merge.source), (merge.source, merge.target)):
-        if write := uses.next_write(written, merge.at, until=uses.last_access(other)):
-            return f"{other} is still needed after {uses.describe(write.at)} overwrites {written}"
+        if write := timeline.next_write(written, merge.at, until=timeline.last_access(other)):
+            return f"{other} is still needed after {timeline.describe(write.at)} overwrites {written}"
     return None
 
 
-def dropped_is_a_whole_temporary(merge: Merge, uses: Timeline) -> str | None:
+def dropped_is_a_whole_temporary(merge: Merge, timeline: Timeline) -> str | None:
     buffer = merge.dropped.buffer
     if buffer.role != "temporary":
         return f"{buffer.name} is {buffer.role}"
     return None if is_whole(merge.dropped) else f"{merge.dropped} is only part of its buffer"
 
 
-def kept_lives_as_long(merge: Merge, uses: Timeline) -> str | None:
+def kept_lives_as_long(merge: Merge, timeline: Timeline) -> str | None:
     if not encloses(merge.kept.buffer.scope, merge.dropped.buffer.scope):
         return f"{merge.kept} does not outlive its loop"
     return None
 
 
-def target_is_idle_while_source_lives(merge: Merge, uses: Timeline) -> str | None:
+def target_is_idle_while_source_lives(merge: Merge, timeline: Timeline) -> str | None:
     """A fill does not count, since the command overwrites it unseen: it can go, or come earlier."""
-    born = uses.first_access(merge.source)
-    for access in _earlier_uses_of_target(merge, uses):
+    born = timeline.first_access(merge.source)
+    for access in _earlier_uses_of_target(merge, timeline):
         command = access.command
-        if command and command.row.constant:
-            is_harmless = covers(merge.target, access.view) or _can_hoist(access, born, uses)
+        if command and command.row.algebra.constant:
+            is_harmless = covers(merge.target, access.view) or _can_hoist(access, born, timeline)
         else:
             is_harmless = command is not None and access.at == born and _feeds_source(access, merge)
         if not is_harmless:
-            return f"{uses.describe(access.at)} uses {merge.target} while {merge.source} holds a value"
+            return f"{timeline.describe(access.at)} uses {merge.target} while {merge.source} holds a value"
     return None
 
 
-def state_is_not_written_early(merge: Merge, uses: Timeline) -> str | None:
+def state_is_not_written_early(merge: Merge, timeline: Timeline) -> str | None:
     """A run that stops must not leave a temporary's value in state."""
-    stop = merge.at if merge.command.can_stop else uses.last_stop(merge.at)
-    if not merge.is_left and merge.kept.buffer.role == "state" and stop >= uses.first_access(merge.source):
-        return f"{uses.describe(stop)} may stop the run while {merge.kept} holds {merge.source}"
+    stop = merge.at if merge.command.can_stop else timeline.last_stop(merge.at)
+    writes_state = not merge.is_left and merge.kept.buffer.role == "state"
+    if writes_state and stop >= timeline.first_access(merge.source):
+        return f"{timeline.describe(stop)} may stop the run while {merge.kept} holds {merge.source}"
     return None
 
 
-def layout_is_kept(merge: Merge, uses: Timeline) -> str | None:
+def layout_is_kept(merge: Merge, timeline: Timeline) -> str | None:
     buffer = merge.dropped.buffer
     placement = moved(View(buffer), merge.dropped, merge.kept).placement
     if placement is None or placement.order != buffer.placement.order:
         return f"{merge.source} and {merge.target} have their axes in different orders"
     if buffer.contiguous and placement.strides != Placement.dense(buffer.shape).strides:
         return f"{buffer.name} must be contiguous"
-    for access in uses.of_buffer(buffer):
+    for access in timeline.of_buffer(buffer):
         if access.view.steps and moved(access.view, merge.dropped, merge.kept).placement is None:
             return f"{access.view} would not be a view of {merge.kept}"
     return None
 
 
-def kernels_stay_quick(merge: Merge, uses: Timeline) -> str | None:
+def kernels_stay_quick(merge: Merge, timeline: Timeline) -> str | None:
     """One elementwise pass over a scattered view costs no more than the copy that it replaces."""
     if not is_scattered(merge.kept):
         return None
-    others = [access.command for access in uses.of_buffer(merge.dropped.buffer) if access.at != merge.at]
-    if len(others) > 1 or not all(command and command.row.elementwise for command in others):
+    others = [access.command for access in timeline.of_buffer(merge.dropped.buffer) if access.at != merge.at]
+    if len(others) > 1 or not all(command and command.row.operands.elementwise for command in others):
         return f"kernels would go through {merge.kept} one element at a time"
     return None
 
@@ -228,39 +225,39 @@ def _reads(command: Command, view: View) -> bool:
 
 
 def _only_in_place(command: Command, view: View) -> bool:
-    """Every read that overlaps `view` is that very view, as an input that may be the command's `out`."""
-    allowed = range(len(command.inputs))[command.row.in_place or slice(0)]
-    reads = enumerate(command.reads)
-    return all(index in allowed and is_same(read, view) for index, read in reads if overlaps(read, view))
+    """Apart from `out`, only inputs that may be `out` overlap `view`, and each is that very view."""
+    allowed = range(len(command.inputs))[command.row.operands.in_place or slice(0)]
+    others = enumerate((*command.reads, *command.other_outs))
+    return all(index in allowed and is_same(each, view) for index, each in others if overlaps(each, view))
 
 
-def _earlier_uses_of_target(merge: Merge, uses: Timeline) -> Iterator[Access]:
-    born = uses.first_access(merge.source)
-    return takewhile(lambda access: access.at >= born, uses.before(merge.target, merge.at))
+def _earlier_uses_of_target(merge: Merge, timeline: Timeline) -> Iterator[Access]:
+    born = timeline.first_access(merge.source)
+    return takewhile(lambda access: access.at >= born, timeline.before(merge.target, merge.at))
 
 
 def _feeds_source(access: Access, merge: Merge) -> bool:
     """As in `w[...] = w - step`: the command that makes the source can itself work in place."""
     command = access.command
-    return (
-        command is not None and is_same(command.out, merge.source) and _only_in_place(command, merge.target)
-    )
-
-
-def _can_hoist(fill: Access, born: Position, uses: Timeline) -> bool:
-    if born == BEFORE_RUN or uses[born].scope != uses[fill.at].scope:
+    if command is None or access.writes:
         return False
-    previous = next(uses.before(fill.view, fill.at), None)
+    return is_same(command.out, merge.source) and _only_in_place(command, merge.target)
+
+
+def _can_hoist(fill: Access, born: Position, timeline: Timeline) -> bool:
+    if born == BEFORE_RUN or timeline[born].scope != timeline[fill.at].scope:
+        return False
+    previous = next(timeline.before(fill.view, fill.at), None)
     return previous is None or previous.at < born
 
 
-def _apply(merge: Merge, uses: Timeline) -> None:
-    born = uses.first_access(merge.source)
-    for access in list(_earlier_uses_of_target(merge, uses)):
+def _apply(merge: Merge, timeline: Timeline) -> None:
+    born = timeline.first_access(merge.source)
+    for access in list(_earlier_uses_of_target(merge, timeline)):
         if access.writes:
-            fill = uses.remove(access.at)
+            fill = timeline.remove(access.at)
             if not covers(merge.target, fill.out):
-                uses.put(uses.gap_before(born), fill)
+                timeline.put(timeline.gap_before(born), fill)
     if merge.command.is_assignment:
-        uses.remove(merge.at)
-    uses.substitute(merge.dropped, merge.kept)
+        timeline.remove(merge.at)
+    timeline.substitute(merge.dropped, merge.kept)

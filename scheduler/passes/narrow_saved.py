@@ -1,24 +1,24 @@
 """Stores in 16 bits the values that wait for the backward pass. The forward pass does not change."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import replace
 
-from pykernels._dtypes import DType, is_widening
-from scheduler.buffers import Buffer
-from scheduler.commands import Command, Listing, Record
-from scheduler.ops import Op
-from scheduler.regions import is_whole
-from scheduler.views import View
+from pykernels._internal import is_widening
+from scheduler.analysis import Timeline
+from scheduler.ir import Buffer, Command, Op, Record, View
+from scheduler.ir.regions import is_whole
+from scheduler.passes.context import Context
 
 _SMALL = 4096  # Bytes. Statistics and the like stay exact.
 
 
-def narrow_saved(listing: Listing, dtype: DType) -> Listing:
+def narrow_saved(timeline: Timeline, context: Context) -> list[Record]:
+    if (dtype := context.saved_dtype) is None:
+        return []
+    listing = timeline.listing()
     users: dict[Buffer, list[Command]] = defaultdict(list)
     for command in listing.commands:
-        for buffer in dict.fromkeys(view.buffer for view in (*command.inputs, command.out)):
+        for buffer in dict.fromkeys(view.buffer for view in command.views):
             if buffer.role == "temporary" and buffer.nbytes > _SMALL and is_widening(dtype, buffer.dtype):
                 users[buffer].append(command)
     saved_after: dict[Command, list[Buffer]] = defaultdict(list)
@@ -28,7 +28,7 @@ def narrow_saved(listing: Listing, dtype: DType) -> Listing:
 
     narrow: dict[Buffer, View] = {}
     rewritten: list[Command] = []
-    records = list(listing.records)
+    records = []
     for command in listing.commands:
         wide = {
             view.buffer: View(replace(view.buffer, name=f"{view.buffer.name}'", scope=command.scope))
@@ -39,27 +39,29 @@ def narrow_saved(listing: Listing, dtype: DType) -> Listing:
         inputs = (
             wide[view.buffer].through(view.steps) if view.buffer in wide else view for view in command.inputs
         )
-        rewritten.append(command.on(tuple(inputs), command.out))
+        rewritten.append(command.with_inputs(inputs))
         for buffer in saved_after.get(command, ()):
             narrow[buffer] = View(replace(buffer, name=f"{buffer.name}:{dtype}", dtype=dtype))
             rewritten.append(_cast(command, View(buffer), narrow[buffer]))
             records.append(Record("recompute", f"{buffer.name} is saved as {dtype}", command.source))
-    return replace(listing, commands=tuple(rewritten), records=tuple(records))
+    timeline.reset(replace(listing, commands=tuple(rewritten)))
+    return records
 
 
 def _last_forward_use(buffer: Buffer, users: list[Command]) -> Command | None:
     """If only gradients read it after that, and none that would make much of its rounding."""
     forward = [at for at, command in enumerate(users) if command.phase != "backward"]
-    if not forward or users[forward[-1]].scope != buffer.scope or users[forward[-1]].row.bracket:
+    if not forward or users[forward[-1]].scope != buffer.scope or users[forward[-1]].row.flow.bracket:
         return None
     before, after = users[: forward[-1] + 1], users[forward[-1] + 1 :]
-    is_filled = any(each.out.buffer is buffer and is_whole(each.out) for each in before)
-    is_only_read = all(each.out.buffer is not buffer and _bears_rounding(each.row) for each in after)
+    is_filled = any(out.buffer is buffer and is_whole(out) for each in before for out in each.outs)
+    is_written = any(out.buffer is buffer for each in after for out in each.outs)
+    is_only_read = not is_written and all(_bears_rounding(each.row) for each in after)
     return before[-1] if is_filled and after and is_only_read else None
 
 
 def _bears_rounding(row: Op) -> bool:
-    return (row.precision != "wide" or row.reads_narrow) and not row.picks_largest
+    return (row.precision.width != "wide" or row.operands.reads_narrow) and not row.precision.picks_largest
 
 
 def _cast(beside: Command, source: View, target: View) -> Command:

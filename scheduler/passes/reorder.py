@@ -1,54 +1,52 @@
 """Moves independent commands to lower the peak. This says what may move; the search is in C++."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from pykernels import _native
-from scheduler.analysis import Timeline
-from scheduler.buffers import Buffer
-from scheduler.commands import Command, Listing, Record
-from scheduler.history import Position
-from scheduler.occupancy import counts_as_value
-from scheduler.regions import covers
+from pykernels._internal import native
+from scheduler.analysis import Position, Timeline, counts_as_value
+from scheduler.ir import Buffer, Command, Listing, Record
+from scheduler.ir.regions import covers
+from scheduler.passes.context import Context
+from scheduler.passes.workspace import workspace_bytes
 
 Earlier: TypeAlias = dict[Position, set[Position]]  # For each command, those that must run before it.
 
 _MOST_DEPENDENCES = 32
 
 
-def reorder(uses: Timeline, workspaces: Sequence[int]) -> tuple[Listing, list[Record]] | None:
-    """None if no better order is found. `workspaces` has each command's bytes."""
-    places = list(uses.positions())
+def reorder(timeline: Timeline, context: Context) -> list[Record]:
+    places, workspaces = list(timeline.positions()), workspace_bytes(timeline, context)
     numbers = {at: number for number, at in enumerate(places)}
-    numbers[uses.after_run] = len(places)
+    numbers[timeline.after_run] = len(places)
     arena = [(size, {number}) for number, size in enumerate(workspaces) if size]
     others: list[tuple[int, set[int]]] = []
     earlier: Earlier = {at: set() for at in places}
-    for buffer in uses.buffers():
+    for buffer in timeline.buffers():
         if counts_as_value(buffer):
-            users = {numbers[access.at] for access in uses.of_buffer(buffer) if access.at >= 0}
+            users = {numbers[access.at] for access in timeline.of_buffer(buffer) if access.at >= 0}
             (arena if buffer.role == "temporary" else others).append((buffer.nbytes, users))
         if not buffer.is_read_only:
-            _keep_accesses_in_order(uses, buffer, earlier)
-    _keep_to_stops(uses, places, earlier)
+            _keep_accesses_in_order(timeline, buffer, earlier)
+    _keep_to_stops(timeline, places, earlier)
 
     before_each = [[numbers[at] for at in each] for each in (*earlier.values(), places)]
-    order = _native.order_commands(before_each, arena, others)[:-1]  # The last stands for the caller.
+    order = native.order_commands(before_each, arena, others)[:-1]  # The last stands for the caller.
     if order == sorted(order):
-        return None
-    commands = tuple(uses[places[number]] for number in order)
-    return Listing(commands, uses.listing().named), _records(commands, order)
+        return []
+    commands = tuple(timeline[places[number]] for number in order)
+    timeline.reset(Listing(commands, timeline.listing().named))
+    timeline.occupancy.add_workspaces(workspaces[number] for number in order)
+    return _records(commands, order)
 
 
-def _keep_accesses_in_order(uses: Timeline, buffer: Buffer, earlier: Earlier) -> None:
+def _keep_accesses_in_order(timeline: Timeline, buffer: Buffer, earlier: Earlier) -> None:
     """An access with very many before it becomes a fence, so that later ones need look no further back."""
-    accesses = [access for access in uses.of_buffer(buffer) if access.command]
+    accesses = [access for access in timeline.of_buffer(buffer) if access.command]
     fence = 0
     for index, access in enumerate(accesses):
         fence_at, found = accesses[fence].at if fence else -1, []
-        for other in uses.before(access.view, access.at, only_writes=not access.writes) if index else ():
+        for other in timeline.before(access.view, access.at, only_writes=not access.writes) if index else ():
             if other.at <= fence_at or other.command is None:  # An end of a loop is a fence too.
                 break
             found.append(other.at)
@@ -61,23 +59,23 @@ def _keep_accesses_in_order(uses: Timeline, buffer: Buffer, earlier: Earlier) ->
         earlier[access.at].update(at for at in found if at != access.at)
 
 
-def _keep_to_stops(uses: Timeline, places: list[Position], earlier: Earlier) -> None:
+def _keep_to_stops(timeline: Timeline, places: list[Position], earlier: Earlier) -> None:
     """Nothing crosses an end of a loop. A write to state, or a stop, crosses no stop."""
     bracket: list[Position] = []
     stop: list[Position] = []
     since_bracket: list[Position] = []
     since_stop: list[Position] = []
     for at in places:
-        command = uses[at]
+        command = timeline[at]
         earlier[at].update(bracket)
-        if command.row.bracket:
+        if command.row.flow.bracket:
             earlier[at].update(since_bracket)
             bracket, since_bracket = [at], []
         since_bracket.append(at)
         if command.can_stop:
             earlier[at].update(stop, since_stop)
             stop, since_stop = [at], []
-        elif command.out.buffer.role == "state":
+        elif command.writes_state:
             earlier[at].update(stop)
             since_stop.append(at)
 

@@ -1,66 +1,70 @@
 """Takes out work that need not be done: on constants and zeros, done before, or never seen."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
+from itertools import combinations
 
-from scheduler.analysis import Timeline
-from scheduler.buffers import encloses
-from scheduler.commands import Command, Record
-from scheduler.history import Position
+from scheduler.analysis import Position, Timeline
+from scheduler.ir import Command, Record, encloses
+from scheduler.ir.regions import overlaps, total_bytes
 from scheduler.passes.casts import skip_widening, widens_to_float32
-from scheduler.passes.constants import Constants, Evaluator
+from scheduler.passes.constants import Constants
+from scheduler.passes.context import Context
 from scheduler.passes.dead import drop_idle_cycles, drop_if_dead
 from scheduler.passes.moves import bypass
 
 
-def simplify(uses: Timeline, evaluate: Evaluator) -> list[Record]:
+def simplify(timeline: Timeline, context: Context) -> Iterator[Record]:
     """Dead commands go first too, so that they do not count in the peak that sharing must keep to."""
-    records = list(_drop_dead(uses))
-    edits, peak = uses.edits, uses.occupancy.peak().arena
-    constants, seen = Constants(uses, evaluate), dict[Hashable, Position]()
-    for at in uses.positions():
-        records += constants.simplify(at)
-        if record := skip_widening(uses, at):
-            records.append(record)
-        if record := _share(uses, at, seen, peak):
-            records.append(record)
-    return records if uses.edits == edits else [*records, *_drop_dead(uses)]
+    yield from _drop_dead(timeline)
+    edits, peak = timeline.edits, timeline.occupancy.peak().arena
+    constants, seen = Constants(timeline), dict[Hashable, Position]()
+    for at in timeline.positions():
+        yield from constants.simplify(at)
+        if record := skip_widening(timeline, at):
+            yield record
+        if record := _share(timeline, at, seen, peak):
+            yield record
+    if timeline.edits > edits:
+        yield from _drop_dead(timeline)
 
 
-def _drop_dead(uses: Timeline) -> Iterator[Record]:
-    yield from filter(None, (drop_if_dead(uses, at, "simplify") for at in uses.positions(backwards=True)))
-    yield from drop_idle_cycles(uses)
+def _drop_dead(timeline: Timeline) -> Iterator[Record]:
+    places = timeline.positions(backwards=True)
+    yield from filter(None, (drop_if_dead(timeline, at, "simplify") for at in places))
+    yield from drop_idle_cycles(timeline)
 
 
-def _share(uses: Timeline, at: Position, seen: dict[Hashable, Position], peak: int) -> Record | None:
+def _share(timeline: Timeline, at: Position, seen: dict[Hashable, Position], peak: int) -> Record | None:
     """A command that repeats an earlier one takes that one's result.
 
     All the sharing together may add one such result to `peak`, so recomputing to save memory still does.
     """
-    command = uses[at]
-    if not command.inputs or command.row.bracket or command.beta or command.is_assignment:
+    command = timeline[at]
+    if not command.inputs or command.row.flow.bracket or command.beta or command.is_assignment:
         return None
     if widens_to_float32(command):  # Its reader will most likely take the narrow value.
         return None
     work = _work_of(command)
     first_at, seen[work] = seen.get(work), at
-    if first_at is None or first_at not in uses:
+    if first_at is None or first_at not in timeline:
         return None
-    first = uses[first_at]
-    writes = (uses.last_write(view, at) for view in command.inputs)
-    if any(write and write.at >= first_at for write in writes) or uses.write_between(first.out, first_at, at):
+    first = timeline[first_at]
+    writes = (timeline.last_write(view, at) for view in command.inputs)
+    if any(write and write.at >= first_at for write in writes) or not encloses(first.scope, command.scope):
         return None
-    if not encloses(first.scope, command.scope) or not first.out.placement:
+    if any(not out.placement or timeline.write_between(out, first_at, at) for out in first.outs):
         return None
+    pairs = list(zip(first.outs, command.outs, strict=True))
+    if any(overlaps(target, source) for (_, target), (source, _) in combinations(pairs, 2)):
+        return None  # One copy would overwrite what the next is to read.
 
     def edit() -> None:
-        uses.put(at, command.copy_beside(first.out, command.out))
-        if (reads := uses.readers(at)) is not None:
-            bypass(uses, at, reads)
+        for place in timeline.put_all(at, [command.copy_beside(*pair) for pair in pairs]):
+            if (reads := timeline.readers(place)) is not None:
+                bypass(timeline, place, reads)
 
     change = f"{command.op} of {command.out} shares {first.out}"
-    if not uses.unless_peak_rises(edit, allowed=peak + first.out.size * first.out.dtype.itemsize):
+    if not timeline.unless_peak_rises(edit, allowed=peak + total_bytes(first.outs)):
         refusal = f"keeping {first.out} alive would raise the peak"
         return Record("simplify", change, command.source, refusal, (first.out.buffer.name,))
     seen[work] = first_at

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.boxes import Box, meet, without
-from scheduler.buffers import Buffer
-from scheduler.geometry import Reshape, Step
-from scheduler.regions import box_of, covers, fills_its_box, is_whole, seen_as
-from scheduler.views import View
+from scheduler.ir import Buffer, View
+from scheduler.ir.boxes import Box, meet, without
+from scheduler.ir.geometry import Reshape, Step
+from scheduler.ir.regions import box_of, covers, fills_its_box, is_whole, seen_as
 
 _MOST_GAPS = 64
 

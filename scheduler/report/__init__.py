@@ -1,5 +1,4 @@
-"""The HTML page of `plan.report(path)`."""
+"""The text of `plan.explain()`, and the HTML page of `plan.report(path)`."""
 
-from scheduler.report.page import write_report
-
-__all__ = ["write_report"]
+from scheduler.report.explanation import explain
+from scheduler.report.page import report_page

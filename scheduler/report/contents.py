@@ -1,32 +1,29 @@
 """What the report says about a plan, as JSON for its scripts to draw."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from scheduler.assembly import PlannedBuffer, aligned, lifetimes
-from scheduler.buffers import Buffer
-from scheduler.commands import Command, Listing
-
-if TYPE_CHECKING:
-    from scheduler.plan import Plan
+from scheduler.ir import Buffer, Command, Listing
+from scheduler.planner import Compiled
+from scheduler.planner.assembly import PlannedBuffer, aligned, lifetimes
+from scheduler.report.explanation import explain
 
 Json: TypeAlias = dict[str, Any]
 
 
-def contents(plan: Plan) -> Json:
-    source, unshared = plan._source, list(_unshared(plan._source))
+def contents(compiled: Compiled, device: str) -> Json:
+    source, options, listing, assembly = compiled
+    unshared = list(_unshared(source))
     arena = max((b.offset + b.nbytes for b in unshared if b.offset is not None), default=0)
     return {
-        "device": plan.device,
-        "optimize": plan._options.optimize,
-        "disabled": plan._options.disable,
-        "total": plan.memory.total,
+        "device": device,
+        "optimize": options.optimize,
+        "disabled": options.disable,
+        "total": assembly.memory.total,
         "before": _side(source, unshared, [""] * len(source.commands), arena),
-        "after": _side(plan._listing, plan.buffers, plan._assembly.kernels, plan.memory.arena),
+        "after": _side(listing, assembly.buffers, assembly.kernels, assembly.memory.arena),
         "records": [
             {
                 "pass": r.pass_name,
@@ -35,9 +32,9 @@ def contents(plan: Plan) -> Json:
                 "refusal": r.refusal,
                 "buffers": r.buffers,
             }
-            for r in plan._listing.records
+            for r in listing.records
         ],
-        "explanation": plan.explain(),
+        "explanation": explain(compiled),
     }
 
 
@@ -77,8 +74,9 @@ def _described(buffers: Sequence[PlannedBuffer], listing: Listing) -> Iterator[J
     first_write: dict[Buffer, int] = {}
     last_use: dict[Buffer, int] = {}
     for at, command in enumerate(listing.commands):
-        first_write.setdefault(command.out.buffer, at)
-        last_use |= {view.buffer: at for view in (*command.inputs, command.out)}
+        for out in command.outs:
+            first_write.setdefault(out.buffer, at)
+        last_use |= {view.buffer: at for view in command.views}
     # Names can repeat, and namesakes are planned in the listing's order.
     namesakes: dict[tuple[str, str], deque[Buffer]] = defaultdict(deque)
     for buffer in listing.buffers():
@@ -99,9 +97,9 @@ def _described(buffers: Sequence[PlannedBuffer], listing: Listing) -> Iterator[J
 def _loops(commands: Sequence[Command]) -> Iterator[Json]:
     starts = []
     for at, command in enumerate(commands):
-        if command.row.bracket == "open":
+        if command.row.flow.bracket == "open":
             starts.append(at)
-        elif command.row.bracket == "close":
+        elif command.row.flow.bracket == "close":
             start = starts.pop()
             rounds = commands[start].attributes["rounds"]
             yield {"start": start, "end": at + 1, "rounds": rounds, "depth": len(starts)}

@@ -1,7 +1,5 @@
 """The programs. Their data are small whole numbers, so that most results must match the CPU's exactly."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pykernels as pk
-from pykernels import _native
-from pykernels._dtypes import FLOATS, NUMBERS
-from scheduler.program import Program
-from scheduler.views import View
+from pykernels._internal import FLOATS, NUMBERS, native
+from scheduler.ir import View
+from scheduler.program import Program, editor_of
 
 _PRODUCT = re.compile(r"(?:gemm|hopper)_(\w+?)_(\d+)(?:x\d+)?_(?:(strided|tma|gathered)_(\w\w)|elementwise)")
 _CHANNELS_LAST = (0, 2, 3, 1)
@@ -34,7 +31,7 @@ class Case(NamedTuple):
 
 def shipped_kernels() -> list[str]:
     return sorted(
-        name.decode() for image in _native.images().values() for name in re.findall(rb"\.entry (\w+)", image)
+        name.decode() for image in native.images().values() for name in re.findall(rb"\.entry (\w+)", image)
     )
 
 
@@ -45,7 +42,7 @@ def _values(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
 def _array(p: Program, shape: tuple[int, ...], dtype: Any, order: tuple[int, ...] | None = None) -> View:
     """State, so that it may be written, with its axes in `order` in memory."""
     order = order or tuple(range(len(shape)))
-    stored = p.state(f"s{len(p._named)}", _values(tuple(shape[axis] for axis in order), dtype))
+    stored = p.state(f"s{len(editor_of(p).named)}", _values(tuple(shape[axis] for axis in order), dtype))
     return stored.transpose(tuple(np.argsort(order)))
 
 
@@ -150,10 +147,10 @@ def _int8_matmul(p: Program, device: str) -> View:
 def _requantized_layer(p: Program, device: str) -> View:
     x, w = (_array(p, shape, "int8", _CHANNELS_LAST) for shape in ((2, 32, 9, 9), (24, 32, 3, 3)))
     plain = p.conv2d(x, w, padding=1, activation="relu")
-    scaled = p._emit(
-        "quantized_conv2d", (x, w, _array(p, (24,), "float32")), None, None, **p._commands[-1].attributes
+    scaled = editor_of(p).emit(
+        "quantized_conv2d", (x, w, _array(p, (24,), "float32")), **editor_of(p).commands[-1].attributes
     )
-    return p.cast(p._emit("quantize", (scaled,), None, None, alpha=0.25), "int32") + plain
+    return p.cast(editor_of(p).emit("quantize", (scaled,), alpha=0.25), "int32") + plain
 
 
 def _spmv(lengths: list[int], dtype: Any, p: Program, device: str) -> View:
@@ -190,13 +187,17 @@ def _rows_gradient(p: Program, x: View) -> View:
 
 def _normalization_sums(p: Program, x: View) -> View:
     """The count of terms is a power of two, so the results are exact."""
-    moments = p._emit("moments", (x,), None, None, axis=(0,))
-    return moments + p._emit("centred_sums", (x, x[::-1], moments[0]), None, None)
+    editor, both = editor_of(p), p.buffer((2, 1, x.shape[1]), x.dtype)
+    mean, variance = editor.emit_all("moments", (x,), axis=(0,))
+    editor.emit_all("centred_sums", (x, x[::-1], mean), (both[0], both[1]))
+    both[0] += mean
+    both[1] += variance
+    return both
 
 
 def _pooling_gradient(p: Program, x: View) -> View:
     geometry = {"window": (3, 3), "stride": (2, 2), "padding": (1, 1), "dilation": (1, 1), "ceil_mode": False}
-    y = p._emit("max_pool2d", (x,), None, None, **geometry)
+    y = editor_of(p).emit("max_pool2d", (x,), **geometry)
     return p.gradients(y, [x], seed=y)[0]
 
 
@@ -228,7 +229,7 @@ def cases() -> Iterator[Case]:
         yield Case(f"softmax_{dtype}", _of_array((3, 1500), dtype, Program.log_softmax), is_exact=False)
         yield Case(f"max_pool_{dtype}", _of_array((2, 8, 5, 6), dtype, _pooling_gradient))
     yield Case(
-        "uniform", _of_array((), "int64", lambda p, key: p._emit("uniform", (key,), None, None, count=300))
+        "uniform", _of_array((), "int64", lambda p, key: editor_of(p).emit("uniform", (key,), count=300))
     )
     yield Case("dp4a_int8", _int8_matmul)
     yield Case("dp4a_int8", _requantized_layer, feature="a requantized layer")

@@ -6,9 +6,7 @@ import sys
 import numpy as np
 
 import scheduler
-from pykernels import _native
-from pykernels._dtypes import epsilon_of
-from pykernels._selftest import fingerprint
+from pykernels._internal import epsilon_of, fingerprint, native
 from scheduler.selftest.cases import Case, cases, shipped_kernels
 
 
@@ -18,8 +16,8 @@ def _plan(case: Case, device: str) -> scheduler.Plan:
     return scheduler.compile(p, device, optimize=False, disable="layout")
 
 
-def _fault_in(case: Case, context: _native.Context) -> str | None:
-    context.wish_for(case.kernel + case.way)
+def _fault_in(case: Case, context: native.Context) -> str | None:
+    context.prefer_kernel(case.kernel + case.way)
     plans = _plan(case, f"cuda:{context.device}"), _plan(case, "cpu")
     actual, expected = (np.asarray(scheduler.run(plan)["y"]) for plan in plans)
     # An earlier case may have used a Hopper kernel, since each has several. No list has generated ones.
@@ -41,11 +39,11 @@ def _say(**facts: object) -> None:
     print(json.dumps(facts), flush=True)
 
 
-def _context_of(wanted: str) -> _native.Context:
+def _context_of(wanted: str) -> native.Context:
     """Devices may be numbered differently here, if the parent has changed CUDA_VISIBLE_DEVICES."""
-    for device in range(len(_native.cards())):
+    for device in range(len(native.cards())):
         if fingerprint(device) == wanted:
-            return _native.context_for_device(device)
+            return native.context_for_device(device)
     raise SystemExit("a new process does not get the same card, driver and build")
 
 

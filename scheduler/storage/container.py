@@ -3,8 +3,6 @@
 The first section is the records, as lines of JSON. Each of the others is the elements of one array.
 """
 
-from __future__ import annotations
-
 import io
 import json
 import struct
@@ -17,8 +15,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels._dtypes import DType
-from scheduler.geometry import Shape
+from pykernels._internal import DType
+from scheduler.ir.geometry import Shape
 from scheduler.storage import limits
 
 VERSION = 1

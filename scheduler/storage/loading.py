@@ -1,61 +1,40 @@
-"""From a file to a plan: its program is compiled again, by this release and for this device."""
+"""A file's program is compiled again, by this release and for this device."""
 
-from __future__ import annotations
-
-import io
-import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import BinaryIO
 
-from pykernels._cuda import uses_cudnn
-from scheduler.budget import OverBudget
-from scheduler.commands import Command, Listing, Record
-from scheduler.compiler import compile_listing
-from scheduler.devices import Device, open_device
-from scheduler.files import FilePath, check_path
-from scheduler.options import Options
-from scheduler.plan import Plan
+from pykernels._internal import uses_cudnn
+from scheduler.devices import Device
+from scheduler.ir import Command, Listing, Record
+from scheduler.planner import Compiled, compile_listing
+from scheduler.planner.budget import OverBudget
 from scheduler.storage.container import Reader
-from scheduler.storage.replay import read_plan
+from scheduler.storage.reading import read_plan
 
 
-def load(path: FilePath, device: str = "cpu") -> Plan:
-    """The plan that `plan.save` wrote, with the state that it had then, on any device.
-
-    A file that is truncated, damaged, invalid or too new is a `ValueError`.
-    """
-    check_path("load", path)
-    with open(path, "rb") as file:
-        return _load(file, repr(os.fspath(path)), device)
-
-
-def from_bytes(data: bytes, device: str) -> Plan:
-    """Pickles refer to this function by its module and name."""
-    return _load(io.BytesIO(data), "a pickled plan", device)
-
-
-def _load(file: BinaryIO, label: str, device: str) -> Plan:
-    place = open_device("load", device)
+@contextmanager
+def errors_naming(label: str) -> Iterator[None]:
     try:
-        source, options = read_plan(Reader(file))
-        plan = _compiled(_with_engines_of(place, source), place, options)
+        yield
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"load: cannot use {label}: {error}") from None
     except MemoryError as error:
         raise MemoryError(f"load: there is not enough memory for {label} ({error})") from None
-    plan._source = source  # Saving it again keeps the engines that the program asked for.
-    return plan
 
 
-def _compiled(source: Listing, place: Device, options: Options) -> Plan:
-    """Other kernels may need more workspace than those that it was saved with, and it must still open."""
+def compile_file(file: BinaryIO, place: Device) -> Compiled:
+    source, options = read_plan(Reader(file))
+    listing = _with_engines_of(place, source)
     try:
-        return compile_listing(source, place, options, None)
-    except OverBudget as error:
+        compiled = compile_listing(listing, place, options, {})
+    except OverBudget as error:  # Other kernels may need more workspace, and the file must still open.
         message = f"the plan needs {error.enough} bytes, over its memory_budget of {options.memory_budget}"
         warnings.warn(f"load: here {message}", RuntimeWarning, stacklevel=4)
-        return compile_listing(source, place, replace(options, memory_budget=error.enough), None)
+        compiled = compile_listing(listing, place, replace(options, memory_budget=error.enough), {})
+    return compiled._replace(source=source)  # Saving it again keeps the engines that the program asked for.
 
 
 def _with_engines_of(place: Device, source: Listing) -> Listing:

@@ -1,12 +1,10 @@
 """A view's steps, each as an object of one field."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from scheduler.geometry import Reshape, Slice, Step, Transpose
-from scheduler.storage.fields import COUNTS, Fields, FieldType, list_of
-from scheduler.views import View
+from scheduler.ir import View
+from scheduler.ir.fields import COUNTS, Fields, FieldType, list_of
+from scheduler.ir.geometry import Reshape, Slice, Step, Transpose
 
 _RANGES = list_of(
     FieldType(

@@ -4,14 +4,12 @@ It reads only the commands, their strides and the arena's offsets. It shares no 
 analysis or the packer, so that a mistake in one of those is not repeated here.
 """
 
-from scheduler.commands import Listing
+from scheduler.ir.commands import Listing
 from scheduler.verify.accesses import checked_accesses
 from scheduler.verify.arena import Arena, check_bounds
 from scheduler.verify.loops import Loops
 from scheduler.verify.sharing import check_sharing
 from scheduler.verify.written import check_written
-
-__all__ = ["Arena", "verify"]
 
 
 def verify(listing: Listing, arena: Arena) -> None:

@@ -1,12 +1,10 @@
 """Where a plan puts things in its arena, and the rule that they are inside it and aligned."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from scheduler.buffers import ALIGNMENT, Buffer
-from scheduler.commands import Command
+from scheduler.ir.buffers import ALIGNMENT, Buffer
+from scheduler.ir.commands import Command
 from scheduler.verify.accesses import Accesses
 from scheduler.verify.faults import fault
 

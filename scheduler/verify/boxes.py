@@ -4,8 +4,6 @@ A *frame* is a list of falling widths. It gives a position the coordinates that 
 leaves, as a dense array's strides do, though a width need not divide the one before it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import gcd, lcm

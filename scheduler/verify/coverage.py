@@ -1,7 +1,5 @@
 """Replays reads and writes on a mask, exactly: by position if that is cheap, and otherwise by boxes."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice, starmap

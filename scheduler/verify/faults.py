@@ -1,11 +1,9 @@
 """The error for a plan that breaks a rule."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from scheduler.buffers import Buffer
-from scheduler.commands import Command
+from scheduler.ir.buffers import Buffer
+from scheduler.ir.commands import Command
 
 
 def describe(commands: Sequence[Command], at: int) -> str:

@@ -4,18 +4,16 @@ To use part of a reshape that no strides describe, a plan copies all of it out a
 plain copy may move a *hole*, an element that holds nothing, as long as nothing else reads it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler.buffers import Buffer
-from scheduler.commands import Command
+from scheduler.ir.buffers import Buffer
+from scheduler.ir.commands import Command
+from scheduler.ir.views import View
 from scheduler.verify.faults import unwritten_read
 from scheduler.verify.loops import Loops
-from scheduler.views import View
 
 
 def is_plain_copy(command: Command) -> bool:
@@ -38,8 +36,8 @@ def check_holes(commands: Sequence[Command], loops: Loops, sources: Iterable[Buf
             raise unwritten_read(commands, at, holed[0].buffer)
         if holed and out.buffer not in holes:
             holes[out.buffer] = np.zeros(out.buffer.size, bool)
-        if out.buffer in holes and out.size:
-            part(out)[...] = part(holed[0]).copy() if holed else False
+        for each in (each for each in command.outs if each.buffer in holes and each.size):
+            part(each)[...] = part(holed[0]).copy() if holed else False
 
     def play_all(at: int, stop: int) -> None:
         while at < stop:
@@ -51,7 +49,7 @@ def check_holes(commands: Sequence[Command], loops: Loops, sources: Iterable[Buf
 
     def play_rounds(start: int, stop: int) -> None:
         """Each starts with the holes that any before it started with, until one leaves no new hole."""
-        targets = {command.out.buffer for command in commands[start:stop]}
+        targets = {out.buffer for command in commands[start:stop] for out in command.outs}
         while True:
             before = {buffer: holes[buffer].copy() for buffer in targets if buffer in holes}
             play_all(start, stop)

@@ -1,11 +1,9 @@
 """The orders in which commands can run. Any loop runs at least once, and may run again."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
-from scheduler.buffers import Scope
-from scheduler.commands import Command
+from scheduler.ir.buffers import Scope
+from scheduler.ir.commands import Command
 from scheduler.verify.faults import fault
 
 
@@ -20,7 +18,7 @@ class Loops:
         for at, command in enumerate(commands):
             if len(scope) < len(opens):
                 scope += command.scope[-1:]
-            bracket = command.row.bracket
+            bracket = command.row.flow.bracket
             if command.scope != scope or len(scope) != len(opens) or (bracket == "close" and not opens):
                 raise fault(commands, at, "does not lie inside the loops that it belongs to")
             self._around.append(opens)

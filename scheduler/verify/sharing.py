@@ -4,8 +4,6 @@ A sweep over whole buffers and whole lifetimes clears nearly every plan. Buffers
 at fault, so those are replayed byte by byte.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.buffers import Buffer
-from scheduler.commands import Command
+from scheduler.ir.buffers import Buffer
+from scheduler.ir.commands import Command
 from scheduler.verify.accesses import Accesses
 from scheduler.verify.arena import Arena
 from scheduler.verify.coverage import Event, first_bad_read
@@ -23,7 +21,7 @@ from scheduler.verify.footprints import Footprint
 from scheduler.verify.loops import Loops
 
 
-class Tenant(NamedTuple):
+class Allocation(NamedTuple):
     """May need the bytes `[start, stop)` from command `first` through `last`."""
 
     first: int
@@ -34,72 +32,72 @@ class Tenant(NamedTuple):
 
 
 def check_sharing(commands: Sequence[Command], accesses: Accesses, loops: Loops, arena: Arena) -> None:
-    tenants = []
+    allocations = []
     for buffer, events in accesses.items():
         if buffer.role == "temporary":
             first, start = events[0][0], arena.buffer_offsets[buffer]
             last = loops.held_until(first, events[-1][0])
-            tenants.append(Tenant(first, last, start, start + buffer.nbytes, buffer))
+            allocations.append(Allocation(first, last, start, start + buffer.nbytes, buffer))
     for at, nbytes in enumerate(arena.workspace_sizes):
         if nbytes:
             start = arena.workspace_offsets[at]
-            tenants.append(Tenant(at, at, start, start + nbytes, None))
+            allocations.append(Allocation(at, at, start, start + nbytes, None))
 
-    for tenant, rivals in _contested(tenants):
-        if tenant.buffer is not None:
-            _check_survives(commands, tenant.buffer, *_history(tenant, rivals, accesses, loops))
+    for allocation, neighbours in _contested(allocations):
+        if allocation.buffer is not None:
+            _check_survives(commands, allocation.buffer, *_history(allocation, neighbours, accesses, loops))
 
 
-def _contested(tenants: list[Tenant]) -> Iterator[tuple[Tenant, list[Tenant]]]:
-    """Each tenant that meets others in both time and bytes, with those others."""
-    intruders = _intruders(tenants)
-    if not intruders:
+def _contested(allocations: list[Allocation]) -> Iterator[tuple[Allocation, list[Allocation]]]:
+    """Each allocation that meets others in both time and bytes, with those others."""
+    clashes = _clashes(allocations)
+    if not clashes:
         return
-    firsts, lasts, starts, stops = np.array([tenant[:4] for tenant in tenants]).T
+    firsts, lasts, starts, stops = np.array([allocation[:4] for allocation in allocations]).T
 
-    def rivals(number: int) -> list[int]:
-        first, last, start, stop, _ = tenants[number]
+    def neighbours(number: int) -> list[int]:
+        first, last, start, stop, _ = allocations[number]
         meets = (firsts <= last) & (lasts >= first) & (starts < stop) & (stops > start)
         return [other for other in np.flatnonzero(meets).tolist() if other != number]
 
     done = set()
-    for intruder in intruders:
-        for number in (*rivals(intruder), intruder):
+    for clash in clashes:
+        for number in (*neighbours(clash), clash):
             if number not in done:
                 done.add(number)
-                yield tenants[number], [tenants[other] for other in rivals(number)]
+                yield allocations[number], [allocations[other] for other in neighbours(number)]
 
 
-def _intruders(tenants: list[Tenant]) -> list[int]:
-    """The numbers of tenants without which no two would meet."""
-    edges = sorted({tenant.start for tenant in tenants} | {tenant.stop for tenant in tenants})
+def _clashes(allocations: list[Allocation]) -> list[int]:
+    """The numbers of allocations without which no two would meet."""
+    edges = sorted({each.start for each in allocations} | {each.stop for each in allocations})
     rank = {edge: number for number, edge in enumerate(edges)}
     taken = bytearray(len(edges))  # One for each stretch between edges.
-    arrivals = sorted(range(len(tenants)), key=[tenant.first for tenant in tenants].__getitem__)
-    departures = sorted(range(len(tenants)), key=[tenant.last for tenant in tenants].__getitem__)
-    intruders: dict[int, None] = {}
+    arrivals = sorted(range(len(allocations)), key=[each.first for each in allocations].__getitem__)
+    departures = sorted(range(len(allocations)), key=[each.last for each in allocations].__getitem__)
+    clashes: dict[int, None] = {}
     gone = 0
     for number in arrivals:
-        tenant = tenants[number]
-        while (leaver := tenants[departures[gone]]).last < tenant.first:
-            if departures[gone] not in intruders:
+        allocation = allocations[number]
+        while (leaver := allocations[departures[gone]]).last < allocation.first:
+            if departures[gone] not in clashes:
                 low, high = rank[leaver.start], rank[leaver.stop]
                 taken[low:high] = bytes(high - low)
             gone += 1
-        low, high = rank[tenant.start], rank[tenant.stop]
+        low, high = rank[allocation.start], rank[allocation.stop]
         if taken.find(1, low, high) < 0:
             taken[low:high] = b"\1" * (high - low)
         else:
-            intruders[number] = None
-    return list(intruders)
+            clashes[number] = None
+    return list(clashes)
 
 
 def _history(
-    tenant: Tenant, rivals: list[Tenant], accesses: Accesses, loops: Loops
-) -> tuple[list[Event], list[Tenant]]:
-    """What happens to the tenant's bytes over a run, counted from the arena's start, and who does it."""
+    allocation: Allocation, neighbours: list[Allocation], accesses: Accesses, loops: Loops
+) -> tuple[list[Event], list[Allocation]]:
+    """What happens to the allocation's bytes over a run, counted from the arena's start, and who does it."""
 
-    def events_of(owner: Tenant) -> list[Event]:
+    def events_of(owner: Allocation) -> list[Event]:
         if owner.buffer is None:
             return [(owner.first, "write", Footprint.run(owner.start, owner.stop - owner.start))]
         itemsize = owner.buffer.dtype.itemsize
@@ -107,27 +105,27 @@ def _history(
         return [(at, effect, footprint.in_bytes(itemsize, owner.start)) for at, effect, footprint in events]
 
     # Another buffer's write, or a workspace, can land before the command has read its operands.
-    by_command: dict[int, list[tuple[Event, Tenant]]] = defaultdict(list)
-    for rival in rivals:
-        for at, effect, footprint in events_of(rival):
+    by_command: dict[int, list[tuple[Event, Allocation]]] = defaultdict(list)
+    for neighbour in neighbours:
+        for at, effect, footprint in events_of(neighbour):
             if effect == "write":
-                by_command[at].append(((at, "spoil", footprint), rival))
-    for event in events_of(tenant):
+                by_command[at].append(((at, "spoil", footprint), neighbour))
+    for event in events_of(allocation):
         at, effect, footprint = event
         steps = by_command[at]
-        steps.append((event, tenant))
-        if effect == "write":  # A workspace can also land after the result has.
-            steps += [step for step in steps if step[1].buffer is None]
-            steps.append(((at, "read", footprint), tenant))
-    # Only a rival's write is at fault here, so the bytes start good even if a copy reads them unwritten.
-    run: list[tuple[Event, Tenant]]
-    run = [((0, "write", Footprint.run(tenant.start, tenant.stop - tenant.start)), tenant)]
+        steps.append((event, allocation))
+        if effect == "write":  # A workspace, or another result, can also land after this one has.
+            steps += [step for step in steps if step[1] is not allocation]
+            steps.append(((at, "read", footprint), allocation))
+    # Only a neighbour's write is at fault here, so the bytes start good even if a copy reads them unwritten.
+    run: list[tuple[Event, Allocation]]
+    run = [((0, "write", Footprint.run(allocation.start, allocation.stop - allocation.start)), allocation)]
     run += [step for at in loops.unrolled() for step in by_command.get(at, ())]
     return [event for event, _ in run], [owner for _, owner in run]
 
 
 def _check_survives(
-    commands: Sequence[Command], buffer: Buffer, events: list[Event], owners: list[Tenant]
+    commands: Sequence[Command], buffer: Buffer, events: list[Event], owners: list[Allocation]
 ) -> None:
     strides = [stride * buffer.dtype.itemsize for stride in buffer.placement.strides]
     bad = first_bad_read(events, strides)
@@ -140,11 +138,11 @@ def _check_survives(
         return first_bad_read([*earlier, *writes, events[bad]], strides) is not None
 
     culprit = bisect_left(range(bad + 1), True, key=is_spoiled_by_first) - 1
-    at, reader, rival = events[culprit][0], events[bad][0], owners[culprit].buffer
+    at, reader, neighbour = events[culprit][0], events[bad][0], owners[culprit].buffer
     between = [event[0] for event in events[culprit:bad]]
     if reader == at and set(between) == {at}:
         need = "which the same command uses"
     else:
         need = f"which {describe(commands, reader)} is still to read{' in a later round' * (reader <= at)}"
-    written = "its workspace" if rival is None else rival.name
+    written = "its workspace" if neighbour is None else neighbour.name
     raise fault(commands, at, f"writes {written} over the bytes of {buffer.name}, {need}")

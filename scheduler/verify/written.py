@@ -3,12 +3,10 @@
 One pass in listed order is exact. That is each loop's first round, and later rounds find no less written.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from scheduler.buffers import Buffer
-from scheduler.commands import Command
+from scheduler.ir.buffers import Buffer
+from scheduler.ir.commands import Command
 from scheduler.verify.accesses import Accesses
 from scheduler.verify.coverage import Event, first_bad_read
 from scheduler.verify.faults import unwritten_read

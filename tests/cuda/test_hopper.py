@@ -8,7 +8,7 @@ import pytest
 
 import pykernels as pk
 import scheduler
-from scheduler.devices.gpu import Wish
+from scheduler.devices.gpu import KernelPreference
 from tests.emulator import counters
 from tests.support import gpu
 from tests.support.arrays import generators, pick
@@ -31,7 +31,7 @@ def check_family(family, layouts, count, check):
     """With few multiprocessors, so that a block goes through many tiles."""
     with gpu.counting() if counters.is_emulated() else nullcontext() as read:
         for rng in generators(count if counters.is_emulated() else 2 * count):
-            gpu.context().wish_for(family, True)
+            gpu.context().prefer_kernel(family, True)
             gpu.context().assume_multiprocessors(pick(rng, 1, 2, 3, 0))
             check(rng)
         if read:
@@ -71,7 +71,7 @@ def test_convolutions(dtype, tile):
 def test_few_rows_take_a_narrow_tile_in_parts_and_a_square_the_widest(shape, kernels):
     (m, k, n), rng = shape, np.random.default_rng(0)
     a, b = (rng.integers(-2, 3, size).astype(np.float16) for size in ((m, k), (k, n)))
-    gpu.context().wish_for("hopper", True)
+    gpu.context().prefer_kernel("hopper", True)
     gpu.context().assume_multiprocessors(32 if m < 128 else 2)
     with gpu.counting() as read:
         product = pk.matmul(pk.to_device(a), pk.to_device(b)).numpy()
@@ -127,7 +127,10 @@ def ranking(m, k, n):
     plan = scheduler.compile(p, "cuda")
     gpu.context().assume_multiprocessors(132)
     (command,) = plan.commands
-    return [plan._residence.device.prepare(command, False, Wish(rank, True)).kernel for rank in range(5)]
+    return [
+        plan._executor.device.prepare(command, False, KernelPreference(rank, True)).kernel
+        for rank in range(5)
+    ]
 
 
 def test_a_short_sum_does_not_repay_a_scattered_epilogue_with_a_wave():

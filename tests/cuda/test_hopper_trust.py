@@ -27,7 +27,7 @@ _selftest.first_fault = lambda *arguments: checks.append(1) or first_fault(*argu
 warnings.simplefilter("always")
 warnings.showwarning = lambda message, *rest: warned.append(str(message))
 context = _native.context_for_device(int(os.environ.get("DEVICE", 0)))
-context.wish_for("{FIRST_HOPPER_KERNEL}")
+context.prefer_kernel("{FIRST_HOPPER_KERNEL}")
 a, b, out = (pk.to_device(each, f"cuda:{{context.device}}") for each in (A, B.T, A))
 def multiply():
     assert (pk.matmul(a, b).numpy() == RIGHT).all()

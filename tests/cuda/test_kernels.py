@@ -62,7 +62,7 @@ def test_beta_costs_one_read_of_out_and_zero_costs_none():
     traffic = {}
     for beta in (0, 1):
         gpu.context().assume_multiprocessors(1)
-        gpu.context().wish_for("", False)  # What TMA moves is not counted.
+        gpu.context().prefer_kernel("", False)  # What TMA moves is not counted.
         with gpu.counting() as read:
             pk.conv2d_backward_data(dy, w, dx, stride=2, padding=1, beta=beta)
             accesses = [

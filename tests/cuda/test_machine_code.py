@@ -13,8 +13,8 @@ import pytest
 import pykernels as pk
 from build_support import cuda_toolchain
 from pykernels import _native
-from pykernels._generated.description import describe
-from pykernels._generated.ptx import as_ptx
+from pykernels._codegen.description import describe
+from pykernels._codegen.ptx import as_ptx
 from scheduler.selftest.cases import shipped_kernels
 
 pytestmark = pytest.mark.skipif(_native.CUDA_VERSION is None, reason="built without CUDA")
@@ -111,7 +111,7 @@ def test_ptxas_neither_serialises_wgmma_nor_ignores_setmaxnreg(tmp_path):
 def test_ptxas_takes_the_code_generated_for_a_matrix(dtype, tmp_path):
     dense = np.tril(np.random.default_rng(0).integers(-2, 3, (40, 40)))
     (source := tmp_path / "spmv.ptx").write_text(
-        as_ptx(describe(pk.SparseMatrix(dense, dtype=dtype)._rows, 20))[0]
+        as_ptx(describe(pk.SparseMatrix(dense, dtype=dtype)._rows.native, 20))[0]
     )
     command = [
         cuda_toolchain.find().nvcc,

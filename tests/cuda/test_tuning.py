@@ -6,7 +6,7 @@ import pytest
 import pykernels as pk
 import scheduler
 from pykernels import _native
-from scheduler import tuning
+from scheduler.planner import tuning
 from tests.support import gpu
 from tests.support.catalogue import values
 from tests.support.plans import program_with
@@ -16,7 +16,7 @@ A, B = np.array([[1.0, 2], [3, 4]]), np.array([[5.0, 6], [7, 8]])
 
 
 def trials(plan):
-    return [record for record in plan._listing.records if record.pass_name == "tune"]
+    return [record for record in plan._compiled.listing.records if record.pass_name == "tune"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -8,4 +8,4 @@ from tests.support import gpu
 def emulated_h100():
     if not counters.is_emulated() or gpu.architecture() != 90:
         pytest.skip("needs tests/emulator/run --arch sm_90")
-    gpu.context().wish_for("", True)
+    gpu.context().prefer_kernel("", True)

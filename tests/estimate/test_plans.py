@@ -106,7 +106,7 @@ def test_a_map_moves_each_operand_once():
 @pytest.mark.parametrize("on_hopper", [True, False])
 def test_the_tensor_cores_do_the_product_once(on_hopper):
     """A tile for each multiprocessor or more, so that the whole card is busy."""
-    gpu.context().wish_for("", on_hopper)
+    gpu.context().prefer_kernel("", on_hopper)
     m, k, n = 132 * 256, 1024, 1024
     (command,) = estimate(plan_of(product(m, k, n)))
     (kernel,) = command.kernels
@@ -171,6 +171,6 @@ def test_what_cannot_be_estimated_is_refused():
     with pytest.raises(ValueError, match="for the CPU"):
         estimate(plan_of(rows, "cpu"))
     plan = plan_of(product(2048, 512, 2048))
-    gpu.context().wish_for("", False)
+    gpu.context().prefer_kernel("", False)
     with pytest.raises(ValueError, match=r"runs hopper.*but the cost model chooses gemm"):
         estimate(plan)

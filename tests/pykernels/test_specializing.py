@@ -9,7 +9,7 @@ import scipy.sparse
 
 import pykernels as pk
 from examples.conjugate_gradients import laplacian
-from pykernels._generated.description import LARGEST
+from pykernels._codegen.description import LARGEST
 from tests.support.arrays import generators, pick, random_values
 from tests.support.sparse import random_csr
 
@@ -105,7 +105,7 @@ def test_the_choice_reaches_transposes_promotions_and_pickles():
 
 
 def test_a_large_matrix_is_refused_before_any_code_is_made(monkeypatch):
-    monkeypatch.setattr("pykernels._specializing.describe", None)
+    monkeypatch.setattr("pykernels._sparse.specializing.describe", None)
     with pytest.raises(ValueError, match="has 1,000,000,000,000;"):
         pk.SparseMatrix(scipy.sparse.coo_array((10**12, 2)), specialize=True)
     for shape in ((LARGEST + 1, 1), (1, LARGEST + 1)):

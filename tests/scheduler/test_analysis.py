@@ -4,7 +4,7 @@ import pytest
 import scheduler
 from pykernels import _native
 from scheduler.analysis import Timeline
-from scheduler.regions import box_of, fills_its_box
+from scheduler.ir.regions import box_of, fills_its_box
 from tests.support.arrays import generators, pick
 from tests.support.interpreter import element_numbers
 
@@ -31,13 +31,13 @@ def test_a_box_holds_its_view():
 @pytest.mark.parametrize("gives_up", [False, True])
 def test_a_long_history_answers_as_a_scan_does(gives_up, monkeypatch):
     """A search that gives up may name too many accesses, but never too few."""
-    monkeypatch.setattr("scheduler.history._MOST_MISSES", 2 if gives_up else 1000)
+    monkeypatch.setattr("scheduler.analysis.history._MOST_MISSES", 2 if gives_up else 1000)
     for rng in generators(6):
         p = scheduler.Program()
         whole = p.buffer(pick(rng, (200, 3), (3, 200), (20, 30)), "float32")
         for _ in range(150):
             pick(rng, p.sum, lambda view, p=p: p.fill(view, 1))(random_part(rng, whole))
-        uses = Timeline(p._listing())
+        uses = Timeline(p._editor.listing())
         for _ in range(60):
             first, second = map(int, rng.integers(150, size=2))
             uses.put(first, uses[second])

@@ -102,10 +102,10 @@ def test_a_refusal_leaves_the_program_as_it_was():
     h = p.copy(x)
     with p.loop(2):
         p.tanh(h, out=h)
-    y, before = p.sum(h * w), len(p._commands)
+    y, before = p.sum(h * w), len(p._editor.commands)
     with pytest.raises(ValueError, match=r"through a loop .*test_gradients\.py.*out="):
         p.gradients(y, [x])
-    assert len(p._commands) == before
+    assert len(p._editor.commands) == before
     np.testing.assert_allclose(gradients(p, y, [w])[0], np.tanh(np.tanh(X["x"])))
 
 

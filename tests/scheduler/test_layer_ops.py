@@ -24,6 +24,13 @@ def stored_anyhow(rng, p, array):
     return stored[..., ::step].transpose(np.argsort(order))
 
 
+def stacked(p, op, *operands, **attributes):
+    first, second = p._editor.emit_all(op, operands, **attributes)
+    both = p.buffer((2, *first.shape), first.dtype)
+    both[0], both[1] = first, second
+    return both
+
+
 def results(backend, p, *views):
     for number, view in enumerate(views):
         p.output(str(number), view)
@@ -41,7 +48,10 @@ def test_moments_and_centred_sums_over_any_axes_and_strides(backend):
         views = [stored_anyhow(rng, p, each) for each in (x, dy, x)]
         first, second, again = (view if dtype == summed else p.cast(view, summed) for view in views)
         moments, sums = results(
-            backend, p, emit(p, "moments", again, axis=axes), emit(p, "centred_sums", first, second, mean)
+            backend,
+            p,
+            stacked(p, "moments", again, axis=axes),
+            stacked(p, "centred_sums", first, second, mean),
         )
         x, dy, close = wide(x), wide(dy), {"rtol": 2 * epsilon(summed), "atol": 1e-11}
         np.testing.assert_allclose(
@@ -60,8 +70,8 @@ def test_a_variance_survives_a_large_mean_and_special_values(backend, axis):
     found, empty = results(
         backend,
         p,
-        emit(p, "moments", x if axis else x.T.copy(), axis=(axis,)).reshape(2, 4),
-        emit(p, "moments", np.ones((0, 2)), axis=(0,)),
+        stacked(p, "moments", x if axis else x.T.copy(), axis=(axis,)).reshape(2, 4),
+        stacked(p, "moments", np.ones((0, 2)), axis=(0,)),
     )
     np.testing.assert_allclose(
         found, [[x[0].mean(), 0.1, np.inf, np.nan], [x[0].var(), 0, np.nan, np.nan]], rtol=1e-12

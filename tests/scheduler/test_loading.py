@@ -230,7 +230,7 @@ def test_changed_fields_are_refused_or_give_a_plan_that_runs(device):
                 continue
             is_small = max(each.nbytes for each in plan.buffers) < 2**20
             if is_small and all(each.attributes.get("rounds", 0) < 200 for each in plan.commands):
-                inputs = {name: np.ones(b.shape, b.dtype) for name, b in plan._residence.inputs.items()}
+                inputs = {name: np.ones(b.shape, b.dtype) for name, b in plan._executor.inputs.items()}
                 twin = pickle.loads(pickle.dumps(plan))
                 with suppress(ValueError):  # An index may now be out of range.
                     scheduler.run(twin, inputs)

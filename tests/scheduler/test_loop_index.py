@@ -297,7 +297,7 @@ def test_which_loops_get_generated_code_also_once_saved(device, options, rounds,
     plan = device.compile(powers(pk.SparseMatrix(dense, **options), rounds), disable=disable)
     expected = np.linalg.matrix_power((dense + np.eye(6)) / 2, rounds) @ normal(6)
     for each in (plan, pickle.loads(pickle.dumps(plan))):
-        kernel = each._assembly.kernels[ops(each).index("spmv")]
+        kernel = each._compiled.assembly.kernels[ops(each).index("spmv")]
         assert ("generated" in kernel) == (on_cpu if device.device == "cpu" else on_gpu)
         for _ in range(2):
             np.testing.assert_allclose(scheduler.run(each, {"x": normal(6)})["v"], expected, rtol=1e-9)

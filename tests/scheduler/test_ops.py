@@ -7,7 +7,7 @@ from torch.nn import functional, grad
 
 import pykernels as pk
 import scheduler
-from scheduler.ops import OPS
+from scheduler.ir import OPS
 from tests.support.arrays import FLOATS, epsilon, pick, random_values, wide
 from tests.support.interpreter import Interpreter
 
@@ -27,8 +27,8 @@ def emit(p, op, *operands, **attributes):
 
 def batch_norm(p, x, weight, bias):
     x, weight, bias = (p.cast(view, "float64") for view in (x, weight[None], bias[None]))
-    moments = emit(p, "moments", x, axis=(0,))
-    return emit(p, "normalize", x, moments[0], weight / p.sqrt(moments[1] + 1e-5), bias)
+    mean, variance = p._editor.emit_all("moments", [x], axis=(0,))
+    return emit(p, "normalize", x, mean, weight / p.sqrt(variance + 1e-5), bias)
 
 
 # Name: ours, PyTorch's, and the shapes of the operands.
@@ -192,7 +192,9 @@ def test_values_and_gradients_in_sixteen_bits(device, name, dtype):
 
 
 def test_the_cases_reach_every_op():
-    reached = {command.op for name in CASES for command in differentiated(name, "float32")[0]._commands}
+    reached = {
+        command.op for name in CASES for command in differentiated(name, "float32")[0]._editor.commands
+    }
     of_loops = {"loop", "end_loop", "read_round", "write_round", "reserve"}
     of_int8 = {"quantize", "quantized_matmul", "quantized_conv2d"}  # Tested with their converter.
     assert OPS.keys() - reached == {"isfinite", "fill", "fused", "uniform", *of_loops, *of_int8} - reached

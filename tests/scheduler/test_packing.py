@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import scheduler
-from scheduler import packing
+from scheduler.planner import packing
 from tests.support.arrays import generators, pick
 from tests.support.packing import checked_height, lower_bound, perfect_problem, training_problem
 

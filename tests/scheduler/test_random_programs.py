@@ -27,8 +27,8 @@ ROUNDING_PASSES = ["simplify", "fuse", "addto"]
 @pytest.fixture(autouse=True)
 def _small_programs_count_as_large(monkeypatch):
     """So that they reach the index of a long history, the fences of reorder, and the cutting of products."""
-    monkeypatch.setattr("scheduler.history._SHORT", 6)
-    monkeypatch.setattr("scheduler.history._MOST_MISSES", 1)
+    monkeypatch.setattr("scheduler.analysis.history._SHORT", 6)
+    monkeypatch.setattr("scheduler.analysis.history._MOST_MISSES", 1)
     monkeypatch.setattr("scheduler.passes.reorder._MOST_DEPENDENCES", 3)
     monkeypatch.setattr("scheduler.passes.split._THINNEST", 1)
 
@@ -76,7 +76,7 @@ def test_every_choice_of_passes_agrees_with_the_references(device):
         for disable in (pick(made.rng, *ROUNDING_PASSES, "merge", "layout", ("simplify", "fuse")), ()):
             plan = device.compile(made.p, disable=disable)
             assert_agree(outcome(plan, made.inputs), expected, tolerance)
-        changes.update({record.pass_name for record in plan._listing.records if not record.refusal})
+        changes.update({record.pass_name for record in plan._compiled.listing.records if not record.refusal})
         for off in ([], [pick(made.rng, *EXACT_PASSES)]):
             plan = device.compile(made.p, disable=ROUNDING_PASSES + off)
             assert_agree(outcome(plan, made.inputs), plain, 0)
@@ -86,7 +86,7 @@ def test_every_choice_of_passes_agrees_with_the_references(device):
 def test_a_bad_index_leaves_state_as_it_does_without_the_passes(device):
     stopped = 0
     for made, _, tolerance in well_behaved_programs(generators(device.share(400))):
-        if not any(made.rows in command.inputs for command in made.p._commands):
+        if not any(made.rows in command.inputs for command in made.p._editor.commands):
             continue
         plans = [device.compile(made.p, optimize=optimize) for optimize in (True, False)]
         for plan in plans:

@@ -10,8 +10,8 @@ import pytest
 
 import scheduler
 from examples import train_digits
-from scheduler.commands import Record
-from scheduler.report.contents import contents
+from scheduler.ir import Record
+from scheduler.report import contents as report
 from tests.support import browser
 
 ESCAPE, END, RIGHT, TAB = "\ue00c", "\ue010", "\ue014", "\ue004"  # WebDriver's codes for keys.
@@ -25,6 +25,10 @@ AWKWARD_NAMES = [
     "__proto__",
     "long" * 100,
 ]
+
+
+def contents(plan):
+    return report.contents(plan._compiled, plan.device)
 
 
 def chain(length):
@@ -61,7 +65,7 @@ def in_arena(plan):
 
 
 def with_records(plan, *records):
-    plan._listing = replace(plan._listing, records=records)
+    plan._compiled = plan._compiled._replace(listing=replace(plan._compiled.listing, records=records))
     return plan
 
 

@@ -20,8 +20,8 @@ import pykernels as pk
 import scheduler
 from pykernels._cuda import has_cudnn
 from pykernels._dtypes import DTYPES, NUMBERS
+from scheduler.ir import OPS
 from scheduler.storage import limits
-from scheduler.storage.signatures import SIGNATURES
 from tests.scheduler.test_ops import CASES, differentiated
 from tests.support import plan_files
 from tests.support.arrays import generators, pick, random_values
@@ -30,6 +30,7 @@ from tests.support.plans import normal
 from tests.support.programs import RandomProgram
 
 FORMAT_1 = Path(__file__).with_name("format_1.plan")
+SIGNATURES = {name: row.signature for name, row in OPS.items() if row.signature}
 # What `explain` shows and a file does not keep: a loop's number, a bool's spelling and a matrix's device.
 INCIDENTAL = re.compile(r"loop=\d+|value=(True|False|0|1)\)|entries, on [\w:]+")
 
@@ -95,7 +96,7 @@ def test_random_programs(device, path):
         )
         plan = device.compile(made.p, **options)
         outcome(plan, made.inputs)
-        assert assert_round_trip(plan, path, made.inputs)._options == plan._options
+        assert assert_round_trip(plan, path, made.inputs)._compiled.options == plan._compiled.options
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -259,7 +260,7 @@ def test_plans_move_between_devices(path):
         plan = scheduler.compile(convolution(), first, tune=True)
         scheduler.run(plan)
         loaded = reloaded(plan, path, second)
-        assert (loaded.device, loaded._options.tune) == (second, True)
+        assert (loaded.device, loaded._compiled.options.tune) == (second, True)
         assert scheduler.load(path).device == "cpu"
         np.testing.assert_allclose(outcome(loaded)["y"], outcome(plan)["y"], atol=1e-12)
 

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import scheduler
-from scheduler.geometry import Placement
+from scheduler.ir import View
+from scheduler.ir.geometry import Placement
+from scheduler.planner.pipeline import PIPELINE, Stage
 from scheduler.verify import Arena, boxes, coverage, verify
 from scheduler.verify.footprints import Footprint
-from scheduler.views import View
 from tests.support.arrays import generators, pick
 from tests.support.interpreter import element_numbers
 from tests.support.programs import RandomProgram
@@ -35,7 +36,7 @@ def apart(listing, workspaces=None, **offsets):
 
 
 def verify_apart(p, workspaces=None, **offsets):
-    listing = p._listing()
+    listing = p._editor.listing()
     verify(listing, apart(listing, workspaces, **offsets))
 
 
@@ -62,7 +63,7 @@ def method(request, monkeypatch):
 
 
 def test_it_imports_nothing_that_reasons_for_the_passes():
-    plain_data = {"scheduler.buffers", "scheduler.commands", "scheduler.geometry", "scheduler.views"}
+    plain_data = {f"scheduler.ir.{name}" for name in ("buffers", "commands", "geometry", "views")}
     for path in (Path(scheduler.__file__).parent / "verify").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith(("scheduler", "pykernels")):
@@ -80,7 +81,7 @@ def test_a_failure_leaves_the_garbage_collector_running():
 
 @pytest.mark.parametrize("placement", [((8, 8), (8, 1), 1), ((8, 8), (9, 1), 0), ((8, 8), (-8, 1), 55), None])
 def test_a_view_outside_its_buffer(placement):
-    listing = chain()._listing()
+    listing = chain()._editor.listing()
     view = View(listing.commands[0].out.buffer)
     view.placement = placement and Placement(*placement)
     broken = with_commands(listing, replace(listing.commands[0], out=view), *listing.commands[1:])
@@ -100,7 +101,7 @@ def test_a_buffer_or_workspace_that_is_misplaced(offset, rule):
 
 
 def test_only_temporaries_are_in_the_arena():
-    listing = chain()._listing()
+    listing = chain()._editor.listing()
     arena = apart(listing)
     with pytest.raises(RuntimeError, match="the output y, which is in the arena"):
         verify(listing, replace(arena, buffer_offsets={**arena.buffer_offsets, listing.named[-1]: 0}))
@@ -109,7 +110,7 @@ def test_only_temporaries_are_in_the_arena():
 def test_only_state_and_donated_inputs_may_be_written():
     p = scheduler.Program()
     p.fill(p.buffer(3, "float64"), 0)
-    listing = p._listing()
+    listing = p._editor.listing()
 
     def write(view):
         verify(with_commands(listing, replace(listing.commands[0], out=view)), apart(listing))
@@ -126,7 +127,7 @@ def test_only_state_and_donated_inputs_may_be_written():
 
 
 def test_dropped_and_swapped_commands():
-    listing = chain()._listing()
+    listing = chain()._editor.listing()
     a, b, y = listing.commands
     verify(with_commands(listing, b, a, y), apart(listing))
     for commands, name in [((a, y), "temporary b"), ((b, y, a), "temporary a"), ((a, b), "output y")]:
@@ -225,7 +226,9 @@ def test_written_is_exact_for_random_parts(method):
                 p.fill(part, 1)
                 written[positions(part)] = True
             if not is_valid:
-                with pytest.raises(RuntimeError, match=f"command {len(p._commands) - 1} .*{UNWRITTEN}"):
+                with pytest.raises(
+                    RuntimeError, match=f"command {len(p._editor.commands) - 1} .*{UNWRITTEN}"
+                ):
                     verify_apart(p)
                 break
         else:
@@ -394,7 +397,7 @@ def test_commands_that_are_moved_in_or_around_a_loop():
     w = p.state("w", np.ones(4))
     with p.loop(3):
         w += p.exp(w, name="t")
-    listing = p._listing()
+    listing = p._editor.listing()
     begin, exp, add, end = listing.commands
     for commands, rule in [
         ((begin, add, exp, end), f"temporary t {UNWRITTEN}"),
@@ -411,16 +414,16 @@ def test_commands_that_are_moved_in_or_around_a_loop():
 
 
 def test_a_wrong_packer_is_caught_before_memory_is_allocated(monkeypatch):
-    monkeypatch.setattr("scheduler.assembly.pack", lambda blocks, **_: [0] * len(blocks))
-    monkeypatch.setattr("scheduler.compiler.Residence", None)
+    monkeypatch.setattr("scheduler.planner.assembly.pack", lambda blocks, **_: [0] * len(blocks))
+    monkeypatch.setattr("scheduler.plan.Executor", None)
     with pytest.raises(RuntimeError, match=OVERWRITTEN):
         scheduler.compile(chain(), disable=["fuse", "merge"])
 
 
 def test_wrong_lifetimes_are_caught(monkeypatch):
-    lifetimes = scheduler.assembly.lifetimes
+    lifetimes = scheduler.planner.assembly.lifetimes
     monkeypatch.setattr(
-        "scheduler.assembly.lifetimes",
+        "scheduler.planner.assembly.lifetimes",
         lambda listing: {buffer: (start, start + 1) for buffer, (start, _) in lifetimes(listing).items()},
     )
     with pytest.raises(RuntimeError, match=OVERWRITTEN):
@@ -429,13 +432,11 @@ def test_wrong_lifetimes_are_caught(monkeypatch):
 
 @pytest.mark.parametrize("optimize", [True, False])
 def test_a_wrong_pass_is_caught(monkeypatch, optimize):
-    layout = scheduler.pipeline.layout
+    def forgetful(timeline, context):
+        timeline.remove(next(timeline.positions()))
+        return []
 
-    def forgetful(*arguments, **keywords):
-        listing, records = layout(*arguments, **keywords)
-        return with_commands(listing, *listing.commands[1:]), records
-
-    monkeypatch.setattr("scheduler.pipeline.layout", forgetful)
+    monkeypatch.setattr("scheduler.planner.planning.PIPELINE", (*PIPELINE, Stage(forgetful, "forgetful")))
     with pytest.raises(RuntimeError, match=UNWRITTEN):
         scheduler.compile(chain(), optimize=optimize, disable=["fuse", "merge"])
 
@@ -446,7 +447,7 @@ def test_a_wrong_pass_is_caught(monkeypatch, optimize):
 def mutated(rng, listing, arena):
     commands, sizes = list(listing.commands), list(arena.workspace_sizes)
     offsets, workspaces = dict(arena.buffer_offsets), dict(arena.workspace_offsets)
-    at = pick(rng, *(at for at, command in enumerate(commands) if not command.row.bracket))
+    at = pick(rng, *(at for at, command in enumerate(commands) if not command.row.flow.bracket))
     place = 256 * int(rng.integers(arena.nbytes // 256 + 1))
     kind = pick(rng, "move", "move", "move", "workspace", "drop", "swap", "shift")
     if kind == "move" and offsets:
@@ -458,7 +459,7 @@ def mutated(rng, listing, arena):
         workspaces = {other - (other > at): offset for other, offset in workspaces.items() if other != at}
     elif kind == "swap":
         peers = (number for number, c in enumerate(commands) if c.scope == commands[at].scope)
-        other = pick(rng, *(number for number in peers if not commands[number].row.bracket))
+        other = pick(rng, *(number for number in peers if not commands[number].row.flow.bracket))
         commands[at], commands[other] = commands[other], commands[at]
     elif kind == "shift":
         view, (shape, strides, offset) = View(commands[at].out.buffer), commands[at].out.placement
@@ -470,7 +471,7 @@ def mutated(rng, listing, arena):
 def test_mutated_plans_fail_exactly_when_a_simulation_does(method, monkeypatch):
     phrases = {"bounds": "outside", "unwritten": UNWRITTEN, "overwritten": OVERWRITTEN}
     compiled, verdicts = [], Counter()
-    monkeypatch.setattr("scheduler.compiler.verify", lambda *plan: compiled.append(plan))
+    monkeypatch.setattr("scheduler.planner.planning.verify", lambda *plan: compiled.append(plan))
     for rng in generators(60):
         scheduler.compile(RandomProgram(rng).p, disable=pick(rng, (), "merge"))
         plan = compiled.pop()

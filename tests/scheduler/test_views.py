@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import scheduler
-from scheduler.regions import covers, moved, overlaps, steps_between
+from scheduler.ir.regions import covers, moved, overlaps, steps_between
 from tests.support.arrays import generators, pick
 
 
@@ -106,3 +106,32 @@ def test_operators_follow_numpy():
 def test_bad_uses_are_named(use, error, message):
     with pytest.raises(error, match=message):
         use(scheduler.Program().input("x", (2, 3), "float32"))
+
+
+def test_numpy_ufuncs_add_commands():
+    p, values = scheduler.Program(), np.arange(1, 5, dtype=np.float32).reshape(2, 2)
+    x, out = p.constant(values), p.buffer((2, 2), "float32")
+    assert np.exp(x, out=out) is out
+    cases = [np.sqrt, np.log, np.tanh, lambda a: values @ a, lambda a: values - a, lambda a: values / (a + 1)]
+    cases += [lambda a: np.float64(2) * a, lambda a: np.int64(3) - a, lambda a: np.multiply(a, 0.5)]
+    for number, case in enumerate(cases):
+        p.output(str(number), case(x))
+    p.output("exp", out)
+    results = scheduler.run(scheduler.compile(p, disable="simplify")).values()
+    for found, case in zip(results, [*cases, np.exp], strict=True):
+        np.testing.assert_allclose(found, case(values).astype(np.float32), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (np.spacing, "np.spacing cannot take a view"),
+        (np.add.reduce, "np.add.reduce cannot take a view"),
+        (lambda x: np.exp(x, where=True), "np.exp of a view does not take where="),
+        (lambda x: np.exp(x, out=np.ones(3)), "out is a ndarray, but must be a view"),
+        (lambda x: np.ones(3).__iadd__(x), "out is a ndarray, but must be a view"),
+    ],
+)
+def test_what_numpy_cannot_do_to_a_view(call, message):
+    with pytest.raises(TypeError, match=message):
+        call(scheduler.Program().input("x", 3, "float64"))

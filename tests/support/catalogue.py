@@ -93,9 +93,9 @@ def _rows_gradient(p, x):
 
 
 def _moments(p, x):
-    moments = p._emit(
-        "moments", (p.cast(x, "float64" if x.dtype == "float64" else "float32"),), None, None, axis=(0,)
-    )
+    wide = p.cast(x, "float64" if x.dtype == "float64" else "float32")
+    moments = p.buffer((2, 1, *x.shape[1:]), wide.dtype)
+    p._editor.emit_all("moments", [wide], [moments[0], moments[1]], axis=(0,))
     return p.cast(moments, x.dtype)
 
 

@@ -45,7 +45,7 @@ def context():
 
 def prefer(kernel):
     """With PYKERNELS_HOPPER=0, preferring a Hopper kernel does nothing."""
-    context().wish_for(kernel)
+    context().prefer_kernel(kernel)
 
 
 @functools.cache

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from scheduler.views import View
+from scheduler.ir import View
 
 
 class Interpreter:
     """Every value is read into a fresh array, so nothing here depends on aliasing."""
 
     def __init__(self, program):
-        self.listing = program._listing()
+        self.listing = program._editor.listing()
         self.memory = {
             buffer: np.zeros(buffer.size, buffer.dtype)
             if buffer.initial is None
@@ -46,7 +46,9 @@ class Interpreter:
             at += 1
 
     def run_command(self, command):
-        self.write(command.out, command.row.reference(command, *map(self.read, command.reads)))
+        found = command.row.reference(command, *map(self.read, command.reads))
+        for out, values in zip(command.outs, found if command.other_outs else [found], strict=True):
+            self.write(out, values)
 
     def run_loop(self, begin, body, end):
         self.write(begin.out, 0)

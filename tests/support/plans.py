@@ -26,7 +26,7 @@ def checked_plan(p, inputs, **options):
         for name, values in expected.items():
             np.testing.assert_allclose(actual[name], values, rtol=1e-10, atol=1e-10, err_msg=name)
         for name, array in inputs.items():
-            assert plan._residence.inputs[name].donated or np.array_equal(given[name], array, equal_nan=True)
+            assert plan._executor.inputs[name].donated or np.array_equal(given[name], array, equal_nan=True)
     return plan
 
 

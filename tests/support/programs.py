@@ -8,6 +8,7 @@ import numpy as np
 
 import pykernels as pk
 import scheduler
+from scheduler.ir.regions import overlaps
 from tests.support.arrays import pick
 from tests.support.interpreter import element_numbers
 
@@ -109,7 +110,7 @@ class RandomProgram:
 
     def add_commands(self, how_many):
         steps = [self.copy] * 4 + [self.unary, self.binary, self.sum_of_products, self.fill] * 2
-        steps += [self.buffer, self.product, self.reduce, self.gather, self.update]
+        steps += [self.buffer, self.product, self.reduce, self.gather, self.update, self.statistics]
         steps += [self.chain, self.layer, self.repeat, self.known, self.concatenate, self.scatter, self.total]
         steps += [self.by_round] * 8 * bool(self.indices)
         for _ in range(how_many):
@@ -199,6 +200,30 @@ class RandomProgram:
         a, p = self.readable(self.shape()), self.p
         folded = self.note(pick(self.rng, p.sum, p.mean, p.max)(a, self.rng.integers(a.ndim), keepdims=True))
         self.note(p.add(a, folded, out=self.out(a.shape)))
+
+    def statistics(self):
+        """Two results. Each may go to any view, and be used, overwritten or left unread."""
+        rng, p, axis = self.rng, self.p, int(self.rng.integers(2))
+        x = p.constant(self.values((3, 3))) if rng.random() < 0.15 else self.readable((3, 3))
+        shape = (3, 1) if axis else (1, 3)
+        is_moments = self.differentiable or rng.random() < 0.7
+        operands = [x] if is_moments else [x, self.readable((3, 3)), self.readable(shape)]
+        op, attributes = ("moments", {"axis": (axis,)}) if is_moments else ("centred_sums", {})
+        for _ in range(pick(rng, 1, 1, 2)):
+            outs = [self.out(shape) for _ in range(2)]
+            if None not in outs and overlaps(*outs):
+                outs[1] = None
+            outs = [p.buffer(shape, "float64") if out is None else out for out in outs]
+            p._editor.emit_all(op, operands, outs, **attributes)
+            for out in outs:
+                self.note(out)
+            for out in outs:
+                if rng.random() < 0.2:
+                    self.note(p.copy(out, out=self.writable(shape)))
+                if rng.random() < 0.6:
+                    self.note(p.add(self.readable((3, 3)), out, out=self.out((3, 3))))
+                if rng.random() < 0.2:
+                    pick(rng, lambda view: p.fill(view, 0), lambda view: p.tanh(view, out=view))(out)
 
     def gather(self):
         self.note(self.p.take_rows(self.readable((3, 3)), self.rows, out=self.out((3, 3))))
@@ -297,7 +322,7 @@ class RandomProgram:
         self.note(table)
 
     def maybe_loop(self):
-        self.copy() if self.differentiable or len(self.p._scope) > 1 else self.loop()
+        self.copy() if self.differentiable or len(self.p._editor.scope) > 1 else self.loop()
 
     def loop(self):
         with self.p.loop(self.rng.integers(1, 4)) as loop:
@@ -306,4 +331,4 @@ class RandomProgram:
             self.indices.pop()
             if self.rng.random() < 0.3:
                 loop.until(self.readable(()), below=-0.123)
-        self.views = [view for view in self.views if len(view.buffer.scope) <= len(self.p._scope)]
+        self.views = [view for view in self.views if len(view.buffer.scope) <= len(self.p._editor.scope)]

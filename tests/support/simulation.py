@@ -1,8 +1,10 @@
 """Plays a plan's use of memory byte by byte, noting whose value each holds: the reference for `verify`."""
 
+from itertools import combinations
+
 import numpy as np
 
-from scheduler.views import View
+from scheduler.ir import View
 
 ROUNDS = 3
 
@@ -18,7 +20,7 @@ def broken_rule(listing, arena):
     Otherwise "holes" if a plain copy moved unwritten elements that nothing else read, and else None.
     """
     commands = listing.commands
-    views = {view for command in commands for view in (*command.inputs, command.out)}
+    views = {view for command in commands for view in command.views}
     results = [View(buffer) for buffer in listing.named if buffer.role in ("output", "state")]
     bytes_of = {}
     for view in (*views, *results):
@@ -43,10 +45,13 @@ def broken_rule(listing, arena):
     owners, is_overwritten, moves_holes = {}, False, False
     for at in _run(commands):
         command = commands[at]
-        out, closes = command.out, command.row.bracket == "close"
+        out, closes = command.out, command.row.flow.bracket == "close"
         start, size = workspaces.get(at, (0, 0))
         workspace = set(range(start, start + size))
-        is_overwritten |= bool(workspace & in_arena(out))
+        if any(a.buffer is b.buffer and bytes_of[a] & bytes_of[b] for a, b in combinations(command.outs, 2)):
+            return "bounds"
+        for first, second in combinations([workspace, *map(in_arena, command.outs)], 2):
+            is_overwritten |= bool(first & second)
         owners |= dict.fromkeys(workspace)
         holes = set()
         for view in (*command.reads, *([out] if closes else [])):
@@ -56,9 +61,10 @@ def broken_rule(listing, arena):
                 moves_holes, holes = True, _holes_after_copy(view, out, written[view.buffer])
             values = in_arena(view, among=written[view.buffer])
             is_overwritten |= any(owners[byte] is not view.buffer for byte in values)
-            is_overwritten |= view.buffer is not out.buffer and bool(values & in_arena(out))
-        written[out.buffer] = (written[out.buffer] | bytes_of[out]) - holes
-        owners |= dict.fromkeys(in_arena(out), out.buffer)
+            is_overwritten |= any(view.buffer is not o.buffer and values & in_arena(o) for o in command.outs)
+        for each in command.outs:
+            written[each.buffer] = (written[each.buffer] | bytes_of[each]) - holes
+            owners |= dict.fromkeys(in_arena(each), each.buffer)
         if closes:
             written |= {buffer: set() for buffer in written if command.scope[-1] in buffer.scope}
     if any(not bytes_of[view] <= written[view.buffer] for view in results):
@@ -77,9 +83,9 @@ def _run(commands):
     runs = [[]]
     for at, command in enumerate(commands):
         runs[-1].append(at)
-        if command.row.bracket == "open":
+        if command.row.flow.bracket == "open":
             runs.append([])
-        elif command.row.bracket == "close":
+        elif command.row.flow.bracket == "close":
             body = runs.pop()
             runs[-1] += body * ROUNDS
     return runs[0]

@@ -165,14 +165,17 @@ std::shared_ptr<GeneratedCode> load_ptx(const Sparse& matrix, const std::string&
   return std::make_shared<GeneratedModule>(on_device, ptx, blocks);
 }
 
-std::shared_ptr<Launch> prepare_on(Context& context, BoundOperation bound,
-                                   const std::vector<Operand>& operands, const Operand& out, bool guard_out,
-                                   std::optional<std::tuple<int, std::optional<bool>, std::string>> wish) {
+std::shared_ptr<Launch> prepare_on(
+    Context& context, BoundOperation bound, const std::vector<Operand>& operands,
+    const std::vector<Operand>& outs, bool guard_out,
+    std::optional<std::tuple<int, std::optional<bool>, std::string>> preference) {
   if (Conv* conv = std::get_if<Conv>(&bound.operation)) conv->guard_out = guard_out;
-  const Wish chosen =
-      wish ? Wish{std::get<0>(*wish), std::get<1>(*wish), std::get<2>(*wish)} : context.wish();
+  const KernelPreference chosen =
+      preference
+          ? KernelPreference{std::get<0>(*preference), std::get<1>(*preference), std::get<2>(*preference)}
+          : context.preference();
   const Entered entered(context);
-  return prepare_operands(CudaBackend(context, chosen), bound.operation, operands, out);
+  return prepare_operands(CudaBackend(context, chosen), bound.operation, operands, outs);
 }
 
 void run_player(Player& player, const DeviceViews& views, uintptr_t stream) {
@@ -222,10 +225,11 @@ void bind_device_calls(py::module_& module) {
   module.def("load_ptx", &load_ptx, without_gil);
   module.def("prepare_on_device", &prepare_on, without_gil);
   py::class_<Player>(module, "Player")
-      .def(py::init([](std::shared_ptr<Turns> turns, const Script& script, std::vector<bool> fixed) {
-        const Entered entered(turns->context());
-        return std::make_unique<Player>(std::move(turns), script, std::move(fixed));
-      }))
+      .def(py::init(
+          [](std::shared_ptr<StreamOrder> stream_order, const Script& script, std::vector<bool> fixed) {
+            const Entered entered(stream_order->context());
+            return std::make_unique<Player>(std::move(stream_order), script, std::move(fixed));
+          }))
       .def("run", &run_player)
       .def(
           "synchronize",

@@ -42,27 +42,27 @@ class Loan {
     const bool is_captured = is_capturing(stream);
     for (const DeviceView* view : views) {
       // A graph cannot wait for work outside it, so the host does.
-      if (view->memory && is_captured) view->memory->turns().wait();
-      if (view->memory && !is_captured) add_once(turns_, &view->memory->turns());
+      if (view->memory && is_captured) view->memory->stream_order().wait();
+      if (view->memory && !is_captured) add_once(stream_orders_, &view->memory->stream_order());
       if (view->memory && view->memory->is_exported()) add_once(producers_, CU_STREAM_LEGACY);
       if (view->producer) add_once(producers_, *view->producer);
     }
     // Ordering with the legacy stream would spoil another stream's capture.
     if (!is_captured && std::count(producers_.begin(), producers_.end(), CU_STREAM_LEGACY))
       check_stream(op, context, CU_STREAM_LEGACY);
-    for (Turns* turns : turns_) turns->take(stream);
+    for (StreamOrder* stream_order : stream_orders_) stream_order->begin_use(stream);
     for (CUstream producer : producers_) follow(context, stream, producer);
   }
 
   void give_back() const {
-    for (Turns* turns : turns_) turns->finish(stream_);
+    for (StreamOrder* stream_order : stream_orders_) stream_order->end_use(stream_);
     for (CUstream producer : producers_) follow(context_, producer, stream_);
   }
 
  private:
   const Context& context_;
   CUstream stream_;
-  std::vector<Turns*> turns_;
+  std::vector<StreamOrder*> stream_orders_;
   std::vector<CUstream> producers_;
 };
 
@@ -109,18 +109,18 @@ DeviceView view_foreign(const char* op, const char* argument, py::object keeper,
   return view;
 }
 
-DeviceView allocate(std::shared_ptr<Turns> turns, const py::int_& wanted, uintptr_t stream) {
+DeviceView allocate(std::shared_ptr<StreamOrder> stream_order, const py::int_& wanted, uintptr_t stream) {
   if (wanted > py::int_(INT64_MAX)) throw MemoryError("could not allocate ", shown(wanted), " bytes");
   const int64_t bytes = wanted.cast<int64_t>();
   DeviceView view;
-  view.owner = &turns->context();
+  view.owner = &stream_order->context();
   view.device = view.owner->device();
   view.tensor = {DType::Bool, {bytes}, {1}};
   {
     const py::gil_scoped_release release;
     const Entered entered(*view.owner);
     check_stream("allocating", *view.owner, as_stream(stream));
-    view.memory = std::make_shared<Memory>(std::move(turns), bytes, as_stream(stream));
+    view.memory = std::make_shared<Memory>(std::move(stream_order), bytes, as_stream(stream));
   }
   view.data = view.memory->data();
   return view;
@@ -237,9 +237,9 @@ void bind_device_views(py::module_& module) {
       .def_property_readonly("device", &Context::device)
       .def("assume_multiprocessors", &Context::assume_multiprocessors)
       .def(
-          "wish_for",
+          "prefer_kernel",
           [](Context& context, std::string kernel, std::optional<bool> allows_hopper) {
-            context.set_wish({0, allows_hopper, std::move(kernel)});
+            context.set_preference({0, allows_hopper, std::move(kernel)});
           },
           py::arg("kernel"), py::arg("allows_hopper") = py::none())
       .def("kernels_used", &Context::kernels_used)
@@ -247,10 +247,11 @@ void bind_device_views(py::module_& module) {
         const Entered entered(context);
         return is_capturing(as_stream(stream));
       });
-  py::class_<Turns, std::shared_ptr<Turns>>(module, "Turns").def(py::init([](Context& context) {
-    const Entered entered(context);
-    return std::make_shared<Turns>(context);
-  }));
+  py::class_<StreamOrder, std::shared_ptr<StreamOrder>>(module, "StreamOrder")
+      .def(py::init([](Context& context) {
+        const Entered entered(context);
+        return std::make_shared<StreamOrder>(context);
+      }));
   py::class_<DeviceView>(module, "DeviceView")
       .def_property_readonly("shape", [](const DeviceView& view) { return to_tuple(view.tensor.shape); })
       .def_property_readonly("strides", [](const DeviceView& view) { return to_tuple(view.tensor.strides); })

@@ -15,14 +15,15 @@ bool wants_wide_copies(const Operation& operation) {
 
 class CpuBackend final : public Backend {
  public:
-  LaunchPtr prepare(const Operation& operation, const Tensors& inputs, const Tensor& out) const override {
+  LaunchPtr prepare(const Operation& operation, const Tensors& inputs, Outs outs) const override {
+    const Tensor& out = outs[0];
     const Conv* conv = std::get_if<Conv>(&operation);
     if (conv && conv->engine == Engine::Cudnn)
       throw ValueError(name_of(operation),
                        ": engine is 'cudnn', which needs a GPU, but the work is on the CPU");
     if (wants_wide_copies(operation) && is_narrow(inputs[0].dtype)) {
       return stage(*this, operation, inputs, out, widened(inputs, out),
-                   [&](const Tensors& wide, const Tensor& to) { return prepare(operation, wide, to); });
+                   [&](const Tensors& wide, Outs to) { return prepare(operation, wide, to); });
     }
     return std::visit(
         [&](const auto& op) -> LaunchPtr {
@@ -36,6 +37,8 @@ class CpuBackend final : public Backend {
             throw std::logic_error("a back end is not given this operation");
           } else if constexpr (std::is_same_v<Op, Matmul> || std::is_same_v<Op, Conv>) {
             return prepare_gemm(lower(op, inputs, out), inputs, out.dtype);
+          } else if constexpr (std::is_same_v<Op, Moments>) {
+            return PK_ISA::prepare(op, inputs, outs);
           } else {
             return PK_ISA::prepare(op, inputs, out);
           }

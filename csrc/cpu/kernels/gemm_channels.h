@@ -15,8 +15,8 @@ class Channels {
     for (const Level& level : problem.m) is_on_rows_ |= source && level.step[kBias].offset != 0;
   }
 
-  void carve(Carver& carver, int64_t columns) {
-    if (source_) values_ = carver.take<T>(is_on_rows_ ? kStripRows : columns);
+  void allocate_from(BumpAllocator& allocator, int64_t columns) {
+    if (source_) values_ = allocator.take<T>(is_on_rows_ ? kStripRows : columns);
   }
 
   void start_batch(int64_t batch) {

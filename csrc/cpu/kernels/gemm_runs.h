@@ -12,11 +12,11 @@ class RunFinder {
   RunFinder(const Contraction& problem, const Tiling& tiling, int64_t stored_bytes)
       : window_(problem.a.window), tiling_(tiling), bytes_(stored_bytes) {}
 
-  void carve(Carver& carver) {
-    zeros_ = carver.take<char>(zero_count() * bytes_);
-    edge_stretches_ = carver.take<Stretch>(tiling_.block_depth);
-    inner_stretches_ = carver.take<Stretch>(tiling_.block_depth);
-    runs_ = carver.take<Run>(tiling_.block_depth);
+  void allocate_from(BumpAllocator& allocator) {
+    zeros_ = allocator.take<char>(zero_count() * bytes_);
+    edge_stretches_ = allocator.take<Stretch>(tiling_.block_depth);
+    inner_stretches_ = allocator.take<Stretch>(tiling_.block_depth);
+    runs_ = allocator.take<Run>(tiling_.block_depth);
   }
 
   void prepare_padding() {

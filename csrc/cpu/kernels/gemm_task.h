@@ -46,10 +46,10 @@ class GemmTask {
         out_(out + problem.out_origin * out_bytes_),
         bias_(problem, problem.has_bias ? inputs[problem.epilogue.bias_input()] : nullptr, ending.bias),
         scale_(problem, problem.epilogue.has_scale ? inputs[2] : nullptr, DType::Float32) {
-    Carver sizing;
-    carve(sizing);
-    Carver carver(thread_scratch(sizing.used()));
-    carve(carver);
+    BumpAllocator sizing;
+    allocate_from(sizing);
+    BumpAllocator allocator(thread_scratch(sizing.used()));
+    allocate_from(allocator);
     const Epilogue& epilogue = problem.epilogue;
     const auto factor = [&](const Scalar& scalar) {
       if constexpr (sizeof(T) == 4) {
@@ -127,32 +127,32 @@ class GemmTask {
   // With room for gather_rows to overrun, which also keeps the rows out of one another's cache sets.
   int64_t gathered_step() const { return round_up(words_in(tiling_.block_depth), kLanes<T>) + kLanes<T>; }
 
-  void carve(Carver& carver) {
+  void allocate_from(BumpAllocator& allocator) {
     const int64_t columns = tiling_.block_columns, depth = tiling_.block_depth, words = words_in(depth);
     const bool in_blocks = ceil_div(whole_depth_, tiling_.k_parts) > depth && tiling_.method != Method::Dot;
     packed_b_ =
-        carver.take<T>(round_up(words, kLanes<T>) * (tiling_.b == Fetch::InPlace ? tiling_.tile_columns
-                                                     : is_prepacked()            ? 0
-                                                                                 : columns));
-    packed_a_ = carver.take<T>(tiling_.a != Fetch::InPlace ? words * kMostPackedRows
-                               : gathers_rows()            ? kMaxTileRows * gathered_step()
-                                                           : 0);
-    starts_ = carver.take<T>(format_.find_starts ? columns : 0);
-    bias_.carve(carver, columns), scale_.carve(carver, columns);
-    b_columns_ = carver.take<Place>(columns);
-    out_columns_ = carver.take<Place>(columns);
-    a_depths_ = carver.take<Place>(depth);
-    b_depths_ = carver.take<Place>(depth);
-    out_groups_ = carver.take<LaneGroup<T>>(columns / kLanes<T>);
+        allocator.take<T>(round_up(words, kLanes<T>) * (tiling_.b == Fetch::InPlace ? tiling_.tile_columns
+                                                        : is_prepacked()            ? 0
+                                                                                    : columns));
+    packed_a_ = allocator.take<T>(tiling_.a != Fetch::InPlace ? words * kMostPackedRows
+                                  : gathers_rows()            ? kMaxTileRows * gathered_step()
+                                                              : 0);
+    starts_ = allocator.take<T>(format_.find_starts ? columns : 0);
+    bias_.allocate_from(allocator, columns), scale_.allocate_from(allocator, columns);
+    b_columns_ = allocator.take<Place>(columns);
+    out_columns_ = allocator.take<Place>(columns);
+    a_depths_ = allocator.take<Place>(depth);
+    b_depths_ = allocator.take<Place>(depth);
+    out_groups_ = allocator.take<LaneGroup<T>>(columns / kLanes<T>);
     pack_groups_ =
-        carver.take<LaneGroup<T>>(std::max<int64_t>({columns, depth, kMostPackedRows}) / kLanes<T> + 1);
-    sweeps_ = carver.take<Sweep>(columns / tiling_.tile_columns);
-    runs_.carve(carver);
+        allocator.take<LaneGroup<T>>(std::max<int64_t>({columns, depth, kMostPackedRows}) / kLanes<T> + 1);
+    sweeps_ = allocator.take<Sweep>(columns / tiling_.tile_columns);
+    runs_.allocate_from(allocator);
     in_blocks_ = in_blocks;
-    partial_ = carver.take<Vec<T>>((in_blocks           ? tiling_.block_rows
-                                    : tiling_.turns_out ? kStripRows
-                                                        : 0) *
-                                   columns / kLanes<T>);
+    partial_ = allocator.take<Vec<T>>((in_blocks           ? tiling_.block_rows
+                                       : tiling_.turns_out ? kStripRows
+                                                           : 0) *
+                                      columns / kLanes<T>);
   }
 
   template <class Body>

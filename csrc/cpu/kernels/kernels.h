@@ -20,7 +20,7 @@ LaunchPtr prepare(const Map& map, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare_flat(const Map& map, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare_moving_copy(const Tensor& from, const Tensor& to, const RoundSteps& steps);
 LaunchPtr prepare(const Reduce& reduce, const Tensors& inputs, const Tensor& out);
-LaunchPtr prepare(const Moments& moments, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare(const Moments& moments, const Tensors& inputs, Outs outs);
 LaunchPtr prepare(const MaxPool& pool, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(const Uniform& uniform, const Tensors& inputs, const Tensor& out);
 // These two also take an empty out, since they have indices to check.

@@ -6,119 +6,122 @@
 namespace pk::cpu::PK_ISA {
 namespace {
 
+// The arithmetic of each opcode. `on_elements` takes single values, in a loop that the compiler vectorizes.
+// `on_vectors` takes whole vectors, for what the compiler would leave scalar.
+#define PK_ON_ELEMENTS \
+  template <class T>   \
+  PK_INLINE T on_elements
+#define PK_ON_VECTORS \
+  template <class V>  \
+  PK_INLINE V on_vectors
+
+// clang-format off
+PK_ON_ELEMENTS(op::Load, T x) { return x; }
+PK_ON_ELEMENTS(op::Square, T x) { return times(x, x); }
+PK_ON_ELEMENTS(op::Sqrt, T x) { return std::sqrt(x); }
+PK_ON_ELEMENTS(op::IsFinite, T x) { return T(minus(x, x) == T{}); }
+PK_ON_ELEMENTS(op::Add, T x, T y) { return plus(x, y); }
+PK_ON_ELEMENTS(op::Sub, T x, T y) { return minus(x, y); }
+PK_ON_ELEMENTS(op::Mul, T x, T y) { return times(x, y); }
+PK_ON_ELEMENTS(op::Div, T x, T y) { return x / y; }
+PK_ON_ELEMENTS(op::Equal, T x, T y) { return T(x == y); }
+PK_ON_ELEMENTS(op::Where, T test, T x, T y) { return test != T{} ? x : y; }
+
+PK_ON_VECTORS(op::Exp, V x) { return exp(x); }
+PK_ON_VECTORS(op::Log, V x) { return log(x); }
+PK_ON_VECTORS(op::Tanh, V x) { return tanh(x); }
+PK_ON_VECTORS(op::Relu, V x) { return relu(x); }
+PK_ON_VECTORS(op::Quantize, V x) { return quantized(x); }
+PK_ON_VECTORS(op::Sigmoid, V x) { return sigmoid(x); }
+PK_ON_VECTORS(op::Gelu, V x) { return gelu(x); }
+PK_ON_VECTORS(op::Maximum, V x, V y) { return (y > x) | (y != y) ? y : x; }
+PK_ON_VECTORS(op::Minimum, V x, V y) { return (y < x) | (y != y) ? y : x; }
+PK_ON_VECTORS(op::ReluBackward, V dy, V y) { return y <= 0 ? V{} : dy; }
+PK_ON_VECTORS(op::TanhBackward, V dy, V y) { return dy * (1 - y * y); }
+PK_ON_VECTORS(op::SigmoidBackward, V dy, V y) { return dy * y * (1 - y); }
+PK_ON_VECTORS(op::GeluBackward, V dy, V x) { return dy * gelu_slope(x); }
+
+// In float64 these call libm, and a call for a lane past the end would cost as much as any.
+PK_INLINE double on_elements(op::Exp, double x) { return std::exp(x); }
+PK_INLINE double on_elements(op::Log, double x) { return std::log(x); }
+PK_INLINE double on_elements(op::Tanh, double x) { return std::tanh(x); }
+// clang-format on
+
 template <class T, class Function, class... Operands>
 PK_INLINE void each_element(int64_t count, T* to, const Function& function, const Operands*... operands) {
 #pragma GCC ivdep
   for (int64_t i = 0; i < count; ++i) to[i] = function(operands[i]...);
 }
 
-template <class T, class Function, class... Operands>
-PK_INLINE void each_vector(int64_t count, T* to, const Function& function, const Operands*... operands) {
-  int64_t i = 0;
-  for (; i + kLanes<T> <= count; i += kLanes<T>) store(to + i, function(load(operands + i)...));
-  if (const LaneMask rest = first_lanes(static_cast<int>(count - i)))
-    store_lanes(to + i, rest, function(load_lanes(operands + i, rest)...));
-}
+// Whether `on_elements` has an overload for exactly that type.
+template <class Op, class T, class... Rest>
+auto takes_elements(const Op&, const T& x, const Rest&... rest)
+    -> std::is_same<decltype(on_elements(Op{}, x, rest...)), T>;
+template <class... Others>
+std::false_type takes_elements(const Others&...);
 
-// float64 goes through libm, and a call for a lane that is not wanted would cost as much as any.
-template <class T, class Function>
-PK_INLINE void each_by_formula(int64_t count, T* to, const Function& function, const T* a) {
-  if constexpr (std::is_same_v<T, float>) {
-    each_vector(count, to, function, a);
+template <class Op, class T, class... Operands>
+PK_INLINE void apply(int64_t count, T* to, const Operands*... operands) {
+  if constexpr (decltype(takes_elements(Op{}, *operands...))::value) {
+    each_element(count, to, [](auto... values) { return on_elements(Op{}, values...); }, operands...);
   } else {
-    each_element(count, to, function, a);
+    int64_t i = 0;
+    for (; i + kLanes<T> <= count; i += kLanes<T>) store(to + i, on_vectors(Op{}, load(operands + i)...));
+    if (const LaneMask rest = first_lanes(static_cast<int>(count - i)))
+      store_lanes(to + i, rest, on_vectors(Op{}, load_lanes(operands + i, rest)...));
   }
 }
 
-template <class T, Opcode Code>
-void float_step(int64_t count, T* to, const T* a, const T* b, const T*, T) {
-  using std::exp, std::log, std::tanh, PK_ISA::exp, PK_ISA::log, PK_ISA::tanh;
-  using V = Vec<T>;
-  if constexpr (Code == Opcode::Sqrt) each_element(count, to, [](T x) { return std::sqrt(x); }, a);
-  if constexpr (Code == Opcode::Exp) each_by_formula(count, to, [](auto x) { return exp(x); }, a);
-  if constexpr (Code == Opcode::Log) each_by_formula(count, to, [](auto x) { return log(x); }, a);
-  if constexpr (Code == Opcode::Tanh) each_by_formula(count, to, [](auto x) { return tanh(x); }, a);
-  if constexpr (Code == Opcode::Relu) each_vector(count, to, [](V x) { return relu(x); }, a);
-  if constexpr (Code == Opcode::Quantize) each_vector(count, to, [](V x) { return quantized(x); }, a);
-  if constexpr (Code == Opcode::Sigmoid) each_vector(count, to, [](V x) { return sigmoid(x); }, a);
-  if constexpr (Code == Opcode::Gelu) each_vector(count, to, [](V x) { return gelu(x); }, a);
-  if constexpr (Code == Opcode::Maximum)
-    each_vector(count, to, [](V x, V y) { return (y > x) | (y != y) ? y : x; }, a, b);
-  if constexpr (Code == Opcode::Minimum)
-    each_vector(count, to, [](V x, V y) { return (y < x) | (y != y) ? y : x; }, a, b);
-  if constexpr (Code == Opcode::ReluBackward)
-    each_vector(count, to, [](V dy, V y) { return y <= 0 ? V{} : dy; }, a, b);
-  if constexpr (Code == Opcode::TanhBackward)
-    each_vector(count, to, [](V dy, V y) { return dy * (1 - y * y); }, a, b);
-  if constexpr (Code == Opcode::SigmoidBackward)
-    each_vector(count, to, [](V dy, V y) { return dy * y * (1 - y); }, a, b);
-  if constexpr (Code == Opcode::GeluBackward)
-    each_vector(count, to, [](V dy, V x) { return dy * gelu_slope(x); }, a, b);
-}
-
-template <class T, Opcode Code>
-void plain_step(int64_t count, T* to, const T* a, const T* b, const T* c, T number) {
-  if constexpr (Code == Opcode::Load) each_element(count, to, [](T x) { return x; }, a);
-  if constexpr (Code == Opcode::Constant) each_element(count, to, [=] { return number; });
-  if constexpr (Code == Opcode::Scale) each_element(count, to, [=](T x) { return scaled(number, x); }, a);
-  if constexpr (Code == Opcode::Square) each_element(count, to, [](T x) { return times(x, x); }, a);
-  if constexpr (Code == Opcode::IsFinite)
-    each_element(count, to, [](T x) { return T(minus(x, x) == T{}); }, a);
-  if constexpr (Code == Opcode::Equal) each_element(count, to, [](T x, T y) { return T(x == y); }, a, b);
-  if constexpr (Code == Opcode::Where)
-    each_element(count, to, [](T test, T x, T y) { return test != T{} ? x : y; }, a, b, c);
+template <class T, class Op>
+void step(int64_t count, T* to, const T* a, const T* b, const T* c, T number) {
+  if constexpr (std::is_same_v<Op, op::Constant>) {
+    each_element(count, to, [=] { return number; });
+  } else if constexpr (std::is_same_v<Op, op::Scale>) {
+    each_element(count, to, [=](T x) { return scaled(number, x); }, a);
+  } else if constexpr (Op::kArity == 3) {
+    apply<Op>(count, to, a, b, c);
+  } else if constexpr (Op::kArity == 2) {
+    apply<Op>(count, to, a, b);
+  } else {
+    apply<Op>(count, to, a);
+  }
 }
 
 template <class T>
-void spread_step(int64_t count, T* to, const T* a, const T*, const T*, T) {
+void broadcast_step(int64_t count, T* to, const T* a, const T*, const T*, T) {
   std::fill_n(to, count, T(*a));
 }
 
-template <class T, Opcode Code, Single Which>
-void arithmetic_step(int64_t count, T* to, const T* a, const T* b, const T*, T) {
-  const auto function = [](T x, T y) {
-    if constexpr (Code == Opcode::Add) return plus(x, y);
-    if constexpr (Code == Opcode::Sub) return minus(x, y);
-    if constexpr (Code == Opcode::Mul) return times(x, y);
-    if constexpr (Code == Opcode::Div) return x / y;
-  };
-  if constexpr (Which == Single::Neither) each_element(count, to, function, a, b);
-  if constexpr (Which == Single::First)
-    each_element(count, to, [=, x = *a](T y) { return function(x, y); }, b);
-  if constexpr (Which == Single::Second)
-    each_element(count, to, [=, y = *b](T x) { return function(x, y); }, a);
-}
-
-template <class T, Opcode Code>
-StepFunction<T> function_of(Single single) {
-  constexpr bool is_plain =
-      Code <= Opcode::Square || Code == Opcode::IsFinite || Code == Opcode::Equal || Code == Opcode::Where;
-  if constexpr (Code >= Opcode::Add && Code <= (std::is_integral_v<T> ? Opcode::Mul : Opcode::Div)) {
-    return single == Single::First    ? arithmetic_step<T, Code, Single::First>
-           : single == Single::Second ? arithmetic_step<T, Code, Single::Second>
-                                      : arithmetic_step<T, Code, Single::Neither>;
-  } else if (single != Single::Neither) {
-    return Code == Opcode::Load ? spread_step<T> : nullptr;
-  } else if constexpr (is_plain) {
-    return plain_step<T, Code>;
-  } else if constexpr (std::is_floating_point_v<T>) {
-    return float_step<T, Code>;
+template <class T, class Op, Single Which>
+void step_with_single(int64_t count, T* to, const T* a, const T* b, const T*, T) {
+  if constexpr (Which == Single::First) {
+    each_element(count, to, [x = *a](T y) { return on_elements(Op{}, x, y); }, b);
   } else {
-    return nullptr;  // check_operands has refused it.
+    each_element(count, to, [y = *b](T x) { return on_elements(Op{}, x, y); }, a);
   }
 }
 
-template <class T, size_t... Code>
-StepFunction<T> look_up(Opcode opcode, Single single, std::index_sequence<Code...>) {
-  constexpr StepFunction<T> (*kChoosers[])(Single) = {function_of<T, static_cast<Opcode>(Code)>...};
-  return kChoosers[static_cast<int>(opcode)](single);
+template <class T, class Op>
+StepFunction<T> function_of(Single single) {
+  if constexpr (!Op::template kTakes<T>) {
+    return nullptr;  // check_operands has refused it.
+  } else if (single == Single::Neither) {
+    return step<T, Op>;
+  } else if constexpr (decltype(takes_elements(Op{}, T{}, T{}))::value) {
+    return single == Single::First ? step_with_single<T, Op, Single::First>
+                                   : step_with_single<T, Op, Single::Second>;
+  } else {
+    return std::is_same_v<Op, op::Load> ? broadcast_step<T> : nullptr;
+  }
 }
 
 }  // namespace
 
 template <class T>
 StepFunction<T> step_function(Opcode opcode, Single single) {
-  return look_up<T>(opcode, single, std::make_index_sequence<static_cast<int>(Opcode::Where) + 1>{});
+#define PK_CHOOSER(code, ...) function_of<T, op::code>,
+  constexpr StepFunction<T> (*kChoosers[])(Single) = {PK_EACH_OPCODE(PK_CHOOSER)};
+  return kChoosers[static_cast<int>(opcode)](single);
 }
 
 #define PK_INSTANTIATE(T) template StepFunction<T> step_function(Opcode, Single);

@@ -154,7 +154,8 @@ LaunchPtr prepare(const MaxPool& pool, const Tensors& inputs, const Tensor& out)
     std::fill(copy.strides.begin(), copy.strides.end(), 1);  // So that no axis stays broadcast.
     stand_ins.push_back({static_cast<int>(i), copy.laid_out(wide_type(tensor.dtype), {0, 2, 3, 1})});
   }
-  const auto prepare_kernel = [&](const Tensors& in, const Tensor& to) -> LaunchPtr {
+  const auto prepare_kernel = [&](const Tensors& in, Outs outs) -> LaunchPtr {
+    const Tensor& to = outs[0];
     if (to.dtype == DType::Float64) return std::make_unique<MaxPoolLaunch<double>>(pool, in, to);
     return std::make_unique<MaxPoolLaunch<float>>(pool, in, to);
   };

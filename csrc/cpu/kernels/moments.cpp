@@ -22,10 +22,8 @@ struct Sums {
 template <class T, bool OfGradient>
 class MomentsLaunch final : public Launch {
  public:
-  MomentsLaunch(const Tensors& inputs, const Tensor& out) : second_out_(out.strides[0]) {
-    const Tensor& x = inputs[0];
-    Tensor result = out;
-    result.shape.erase(0), result.strides.erase(0);
+  MomentsLaunch(const Tensors& inputs, Outs outs) {
+    const Tensor &x = inputs[0], &result = outs[0];
     Axes kept, reduced;
     for (int axis : x.axes_by_stride()) {
       if (x.shape[axis] == 1) continue;
@@ -34,7 +32,7 @@ class MomentsLaunch final : public Launch {
     }
     x_ = {Walk(x, kept), Walk(x, reduced)};
     if (OfGradient) dy_ = {Walk(inputs[1], kept), Walk(inputs[1], reduced)};
-    centre_ = Walk(inputs.back(), kept), out_ = Walk(result, kept);
+    centre_ = Walk(inputs.back(), kept), out_ = Walk(result, kept), second_out_ = Walk(outs[1], kept);
     threads_ = threads_worth(x.elements() / 2.0);
     const bool has_results_enough = along_rows_ && out_.size() >= 4 * threads_;
     pieces_ = has_results_enough ? 1 : std::clamp<int64_t>(terms() / 64, 1, threads_);
@@ -60,7 +58,7 @@ class MomentsLaunch final : public Launch {
           const double* const part = parts + 2 * piece * results + first;
           for (int64_t i = 0; i < count; ++i) sums.first[i] += part[i], sums.second[i] += part[results + i];
         }
-        finish(pointers[OfGradient ? 3 : 1], first, count, sums);
+        finish(pointers + (OfGradient ? 3 : 1), first, count, sums);
       });
     });
   }
@@ -148,33 +146,33 @@ class MomentsLaunch final : public Launch {
     for (int i = 0; i < kChains; ++i) sums.first[slot] += one[i], sums.second[slot] += two[i];
   }
 
-  void finish(char* out, int64_t first, int64_t count, Sums& sums) const {
+  void finish(char* const* outs, int64_t first, int64_t count, Sums& sums) const {
     for (int64_t i = 0; !OfGradient && i < count; ++i) {
       const double shift = sums.first[i] / terms(), variance = sums.second[i] / terms() - shift * shift;
       sums.first[i] = sums.centre[i] + shift, sums.second[i] = variance < 0 ? 0 : variance;
     }
-    out_.write<T>(out, first, count, sums.first);
-    out_.write<T>(out + second_out_, first, count, sums.second);
+    out_.write<T>(outs[0], first, count, sums.first);
+    second_out_.write<T>(outs[1], first, count, sums.second);
   }
 
   Input x_, dy_;
-  Walk centre_, out_;
-  int64_t second_out_, pieces_;
+  Walk centre_, out_, second_out_;
+  int64_t pieces_;
   bool along_rows_ = true;
   int threads_;
 };
 
 template <class T>
-LaunchPtr prepare_moments(const Tensors& inputs, const Tensor& out) {
-  if (inputs.size() == 1) return std::make_unique<MomentsLaunch<T, false>>(inputs, out);
-  return std::make_unique<MomentsLaunch<T, true>>(inputs, out);
+LaunchPtr prepare_moments(const Tensors& inputs, Outs outs) {
+  if (inputs.size() == 1) return std::make_unique<MomentsLaunch<T, false>>(inputs, outs);
+  return std::make_unique<MomentsLaunch<T, true>>(inputs, outs);
 }
 
 }  // namespace
 
-LaunchPtr prepare(const Moments&, const Tensors& inputs, const Tensor& out) {
-  return out.dtype == DType::Float64 ? prepare_moments<double>(inputs, out)
-                                     : prepare_moments<float>(inputs, out);
+LaunchPtr prepare(const Moments&, const Tensors& inputs, Outs outs) {
+  return outs[0].dtype == DType::Float64 ? prepare_moments<double>(inputs, outs)
+                                         : prepare_moments<float>(inputs, outs);
 }
 
 }  // namespace pk::cpu::PK_ISA

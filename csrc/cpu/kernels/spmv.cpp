@@ -1,8 +1,8 @@
 // Sends a sparse product to the code that was generated for its matrix, or to the kernel for its form.
 #include "core/errors.h"
-#include "core/generated.h"
+#include "core/sparse/generated.h"
+#include "core/sparse/structured.h"
 #include "core/staging.h"
-#include "core/structured.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/sparse_rows.h"
 
@@ -47,7 +47,7 @@ LaunchPtr prepare(const Spmv& spmv, const Tensors& inputs, const Tensor& out) {
   if (x.rank() == 2)
     dense.shape.push_back(x.shape[1]), dense.strides.push_back(x.shape[0] * size_of(x.dtype));
   return stage(backend(), spmv, inputs, out, {{0, dense}},
-               [&](const Tensors& in, const Tensor& to) { return prepare_kernel(spmv, in[0], to); });
+               [&](const Tensors& in, Outs outs) { return prepare_kernel(spmv, in[0], outs[0]); });
 }
 
 }  // namespace pk::cpu::PK_ISA

@@ -4,7 +4,7 @@
 // Entries and row ends are counted as one sequence and cut into equal tasks, so a few long rows cannot
 // unbalance the threads. Where a cut falls inside a row, the pieces go to the workspace and are added in
 // order afterwards.
-#include "core/csr.h"
+#include "core/sparse/csr.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/sparse_rows.h"
 #include "cpu/thread_pool.h"

@@ -5,7 +5,7 @@
 // bound those.
 #pragma once
 
-#include "core/structured.h"
+#include "core/sparse/structured.h"
 #include "cpu/kernels/arithmetic.h"
 
 namespace pk::cpu::PK_ISA {

@@ -43,12 +43,12 @@ struct MomentsArguments {
   const Halt* halt;
   char* sums;
   Shares shares;  // With `in_groups`, its results are groups of kMomentsAtOnce.
-  int64_t results, second_out;
+  int64_t results;
   bool of_gradient, in_groups;
   uint8_t log_piece_lanes;
   Shape kept, reduced;
   MomentsInput x, dy, centre;  // Without a gradient, the centre is x's first term.
-  Strided out;
+  Strided out, second_out;
 };
 
 struct PoolImages {

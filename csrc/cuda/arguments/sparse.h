@@ -1,7 +1,7 @@
 // The arguments of the sparse kernels.
 #pragma once
 
-#include "core/piece.h"
+#include "core/sparse/piece.h"
 #include "cuda/arguments/common.h"
 
 namespace pk::cuda {

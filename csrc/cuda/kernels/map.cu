@@ -2,9 +2,9 @@
 // of ops passes over memory once, and memory bounds it. The top of the stack is in registers, and the rest in
 // shared memory, where it can be indexed.
 #include "cuda/arguments/elementwise.h"
-#include "cuda/primitives/activations.cuh"
 #include "cuda/primitives/indexing.cuh"
 #include "cuda/primitives/memory.cuh"
+#include "cuda/primitives/opcodes.cuh"
 
 namespace pk::cuda {
 
@@ -24,8 +24,17 @@ class Evaluation {
 #pragma unroll 1
     for (int i = 0; i < map_.instruction_count; ++i) {
       const MapInstruction& instruction = map_.program[i];
-      if (arity_of(instruction.opcode) == 0 && i > 0) store(below_top(++depth_), top_);
-      execute(instruction);
+      const bool pushes = instruction.opcode == Opcode::Load || instruction.opcode == Opcode::Constant;
+      if (pushes && i > 0) store(below_top(++depth_), top_);
+      switch (instruction.opcode) {
+#define PK_CASE(code, ...)            \
+  case Opcode::code:                  \
+    execute(op::code{}, instruction); \
+    break;
+        PK_EACH_OPCODE(PK_CASE)
+        default:
+          __builtin_unreachable();
+      }
     }
     with_type(map_.out.dtype, [&](auto zero) { write<decltype(zero)>(map_.out); });
   }
@@ -70,95 +79,46 @@ class Evaluation {
       if (i < count_) store(start + i * out.step, items[i]);
   }
 
-  template <class Function>
-  PK_DEVICE void unary(const Function& function) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) top_[i] = function(top_[i]);
+  PK_DEVICE void execute(op::Load, const MapInstruction& instruction) {
+    const MapOperand& input = map_.inputs[instruction.input];
+    if (input.dtype == DType::Bool) return read<Bool>(input);
+    if constexpr (std::is_same_v<Stored, int32_t>) {
+      if (input.dtype == DType::Int8) return read<int8_t>(input);
+    } else if constexpr (std::is_same_v<Stored, float>) {
+      if (input.dtype == DType::Float16) return read<Half>(input);
+      if (input.dtype == DType::BFloat16) return read<BFloat>(input);
+    }
+    // The earlier part of a long expression leaves its result unrounded.
+    return kIsNarrow<Stored> && input.dtype == DType::Float32 ? read<T>(input) : read<Stored>(input);
   }
 
-  template <class Function>
-  PK_DEVICE void binary(const Function& function) {
-    const Values first = pop();
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) top_[i] = function(first[i], top_[i]);
+  PK_DEVICE void execute(op::Constant, const MapInstruction& instruction) {
+    set_top([&](int) { return value_of<T>(instruction.argument); });
   }
 
-  PK_DEVICE void execute(const MapInstruction& instruction) {
-    const T argument = value_of<T>(instruction.argument);
-    switch (instruction.opcode) {
-      case Opcode::Load: {
-        const MapOperand& input = map_.inputs[instruction.input];
-        if (input.dtype == DType::Bool) return read<Bool>(input);
-        if constexpr (std::is_same_v<Stored, int32_t>) {
-          if (input.dtype == DType::Int8) return read<int8_t>(input);
-        } else if constexpr (std::is_same_v<Stored, float>) {
-          if (input.dtype == DType::Float16) return read<Half>(input);
-          if (input.dtype == DType::BFloat16) return read<BFloat>(input);
-        }
-        // The earlier part of a long expression leaves its result unrounded.
-        return kIsNarrow<Stored> && input.dtype == DType::Float32 ? read<T>(input) : read<Stored>(input);
-      }
-      case Opcode::Constant:
-        return unary([&](T) { return argument; });
-      case Opcode::Scale:
-        return unary([&](T x) { return scaled(argument, x); });
-      case Opcode::Square:
-        return unary([](T x) { return times(x, x); });
-      case Opcode::IsFinite:
-        return unary([](T x) { return convert<T>(int32_t{is_zero(minus(x, x))}); });
-      case Opcode::Add:
-        return binary([](T x, T y) { return plus(x, y); });
-      case Opcode::Sub:
-        return binary([](T x, T y) { return minus(x, y); });
-      case Opcode::Mul:
-        return binary([](T x, T y) { return times(x, y); });
-      case Opcode::Equal:
-        return binary([](T x, T y) { return convert<T>(int32_t{are_equal(x, y)}); });
-      case Opcode::Where: {
-        const Values chosen = pop(), test = pop();
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) top_[i] = is_zero(test[i]) ? top_[i] : chosen[i];
-        return;
-      }
-      case Opcode::Div:
-        if constexpr (!std::is_integral_v<T>) binary([](T x, T y) { return over(x, y); });
-        return;
-      default:
-        if constexpr (std::is_floating_point_v<T>) execute_on_floats(instruction.opcode);
+  PK_DEVICE void execute(op::Scale, const MapInstruction& instruction) {
+    set_top([&](int i) { return scaled(value_of<T>(instruction.argument), top_[i]); });
+  }
+
+  template <class Op>
+  PK_DEVICE void execute(Op code, const MapInstruction&) {
+    if constexpr (!Op::template kTakes<T>) {
+      return;  // check_operands has refused it.
+    } else if constexpr (Op::kArity == 1) {
+      set_top([&](int i) { return compute(code, top_[i]); });
+    } else if constexpr (Op::kArity == 2) {
+      const Values first = pop();
+      set_top([&](int i) { return compute(code, first[i], top_[i]); });
+    } else {
+      const Values second = pop(), first = pop();
+      set_top([&](int i) { return compute(code, first[i], second[i], top_[i]); });
     }
   }
 
-  PK_DEVICE void execute_on_floats(Opcode opcode) {
-    switch (opcode) {
-      case Opcode::Sqrt:
-        return unary([](T x) { return sqrt(x); });
-      case Opcode::Exp:
-        return unary([](T x) { return exp(x); });
-      case Opcode::Log:
-        return unary([](T x) { return log(x); });
-      case Opcode::Relu:
-        return unary([](T x) { return relu(x); });
-      case Opcode::Tanh:
-        return unary([](T x) { return tanh(x); });
-      case Opcode::Sigmoid:
-        return unary([](T x) { return sigmoid(x); });
-      case Opcode::Gelu:
-        return unary([](T x) { return gelu(x); });
-      case Opcode::Maximum:
-        return binary([](T x, T y) { return (y > x) | (y != y) ? y : x; });
-      case Opcode::Minimum:
-        return binary([](T x, T y) { return (y < x) | (y != y) ? y : x; });
-      case Opcode::Quantize:
-        return unary([](T x) { return quantized(x); });
-      case Opcode::ReluBackward:
-        return binary([](T dy, T y) { return y <= 0 ? T{} : dy; });
-      case Opcode::TanhBackward:
-        return binary([](T dy, T y) { return dy * (1 - y * y); });
-      case Opcode::SigmoidBackward:
-        return binary([](T dy, T y) { return dy * y * (1 - y); });
-      default:
-        return binary([](T dy, T x) { return dy * gelu_slope(x); });
-    }
+  template <class Function>
+  PK_DEVICE void set_top(const Function& element) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) top_[i] = element(i);
   }
 
   const MapArguments& map_;

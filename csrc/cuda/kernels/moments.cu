@@ -90,9 +90,8 @@ PK_DEVICE void finish(const MomentsArguments& job) {
                  variance = sums.imag / job.shares.terms - shift * shift;
     sums = {centre_of<T>(job, result) + shift, variance < 0 ? 0 : variance};
   }
-  char* const target = address_of(result, job.kept, job.out);
-  store(target, static_cast<T>(sums.real));
-  store(target + job.second_out, static_cast<T>(sums.imag));
+  store(address_of(result, job.kept, job.out), static_cast<T>(sums.real));
+  store(address_of(result, job.kept, job.second_out), static_cast<T>(sums.imag));
 }
 
 #define PK_MOMENTS(name, T)                                                \

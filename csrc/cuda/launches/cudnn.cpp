@@ -267,7 +267,8 @@ int64_t bytes_of(const std::vector<StandIn>& copies) {
 LaunchPtr prepare_in_format(Context& context, const Conv& conv, const Tensors& inputs, const Tensor& out,
                             DType dtype, int format) {
   bool is_possible = false;
-  const auto on_dense = [&](const Tensors& dense, const Tensor& to) -> LaunchPtr {
+  const auto on_dense = [&](const Tensors& dense, Outs outs) -> LaunchPtr {
+    const Tensor& to = outs[0];
     auto sums = std::make_unique<CudnnLaunch>(context, conv, dense, to, format);
     is_possible = sums->is_possible();
     if (dense.size() == 2 && conv.epilogue.activation == Activation::None) return sums;

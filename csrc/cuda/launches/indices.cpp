@@ -89,8 +89,8 @@ LaunchPtr prepare_unchecked(Context& context, const TakeRows& take, const Tensor
                             const Tensor& out) {
   if (out.elements() == 0) return std::make_unique<NothingToDo>();
   if (!take.backward) return prepare_gather(context, take, inputs[0], inputs[1], out);
-  const auto scatter = [&](const Tensors& wide, const Tensor& table) -> LaunchPtr {
-    return std::make_unique<ScatterLaunch>(context, take, wide[0], wide[1], table);
+  const auto scatter = [&](const Tensors& wide, Outs outs) -> LaunchPtr {
+    return std::make_unique<ScatterLaunch>(context, take, wide[0], wide[1], outs[0]);
   };
   if (!is_narrow(out.dtype)) return scatter(inputs, out);
   // The kernel adds in memory, and a 16-bit sum must be rounded only once.

@@ -6,7 +6,7 @@
 
 namespace pk::cuda {
 
-LaunchPtr prepare_product(Context& context, const Wish& wish, const Operation& operation,
+LaunchPtr prepare_product(Context& context, const KernelPreference& preference, const Operation& operation,
                           const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare_int8_product(Context& context, std::vector<Contraction> problems, const Tensors& inputs,
                                const Tensor& out);
@@ -14,7 +14,7 @@ LaunchPtr prepare_cudnn(Context& context, const Conv& conv, const Tensors& input
 LaunchPtr prepare(Context& context, const Spmv& spmv, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Map& map, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Reduce& reduce, const Tensors& inputs, const Tensor& out);
-LaunchPtr prepare(Context& context, const Moments& moments, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare(Context& context, const Moments& moments, const Tensors& inputs, Outs outs);
 LaunchPtr prepare(Context& context, const MaxPool& pool, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Uniform& uniform, const Tensors& inputs, const Tensor& out);
 // These two also take an empty out, since they have indices to check.

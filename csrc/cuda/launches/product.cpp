@@ -151,11 +151,11 @@ class ProductLaunch final : public Launch {
 
 }  // namespace
 
-LaunchPtr prepare_product(Context& context, const Wish& wish, const Operation& operation,
+LaunchPtr prepare_product(Context& context, const KernelPreference& preference, const Operation& operation,
                           const Tensors& inputs, const Tensor& out) {
-  const Way way = choose_way(context, wish, operation, inputs, out);
-  const auto launch = [&](const Tensors& in, const Tensor& to) {
-    return std::make_unique<ProductLaunch>(context, way, in, to);
+  const Way way = choose_way(context, preference, operation, inputs, out);
+  const auto launch = [&](const Tensors& in, Outs outs) {
+    return std::make_unique<ProductLaunch>(context, way, in, outs[0]);
   };
   if (way.copies.empty()) return launch(inputs, out);
   return stage(CudaBackend(context), operation, inputs, out, way.copies, launch);

@@ -23,8 +23,8 @@ Tensor in_fast_layout(const Operation& operation, int operand, const Tensor& ten
 
 class Ranking {
  public:
-  Ranking(const Context& context, const Wish& wish, const Operation& operation)
-      : context_(context), wish_(wish), operation_(operation) {}
+  Ranking(const Context& context, const KernelPreference& preference, const Operation& operation)
+      : context_(context), preference_(preference), operation_(operation) {}
 
   const std::vector<Way>& ways() const { return ways_; }
 
@@ -42,7 +42,7 @@ class Ranking {
         context_.multiprocessors(),
         context_.architecture(),
         context_.card().shared_bytes,
-        context_.architecture() == 90 && wish_.allows_hopper.value_or(!context_.has_refused_hopper())};
+        context_.architecture() == 90 && preference_.allows_hopper.value_or(!context_.has_refused_hopper())};
     Way base{copies, setting, phases, {}, 0};
     for (const StandIn& each : copies) base.cycles += cycles_to_copy(each.copy.span(), setting);
     if (phases->empty()) return ways_.push_back(base);
@@ -52,17 +52,17 @@ class Ranking {
     const auto largest = std::max_element(
         ranked.begin(), ranked.end(), [](const auto& a, const auto& b) { return a[0].cycles < b[0].cycles; });
     for (const ProductChoice& lead : *largest) {
-      if (!is_wished_for(lead, setting) || (wish_.kernel.empty() && has_better_mirror(lead, *largest)))
+      if (!is_preferred(lead, setting) || (preference_.kernel.empty() && has_better_mirror(lead, *largest)))
         continue;
       Way& way = ways_.emplace_back(base);
       const bool is_best = &lead == &largest->front();
       for (const auto& own : ranked) {
-        way.kernels.push_back(&own == &*largest                 ? lead
-                              : is_best && wish_.kernel.empty() ? own[0]
-                                                                : most_like(lead, own));
+        way.kernels.push_back(&own == &*largest                       ? lead
+                              : is_best && preference_.kernel.empty() ? own[0]
+                                                                      : most_like(lead, own));
         way.cycles += way.kernels.back().cycles;
       }
-      if (wish_.rank == 0) break;
+      if (preference_.rank == 0) break;
     }
   }
 
@@ -88,14 +88,15 @@ class Ranking {
   Way take() {
     std::stable_sort(ways_.begin(), ways_.end(),
                      [](const Way& a, const Way& b) { return a.cycles < b.cycles; });
-    return std::move(ways_[std::min<size_t>(wish_.rank, ways_.size() - 1)]);
+    return std::move(ways_[std::min<size_t>(preference_.rank, ways_.size() - 1)]);
   }
 
  private:
-  bool is_wished_for(const ProductChoice& choice, const ProductSetting& setting) const {
-    if (wish_.kernel.empty()) return true;
-    return wish_.kernel == Wish::kPlain ? choice.is_plain()
-                                        : choice.description(setting).find(wish_.kernel) != std::string::npos;
+  bool is_preferred(const ProductChoice& choice, const ProductSetting& setting) const {
+    if (preference_.kernel.empty()) return true;
+    return preference_.kernel == KernelPreference::kPlain
+               ? choice.is_plain()
+               : choice.description(setting).find(preference_.kernel) != std::string::npos;
   }
 
   // Tuning has few places, so a tile that writes across out gets one only if it looks better than its mirror.
@@ -116,7 +117,7 @@ class Ranking {
   }
 
   const Context& context_;
-  const Wish& wish_;
+  const KernelPreference& preference_;
   const Operation& operation_;
   std::vector<Way> ways_;
 };
@@ -131,19 +132,19 @@ bool might_gain_from_copies(const Way& way) {
 
 }  // namespace
 
-Way choose_way(Context& context, const Wish& wish, const Operation& operation, const Tensors& inputs,
-               const Tensor& out) {
-  Ranking ranking(context, wish, operation);
+Way choose_way(Context& context, const KernelPreference& preference, const Operation& operation,
+               const Tensors& inputs, const Tensor& out) {
+  Ranking ranking(context, preference, operation);
   ranking.add_ways(inputs, out, {});
-  if (ranking.ways().empty() || (wish.kernel.empty() && might_gain_from_copies(ranking.ways()[0])))
+  if (ranking.ways().empty() || (preference.kernel.empty() && might_gain_from_copies(ranking.ways()[0])))
     ranking.add_ways_with_copies(inputs, out);
   if (ranking.ways().empty())
-    return choose_way(context, {wish.rank, wish.allows_hopper, ""}, operation, inputs, out);
+    return choose_way(context, {preference.rank, preference.allows_hopper, ""}, operation, inputs, out);
   Way way = ranking.take();
   const bool needs_trust =
-      !wish.allows_hopper.has_value() &&
+      !preference.allows_hopper.has_value() &&
       std::any_of(way.kernels.begin(), way.kernels.end(), std::mem_fn(&ProductChoice::is_hopper));
-  if (needs_trust && !context.trusts_hopper()) return choose_way(context, wish, operation, inputs, out);
+  if (needs_trust && !context.trusts_hopper()) return choose_way(context, preference, operation, inputs, out);
   return way;
 }
 

@@ -15,7 +15,7 @@ struct Way {
   double cycles;
 };
 
-Way choose_way(Context& context, const Wish& wish, const Operation& operation, const Tensors& inputs,
-               const Tensor& out);
+Way choose_way(Context& context, const KernelPreference& preference, const Operation& operation,
+               const Tensors& inputs, const Tensor& out);
 
 }  // namespace pk::cuda

@@ -1,5 +1,5 @@
 // The launch of the sparse kernels. The matrix chose between them when it was built.
-#include "core/generated.h"
+#include "core/sparse/generated.h"
 #include "cuda/backend.h"
 #include "cuda/device_sparse.h"
 #include "cuda/launches/launches.h"

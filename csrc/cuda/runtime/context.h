@@ -33,7 +33,7 @@ std::string identity_of(int device);
 void set_hopper_check(std::function<bool(int)> check);
 
 // Which way to run a matmul or convolution.
-struct Wish {
+struct KernelPreference {
   static constexpr const char* kPlain = "plain";
 
   int rank = 0;  // Its place in the cost model's order. Past the last comes the last again.
@@ -63,8 +63,8 @@ class Context {
   }
 
   // What calls get unless they are tuned. Only tests and the self-test change it, while nothing else runs.
-  const Wish& wish() const { return wish_; }
-  void set_wish(Wish wish) { wish_ = std::move(wish), ++epoch_; }
+  const KernelPreference& preference() const { return preference_; }
+  void set_preference(KernelPreference preference) { preference_ = std::move(preference), ++epoch_; }
   // It changes whenever the same call might get other kernels.
   int epoch() const { return epoch_; }
   // It asks the check once, so call it only when a Hopper kernel is about to be chosen.
@@ -100,7 +100,7 @@ class Context {
   Card card_;
   std::atomic<int> multiprocessors_, epoch_{0};
   std::atomic<Trust> hopper_{Trust::Unasked};
-  Wish wish_;
+  KernelPreference preference_;
   CUmemoryPool pool_;
   CUstream housekeeping_;
   std::mutex mutex_;

@@ -76,25 +76,26 @@ Scratch::~Scratch() {
   driver().cuMemFreeAsync(on_device(data_), stream_);
 }
 
-Memory::Memory(std::shared_ptr<Turns> turns, int64_t bytes, CUstream stream) : turns_(std::move(turns)) {
+Memory::Memory(std::shared_ptr<StreamOrder> stream_order, int64_t bytes, CUstream stream)
+    : stream_order_(std::move(stream_order)) {
   if (is_capturing(stream)) {  // It must exist before the graph runs, and after.
     const OwnStream own;
     const OutsideCapture outside;
-    data_ = allocate(turns_->context(), bytes, own);
+    data_ = allocate(stream_order_->context(), bytes, own);
     PK_CUDA(cuStreamSynchronize, own);
   } else {
-    data_ = allocate(turns_->context(), bytes, stream);
-    turns_->take(stream);
-    turns_->finish(stream);
+    data_ = allocate(stream_order_->context(), bytes, stream);
+    stream_order_->begin_use(stream);
+    stream_order_->end_use(stream);
   }
 }
 
 Memory::~Memory() {
-  const Context& context = turns_->context();
+  const Context& context = stream_order_->context();
   if (!data_ || !may_clean_up()) return;
   if (!context.is_alive()) Orphans::add(data_);
   clean_up(context, [&] {
-    turns_->take(context.housekeeping());
+    stream_order_->begin_use(context.housekeeping());
     free_after_borrowers(context, data_, is_exported_);
   });
 }

@@ -22,21 +22,21 @@ class Scratch {
 // Memory that lasts, and is freed after its last use.
 class Memory {
  public:
-  // Several blocks may share their turns, as a plan's do.
-  Memory(std::shared_ptr<Turns> turns, int64_t bytes, CUstream stream);
+  // Several blocks may share one order, as a plan's do.
+  Memory(std::shared_ptr<StreamOrder> stream_order, int64_t bytes, CUstream stream);
   Memory(Context& context, int64_t bytes, CUstream stream)
-      : Memory(std::make_shared<Turns>(context), bytes, stream) {}
+      : Memory(std::make_shared<StreamOrder>(context), bytes, stream) {}
   Memory(const Memory&) = delete;
   ~Memory();
 
   char* data() const { return data_; }
-  Turns& turns() const { return *turns_; }
-  // Another library has the address, and its work on it is not among the turns.
+  StreamOrder& stream_order() const { return *stream_order_; }
+  // Another library has the address, and its work on it is not ordered with ours.
   void note_export() { is_exported_ = true; }
   bool is_exported() const { return is_exported_; }
 
  private:
-  std::shared_ptr<Turns> turns_;
+  std::shared_ptr<StreamOrder> stream_order_;
   char* data_;
   std::atomic<bool> is_exported_{false};
 };

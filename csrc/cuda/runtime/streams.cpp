@@ -60,12 +60,12 @@ void follow(const Context& context, CUstream stream, CUstream earlier) {
 }
 
 // A destroyed stream's handle may come round again, so only the legacy stream is known to be itself.
-void Turns::take(CUstream stream) {
+void StreamOrder::begin_use(CUstream stream) {
   const std::lock_guard lock(mutex_);
   if (stream != CU_STREAM_LEGACY || last_stream_ != stream) last_use_.hold_back(stream);
 }
 
-void Turns::finish(CUstream stream) {
+void StreamOrder::end_use(CUstream stream) {
   const std::lock_guard lock(mutex_);
   // Another thread may have had a turn since ours began, and one event must stand for both.
   if (last_stream_ != stream || stream == CU_STREAM_PER_THREAD) last_use_.hold_back(stream);

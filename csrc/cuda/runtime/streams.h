@@ -49,12 +49,12 @@ class OwnStream {
 
 // Makes the uses of some memory happen in the order that they were asked for, whatever their streams. It
 // knows nothing of captured work, which is ordered by whoever launches the graph.
-class Turns {
+class StreamOrder {
  public:
-  explicit Turns(Context& context) : context_(context), last_use_(context) {}
+  explicit StreamOrder(Context& context) : context_(context), last_use_(context) {}
 
-  void take(CUstream stream);
-  void finish(CUstream stream);
+  void begin_use(CUstream stream);
+  void end_use(CUstream stream);
   void wait() const { last_use_.wait(); }
   Context& context() const { return context_; }
 

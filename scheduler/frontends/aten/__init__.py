@@ -2,17 +2,3 @@
 
 from scheduler.frontends.aten import comparisons, layers, losses, norms, pointwise, pools, shapes, statistics
 from scheduler.frontends.aten.call import RULES, Call, Missing
-
-__all__ = [
-    "RULES",
-    "Call",
-    "Missing",
-    "comparisons",
-    "layers",
-    "losses",
-    "norms",
-    "pointwise",
-    "pools",
-    "shapes",
-    "statistics",
-]

@@ -4,17 +4,15 @@ It never writes its operands, apart from running statistics. For a form that it 
 `ValueError` with the reason.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, TypeVar
 
-from pykernels._dtypes import DType, as_dtype, wide_type
-from scheduler.geometry import Shape
-from scheduler.program import Program
-from scheduler.views import View
+from pykernels._internal import DType, as_dtype, wide_type
+from scheduler.ir import View
+from scheduler.ir.geometry import Shape
+from scheduler.program import Program, editor_of
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
@@ -65,7 +63,10 @@ class Call:
         return self.typed(operand, wide_type(self.dtype))
 
     def emit(self, op: str, *operands: View, **attributes: Any) -> View:
-        return self.p._emit(op, operands, None, None, **attributes)
+        return self.emit_all(op, *operands, **attributes)[0]
+
+    def emit_all(self, op: str, *operands: View, **attributes: Any) -> tuple[View, ...]:
+        return editor_of(self.p).emit_all(op, operands, **attributes)
 
     def new(self, value: View | complex, shape: Shape | None = None, dtype: DType | None = None) -> View:
         """A buffer like the result, with `value` broadcast to it."""

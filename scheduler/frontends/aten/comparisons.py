@@ -1,17 +1,15 @@
 """Comparisons, logic, and the largest and smallest elements."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pykernels._dtypes import FLOAT32, kind_of
+from pykernels._internal import FLOAT32, kind_of
 from scheduler.frontends.aten.call import Call, rule
 from scheduler.frontends.aten.statistics import axes_of
-from scheduler.views import View
+from scheduler.ir import View
 
 _FLOAT64 = np.dtype(np.float64)
 

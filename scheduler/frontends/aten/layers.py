@@ -1,7 +1,5 @@
 """Linear layers, convolutions and embeddings."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 
 from scheduler.frontends.aten.call import Call, as_images, as_pair, rule
 from scheduler.frontends.aten.shapes import padded
-from scheduler.views import View
+from scheduler.ir import View
 
 
 @rule("linear")

@@ -1,13 +1,11 @@
 """Losses. They work in float32 at least."""
 
-from __future__ import annotations
-
 import numpy as np
 
-from pykernels._dtypes import kind_of
+from pykernels._internal import kind_of
 from scheduler.frontends.aten.call import Call, rule
 from scheduler.frontends.aten.pointwise import absolute, log_sigmoids
-from scheduler.views import View
+from scheduler.ir import View
 
 _NONE, _MEAN, _SUM = range(3)  # PyTorch's numbers for a reduction.
 

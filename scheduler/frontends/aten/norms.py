@@ -1,13 +1,11 @@
 """Batch, instance, layer and group norm. They work in float32 at least."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 from scheduler.frontends.aten.call import Call, rule
-from scheduler.views import View
+from scheduler.ir import View
 
 
 def _normalized(
@@ -44,7 +42,7 @@ def _with_running_statistics(
 ) -> View:
     x = c.wide(x)
     if uses_own:
-        mean, variance = (moments := c.emit("moments", x, axis=axes))[0], moments[1]
+        mean, variance = c.emit_all("moments", x, axis=axes)
         count = prod(x.shape[axis] for axis in axes)
         for running, own, unbiasing in (
             (running_mean, mean, 1),
@@ -71,8 +69,8 @@ def instance_norm(c: Call, x: View, *rest: Any) -> View:
 
 def _standardized(c: Call, x: View, first_axis: int, epsilon: float) -> View:
     x = c.wide(x)
-    moments = c.emit("moments", x, axis=tuple(range(first_axis, x.ndim)))
-    return _normalized(c, x, moments[0], moments[1], epsilon)
+    mean, variance = c.emit_all("moments", x, axis=tuple(range(first_axis, x.ndim)))
+    return _normalized(c, x, mean, variance, epsilon)
 
 
 def _affine(y: View, weight: View | None, bias: View | None) -> View:

@@ -1,24 +1,22 @@
 """Arithmetic, activations and dropout."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import Any
 
 from scheduler.frontends.aten.call import Call, rule
 from scheduler.frontends.aten.shapes import along
-from scheduler.views import View
+from scheduler.ir import OPS, View
 
 _MOST_FACTORS = 16
 
 
-def _unary(op: str, c: Call, x: View) -> View:
-    return c.emit(op, c.typed(x))
+def _same_op(op: str, c: Call, *operands: View) -> View:
+    return c.emit(op, *map(c.typed, operands))
 
 
-for _op in ("relu", "tanh", "sigmoid", "exp", "log", "sqrt"):
-    rule(_op)(partial(_unary, _op))
+for _op in ("relu", "sigmoid", *(name for name, row in OPS.items() if row.ufunc)):
+    rule(_op)(partial(_same_op, _op))
 
 
 def _operands(c: Call, *given: Any) -> list[Any]:

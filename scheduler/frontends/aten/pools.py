@@ -1,7 +1,5 @@
 """Pooling, over one side or two."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +9,7 @@ from numpy.typing import NDArray
 
 from scheduler.frontends.aten.call import Call, Missing, as_images, as_pair, rule
 from scheduler.frontends.aten.shapes import along, padded
-from scheduler.views import View
+from scheduler.ir import View
 
 
 def _max_pool(

@@ -1,7 +1,5 @@
 """Ops that make, view or join tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
@@ -10,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from scheduler.frontends.aten.call import RULES, Call, rule
-from scheduler.views import View
+from scheduler.ir import View
 
 RULES["getitem"] = lambda c, results, index: results[index]
 

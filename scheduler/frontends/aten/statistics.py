@@ -1,14 +1,12 @@
 """Reductions and softmax."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 from scheduler.frontends.aten.call import Call, rule
 from scheduler.frontends.aten.shapes import transpose
-from scheduler.views import View
+from scheduler.ir import View
 
 
 def axes_of(x: View, given: Any) -> tuple[int, ...]:
@@ -33,7 +31,8 @@ def variance(c: Call, x: View, axes: Any = None, correction: Any = None, *ignore
     correction = axes if isinstance(axes, bool) else 1 if correction is None else correction
     axes = axes_of(x, axes)
     count = prod(x.shape[axis] for axis in axes)
-    return (c.emit("moments", c.wide(x), axis=axes)[1] * count / max(count - correction, 0)).reshape(c.shape)
+    _, biased = c.emit_all("moments", c.wide(x), axis=axes)
+    return (biased * count / max(count - correction, 0)).reshape(c.shape)
 
 
 def _root(c: Call, squared: View) -> View:

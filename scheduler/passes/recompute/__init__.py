@@ -1,5 +1,4 @@
 """Lowers the peak by dropping values while they wait, and computing them again when they are next needed."""
 
-from scheduler.passes.recompute.choice import leaner_listings
-
-__all__ = ["leaner_listings"]
+from scheduler.passes.recompute.rewriting import recompute
+from scheduler.passes.recompute.search import leaner_choices

@@ -26,15 +26,14 @@ class Disturbed(Interpreter):
     def run_command(self, command):
         reads = list(map(self.read, command.reads))
         share, least = ROUNDING.get(self.dtype, (2.0**-24, 0))
-        if self.dtype == "int8" and command.row.quantized_as:
+        if self.dtype == "int8" and command.row.precision.quantized_as:
             reads[:2] = (
                 self.moved(reads[i], self.ranges[command.source, command.out.buffer.name, i] / 254)
                 for i in (0, 1)
             )
-        result = np.asarray(
-            command.row.reference(command, *(self.moved(r, abs(r) * share + least) for r in reads))
-        )
-        self.write(command.out, self.moved(result, abs(result) * share + least))
+        found = command.row.reference(command, *(self.moved(r, abs(r) * share + least) for r in reads))
+        for out, result in zip(command.outs, found if command.other_outs else [found], strict=True):
+            self.write(out, self.moved(np.asarray(result), abs(result) * share + least))
 
 
 class Ranging(Interpreter):

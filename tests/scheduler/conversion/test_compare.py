@@ -75,7 +75,7 @@ def test_scaled_gradients_are_compared_at_their_true_size():
     p = train_digits.training_program(train_digits.initial_weights(rng), batch=2)
     inputs = {"images": rng.standard_normal((2, 1, 8, 8), "f4"), "labels": [3, 4], "rate": 0.01}
     table = scheduler.compare(p, scheduler.convert(p, "float16"), inputs)
-    assert len(table) == len(p._commands)
+    assert len(table) == len(p._editor.commands)
     assert table.first_overflow is None
     assert 0 < np.median([row.error for row in table]) < 0.01
 

@@ -84,18 +84,20 @@ def test_the_hooks_come_in_order():
 
 def test_the_source_and_its_plans_are_untouched():
     p = layer()
-    plan, commands = scheduler.compile(p), repr(p._commands)
+    plan, commands = scheduler.compile(p), repr(p._editor.commands)
     expected = scheduler.run(plan, {"x": X})["y"]
     converter = Everything(p)
     converter.convert_buffer("w")
     first, second = converter.convert(), converter.convert()
     first.output("more", first.buffer(0, "float32"))
     scheduler.compile(first).state["w"] = 0
-    assert repr(p._commands) == commands
+    assert repr(p._editor.commands) == commands
     np.testing.assert_array_equal(scheduler.run(plan, {"x": X})["y"], expected)
     np.testing.assert_array_equal(result(p), expected)
-    assert list(second._outputs) == ["y"]
-    assert not np.shares_memory(scheduler.Converter(p).convert()._named["w"].initial, p._named["w"].initial)
+    assert list(second._editor.outputs) == ["y"]
+    assert not np.shares_memory(
+        scheduler.Converter(p).convert()._editor.named["w"].initial, p._editor.named["w"].initial
+    )
 
 
 @pytest.mark.parametrize("role", ["state", "constant"])
@@ -135,9 +137,9 @@ def test_a_sparse_matrix_follows_its_vector():
     p, x = program_with(x=X)
     p.output("y", p.spmv(pk.SparseMatrix(W.T), x.T))
     converted = Everything(p).convert()
-    assert {each.attributes["matrix"].dtype.name for each in converted._commands if each.op == "spmv"} == {
-        "float16"
-    }
+    assert {
+        each.attributes["matrix"].dtype.name for each in converted._editor.commands if each.op == "spmv"
+    } == {"float16"}
     np.testing.assert_allclose(result(converted), W.T @ X.T, atol=1e-2)
 
 
@@ -164,7 +166,7 @@ def test_the_converter_in_the_manual():
     exec(re.findall(r"```python\n(.*?)```", page, re.S)[-1], names)
     z = np.einsum("nchw,kc->nkhw", image, filters[:, :, 0, 0]) + 1
     np.testing.assert_allclose(result(names["converted"], x=image), z / np.sqrt(1 + z * z), atol=3e-2)
-    assert names["converted"]._named["w"].dtype == "bfloat16"
+    assert names["converted"]._editor.named["w"].dtype == "bfloat16"
 
 
 def test_mistakes_are_named():
@@ -190,7 +192,7 @@ def test_mistakes_are_named():
         ),
         (Everything(p, "float8").convert, TypeError, "input_type for matmul .* is 'float8'"),
         (careless.convert, TypeError, r"for 'w' it gave \(6, 5\) float32, but must give \(6, 5\) float16"),
-        (lambda: Late(p).view(p._commands[0].out), RuntimeError, "no new program"),
+        (lambda: Late(p).view(p._editor.commands[0].out), RuntimeError, "no new program"),
         (lambda: scheduler.convert(p, "float16", clip="no"), TypeError, "clip is 'no'"),
         (Late(p).convert, RuntimeError, "before convert"),
         (lambda: Everything(p).convert_buffer("v"), ValueError, "no input, constant or state named 'v'"),

@@ -24,7 +24,9 @@ def training(seed=None):
 
 
 def converted(p, device=scheduler):
-    return device.compile(scheduler.convert(p, "float16", keep=[c.name for c in p._commands if c.name]))
+    return device.compile(
+        scheduler.convert(p, "float16", keep=[c.name for c in p._editor.commands if c.name])
+    )
 
 
 def state(plan, *names):

@@ -113,7 +113,7 @@ def test_what_stays_in_floating_point():
     }.items():
         p.output(name, view)
     converted = scheduler.convert(p, "int8", keep=["head"], calibration=[inputs])
-    assert [each.op for each in converted._commands] == [each.op for each in p._commands]
+    assert [each.op for each in converted._editor.commands] == [each.op for each in p._editor.commands]
 
 
 def test_mistakes_are_named():

@@ -11,7 +11,7 @@ X, W = normal(8, 16).astype("f4"), (normal(16, 16) / 4).astype("f4")
 
 
 def operand_types(p, op):
-    return [each.inputs[0].dtype.name for each in p._commands if each.op == op]
+    return [each.inputs[0].dtype.name for each in p._editor.commands if each.op == op]
 
 
 @EACH_TYPE

@@ -176,7 +176,7 @@ def test_an_evaluation_plan_follows_the_plan_whose_state_it_shares(device, tmp_p
 def test_keep_takes_a_layer_with_all_that_is_in_it():
     model, (inputs,) = model_and_batches("resnet", 1, torch.float32)
     converted = scheduler.convert(scheduler.from_torch(model, inputs), "bfloat16", keep=["net.2"])
-    products = [command for command in converted._commands if command.op == "conv2d"]
+    products = [command for command in converted._editor.commands if command.op == "conv2d"]
     assert {(each.name.startswith("net.2."), each.inputs[0].dtype.name) for each in products} == {
         (True, "float32"),
         (False, "bfloat16"),

@@ -164,7 +164,7 @@ def test_a_long_chain_is_cut_into_single_launches(device, nesting):
         y = y - term if nesting == "left" else term - y
     p.output("y", y)
     plan = checked_plan(p, inputs, device=device.device)
-    assert len(plan.commands) < len(p._commands) / 2
+    assert len(plan.commands) < len(p._editor.commands) / 2
     assert "steps" not in plan.explain()
 
 
@@ -224,7 +224,7 @@ def random_product(rng, p, given):
     """Small whole numbers, whose sums are exact in every type."""
     if rng.random() < 0.5:
         m, n, k = (pick(rng, 1, 3, 8, 64, 72) for _ in range(3))
-        return p.matmul(given(m, pick(rng, k, k, 0, 2048)), given(p._named["x0"].shape[1], n))
+        return p.matmul(given(m, pick(rng, k, k, 0, 2048)), given(p._editor.named["x0"].shape[1], n))
     channels, filters, options = pick(rng, 3, 64), pick(rng, 5, 64), {"stride": pick(rng, 1, 2)}
     w = given(filters, channels, *pick(rng, (1, 1), (2, 2)))
     if rng.random() < 0.5:

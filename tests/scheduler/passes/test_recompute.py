@@ -1,11 +1,12 @@
 import re
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import scheduler
-from scheduler.passes.recompute import choice, replay
+from scheduler.passes.recompute import rewriting, search
 from tests.scheduler.test_random_programs import assert_agree, outcome
 from tests.support.arrays import generators, pick
 from tests.support.plans import normal, ops, program_with
@@ -81,7 +82,7 @@ def test_a_value_whose_operand_has_changed_is_not_made_from_the_new_one():
 def test_random_programs_give_the_same_bits(monkeypatch):
     leaner = 0
     for rng in generators(200):
-        monkeypatch.setattr(choice, "_GROUP_SHARE", pick(rng, 1, 2, 64))
+        monkeypatch.setattr(search, "_GROUP_SHARE", pick(rng, 1, 2, 64))
         made = RandomProgram(rng, differentiable=rng.random() < 0.6)
         made.add_commands(10)
         y = sum(made.p.sum(made.readable()) for _ in range(4))
@@ -125,7 +126,7 @@ def test_both_options_are_saved(tmp_path):
 
 def test_a_saved_budget_that_cannot_be_met_here_still_opens(tmp_path):
     plan = scheduler.compile(deep_network(4))
-    plan._options = type(plan._options)(**vars(plan._options) | {"memory_budget": 1})
+    plan._compiled = plan._compiled._replace(options=replace(plan._compiled.options, memory_budget=1))
     plan.save(tmp_path / "plan")
     with pytest.warns(RuntimeWarning, match="over its memory_budget of 1"):
         assert_agree(trained(scheduler.load(tmp_path / "plan")), trained(plan), 0)
@@ -143,7 +144,9 @@ def test_a_saved_budget_that_cannot_be_met_here_still_opens(tmp_path):
     ],
 )
 def test_ways_to_write_a_budget(given, budget):
-    assert scheduler.compile(scheduler.Program(), memory_budget=given)._options.memory_budget == budget
+    assert (
+        scheduler.compile(scheduler.Program(), memory_budget=given)._compiled.options.memory_budget == budget
+    )
 
 
 @pytest.mark.parametrize(
@@ -170,7 +173,7 @@ def test_a_deeper_network_takes_no_more_trials(monkeypatch):
             y = p.tanh(y @ w)
         p.output("dw", p.gradients(p.sum(y), [w])[0])
         memory = scheduler.compile(p).memory
-        monkeypatch.setattr(choice, "Replay", counted := Mock(wraps=replay.Replay))
+        monkeypatch.setattr(search, "Replay", counted := Mock(wraps=rewriting.Replay))
         scheduler.compile(p, memory_budget=memory.total - memory.arena // 4)
         return counted.call_count
 

@@ -46,7 +46,7 @@ def test_batch_norm_and_relu_become_part_of_a_product(bias):
 def test_what_may_not_be_folded(build):
     p, x = program_with(x=X)
     p.output("y", build(p, x))
-    records = checked_plan(p, {"x": X})._listing.records
+    records = checked_plan(p, {"x": X})._compiled.listing.records
     assert not [record for record in records if "folded" in record.change and not record.refusal]
 
 

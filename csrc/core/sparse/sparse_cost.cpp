@@ -1,0 +1,63 @@
+#include "core/sparse/sparse_cost.h"
+
+#include "core/sparse/structured.h"
+
+namespace pk {
+namespace {
+
+constexpr double kCsrEntry = 1.5, kCsrRow = 4;
+// A row whose length differs from the last one's ends in a wrong guess, once there are too many to learn.
+constexpr double kWrongGuess = 10;
+constexpr int64_t kRowsLearned = 4096;
+
+constexpr double kPieceSetUp = 30;
+constexpr double kBandRow = 0.25, kStencilEntry = 0.15, kDiagonalEntry = 0.3;
+constexpr double kSliceRow = 1.5, kSliceEntry = 0.9;
+constexpr double kSortedRow = 5, kSortedEntry = 1.1;
+
+constexpr double kComplexFactor = 2;
+
+// The model can be this far out, and "auto" must not lose.
+constexpr double kClearGain = 0.9;
+
+}  // namespace
+
+double csr_cycles(const HostCsr& csr) {
+  int64_t changes = 0;
+  csr.with_indices([&](const auto* starts, const auto*) {
+    for (int64_t row = 1; row < csr.rows(); ++row)
+      changes += starts[row + 1] - starts[row] != starts[row] - starts[row - 1];
+  });
+  return kCsrEntry * (is_complex(csr.dtype()) ? kComplexFactor : 1) * csr.entries() + kCsrRow * csr.rows() +
+         kWrongGuess * std::max<int64_t>(0, changes - kRowsLearned);
+}
+
+double piece_cycles(const Piece& piece, DType dtype) {
+  double row = kSortedRow, entry = kSortedEntry;
+  if (piece.kind == PieceKind::Slices || (piece.kind == PieceKind::Band && !is_float(dtype))) {
+    row = kSliceRow, entry = kSliceEntry;
+  } else if (piece.kind == PieceKind::Band) {
+    const double words = size_of(wide_type(dtype)) / 4.0;
+    row = kBandRow * words, entry = (piece.shares_values ? kStencilEntry : kDiagonalEntry) * words;
+  }
+  if (is_integer(dtype)) entry = piece.kind == PieceKind::Band ? kSliceEntry : kCsrEntry;
+  if (is_complex(dtype)) entry = kComplexFactor * kCsrEntry * (piece.kind == PieceKind::Band ? 0.7 : 2);
+  return kPieceSetUp + piece.rows * (row + entry * piece.length);
+}
+
+double product_cycles(const Sparse& matrix) {
+  const auto* structured = dynamic_cast<const Structured*>(&matrix);
+  return structured ? structured->cycles.back() : csr_cycles(dynamic_cast<const HostCsr&>(matrix));
+}
+
+std::shared_ptr<const Structured> structure_of(const HostCsr& csr) {
+  return csr.columns() <= UINT32_MAX ? std::make_shared<const Structured>(csr) : nullptr;
+}
+
+std::shared_ptr<const Sparse> in_fastest_form(const HostCsr& csr) {
+  const auto structured = structure_of(csr);
+  if (structured && product_cycles(*structured) < kClearGain * csr_cycles(csr)) return structured;
+  return csr.shared_from_this();
+}
+
+}  // namespace pk

@@ -1,0 +1,66 @@
+"""The bytes in use at each command, kept in step with a timeline as passes edit it."""
+
+from collections.abc import Iterable, Mapping
+from math import ceil
+from typing import NamedTuple
+
+from pykernels._internal import native
+from scheduler.analysis.history import History, Position
+from scheduler.ir import Buffer
+
+
+class Load(NamedTuple):
+    """`arena` is what a plan must allocate. `values` adds the donated inputs and outputs that hold a value.
+
+    It breaks ties: of two plans with one arena, that with fewer values asks less of the caches.
+    """
+
+    arena: int
+    values: int
+
+    def exceeds(self, limit: "Load", growth: int = 0) -> bool:
+        return (self.arena + growth, self.values + growth) > limit
+
+
+def counts_as_value(buffer: Buffer) -> bool:
+    return buffer.role in ("temporary", "output") or buffer.donated
+
+
+class Occupancy:
+    def __init__(self, histories: Mapping[Buffer, History], count: int) -> None:
+        self._histories, self._end = histories, count
+        self._arena, self._values = native.LoadProfile(count), native.LoadProfile(count)
+        self._counted: dict[Buffer, tuple[int, int]] = {}
+        self.stale = set(histories)
+
+    def add_workspaces(self, sizes: Iterable[int]) -> None:
+        """One for each command, before any edit."""
+        for at, size in enumerate(sizes):
+            if size:
+                self._arena.add(at, at + 1, size)
+                self._values.add(at, at + 1, size)
+
+    def peak(self) -> Load:
+        return self.highest(0, self._end)
+
+    def highest(self, first: Position, end: Position) -> Load:
+        while self.stale:
+            self._recount(self.stale.pop())
+        first, end = ceil(first), ceil(end)
+        return Load(self._arena.highest(first, end), self._values.highest(first, end))
+
+    def life(self, buffer: Buffer) -> tuple[int, int]:
+        """Half-open. An input's starts at its first use."""
+        accesses, first = self._histories[buffer].accesses, int(buffer.donated)
+        return (ceil(accesses[first].at), ceil(accesses[-1].at) + 1) if len(accesses) > first else (0, 0)
+
+    def _recount(self, buffer: Buffer) -> None:
+        if not counts_as_value(buffer):
+            return
+        old, new = self._counted.get(buffer), self.life(buffer)
+        if old != new:
+            self._counted[buffer], nbytes = new, buffer.nbytes
+            for load in (self._values, self._arena) if buffer.role == "temporary" else (self._values,):
+                if old:
+                    load.add(*old, -nbytes)
+                load.add(*new, nbytes)

@@ -1,1 +1,0 @@
-"""Reverse-mode differentiation of a command list in which any region may be overwritten."""

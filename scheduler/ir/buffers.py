@@ -1,0 +1,67 @@
+"""A buffer: memory that a program names, with no address yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler.ir.geometry import Order, Placement, Shape
+
+if TYPE_CHECKING:
+    from scheduler.ir.builder import Builder
+
+ALIGNMENT = 256  # Of each buffer that a plan places.
+
+Role: TypeAlias = Literal["input", "output", "constant", "state", "temporary", "workspace"]
+Scope: TypeAlias = tuple[int, ...]  # The numbers of the loops around something, outermost first.
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    role: Role = "temporary"
+    scope: Scope = ()  # It holds nothing from one round of these loops to the next.
+    contiguous: bool = False
+    donated: bool = False
+    order: Order | None = None  # Chosen by layout. Until then, views are reasoned about in C order.
+    initial: NDArray[Any] | None = field(default=None, repr=False)
+    program: Builder | None = field(default=None, repr=False)  # Where operators on its views add commands.
+
+    @cached_property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @cached_property
+    def placement(self) -> Placement:
+        return Placement.dense(self.shape, self.order)
+
+    def forget_initial(self) -> None:
+        """For a constant that a pass made, once its plan holds the values."""
+        object.__setattr__(self, "initial", None)
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.role == "constant" or (self.role == "input" and not self.donated)
+
+    @property
+    def is_filled_before_run(self) -> bool:
+        return self.role in ("input", "constant", "state")
+
+    @property
+    def is_needed_after_run(self) -> bool:
+        return self.is_read_only or self.role in ("state", "output")
+
+
+def encloses(outer: Scope, inner: Scope) -> bool:
+    return inner[: len(outer)] == outer

@@ -1,0 +1,213 @@
+"""The command list, which passes take and return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
+
+from pykernels._internal import kind_of
+from scheduler.ir.buffers import Buffer, Scope
+from scheduler.ir.op import OPS, Op
+from scheduler.ir.views import View
+
+Phase: TypeAlias = Literal["forward", "backward", "update"]
+
+
+@dataclass(eq=False, slots=True)  # Never changed, but a frozen one is slow to make.
+class Command:
+    """Runs as though it read all its operands before it wrote.
+
+    A loop is a `loop` command, then its body and an `end_loop`, whose `scope` is one deeper.
+    """
+
+    op: str
+    inputs: tuple[View, ...]
+    out: View
+    attributes: Mapping[str, Any]
+    scope: Scope
+    phase: Phase
+    name: str | None
+    source: str  # The user's file and line.
+    other_outs: tuple[View, ...] = ()  # Its results after the first. No two results overlap.
+
+    # What passes have settled. A program's own commands have none of this.
+    residual_factor: complex = 0  # If not 0, the epilogue adds this many times the last input.
+    packed_from: View | None = None  # The shape and strides that the second input had before it was packed.
+    indices_checked: bool = False  # They are constants, and in range.
+
+    @property
+    def row(self) -> Op:
+        return OPS[self.op]
+
+    @property
+    def outs(self) -> tuple[View, ...]:
+        """All its results. `out` is the first."""
+        return (self.out, *self.other_outs)
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return (*self.inputs, self.out, *self.other_outs)
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return self.views if self.attributes.get("beta") else self.inputs
+
+    @property
+    def writes_state(self) -> bool:
+        return any(out.buffer.role == "state" for out in self.outs)
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        """Its inputs as its kernel is told of them. Packed weights have the shape that they had."""
+        packed = self.packed_from
+        return self.inputs if packed is None else (self.inputs[0], packed, *self.inputs[2:])
+
+    @property
+    def takes_beta(self) -> bool:
+        """Whether a pass may give it one. It would apply to every result, so there must be only one."""
+        kinds = OPS[self.op].epilogue.beta_kinds
+        return bool(kinds) and kind_of(self.out.dtype) in kinds and not self.other_outs
+
+    @property
+    def alpha(self) -> complex:
+        return cast("complex", self.attributes.get("alpha", 1))
+
+    @property
+    def beta(self) -> complex:
+        return cast("complex", self.attributes.get("beta", 0))
+
+    @property
+    def residual(self) -> tuple[View, ...]:
+        """The input that its epilogue adds, if there is one."""
+        return self.inputs[-1:] if self.residual_factor else ()
+
+    @property
+    def counts(self) -> tuple[View, ...]:
+        """For `table[loop.index]`, the count of each loop that indexes the table."""
+        first = self.row.flow.counts_at
+        return () if first is None else self.inputs[first:]
+
+    @property
+    def has_bias(self) -> bool:
+        bias_at = self.row.epilogue.bias_at
+        return bias_at is not None and bias_at < len(self.inputs) - len(self.residual)
+
+    @property
+    def can_stop(self) -> bool:
+        return OPS[self.op].flow.can_stop and not self.indices_checked
+
+    @property
+    def is_sum(self) -> bool:
+        return len(self.inputs) > 1 and self.row.algebra.factors is not None
+
+    @property
+    def is_assignment(self) -> bool:
+        """A copy, which may broadcast but does not scale."""
+        factors = self.row.algebra.factors
+        return len(self.inputs) == 1 and factors is not None and factors(self) == [1]
+
+    def doing(self, op: str, inputs: tuple[View, ...], out: View, attributes: Mapping[str, Any]) -> Command:
+        """Another command in this one's place."""
+        return Command(op, inputs, out, attributes, self.scope, self.phase, self.name, self.source)
+
+    def on(self, inputs: tuple[View, ...], out: View, *other_outs: View) -> Command:
+        """The same work on other views."""
+        assert len(other_outs) == len(self.other_outs)
+        return self._changed(inputs, out, other_outs, self.attributes)
+
+    def with_inputs(self, inputs: Iterable[View]) -> Command:
+        return self._changed(tuple(inputs), self.out, self.other_outs, self.attributes)
+
+    def with_views(self, change: Callable[[View], View]) -> Command:
+        return self.on(tuple(map(change, self.inputs)), *map(change, self.outs))
+
+    def with_attributes(self, **changes: Any) -> Command:
+        return self._changed(self.inputs, self.out, self.other_outs, {**self.attributes, **changes})
+
+    def _changed(
+        self, inputs: tuple[View, ...], out: View, other_outs: tuple[View, ...], attributes: Mapping[str, Any]
+    ) -> Command:
+        """Several times as quick as `dataclasses.replace`."""
+        origin = self.scope, self.phase, self.name, self.source
+        settled = self.residual_factor, self.packed_from, self.indices_checked
+        return Command(self.op, inputs, out, attributes, *origin, other_outs, *settled)
+
+    def copy_beside(self, source: View, target: View) -> Command:
+        """A copy that a pass adds on this command's behalf."""
+        return Command("copy", (source,), target, {"alpha": 1}, self.scope, self.phase, None, self.source)
+
+    def scratch_like(self, view: View) -> View:
+        """A new temporary that a pass adds on this command's behalf."""
+        return View(Buffer(f"{view.buffer.name}'", view.shape, view.dtype, scope=self.scope))
+
+    def fill_beside(self, target: View, value: complex) -> Command:
+        return Command("fill", (), target, {"value": value}, self.scope, self.phase, None, self.source)
+
+    @property
+    def label(self) -> str:
+        return f"{self.op}{f' {self.name!r}' if self.name else ''} at {self.source}"
+
+    def __dir__(self) -> list[str]:
+        """The rest is for the passes, and may change."""
+        return ["attributes", "inputs", "name", "op", "out", "outs", "phase", "source"]
+
+    def __repr__(self) -> str:
+        if self.row.formula:
+            return f"{self.out} = {self.row.formula(self)}"
+        shown = [f"{key}={value!r}" for key, value in self.attributes.items() if not _is_default(key, value)]
+        shown += [f"residual={self.residual_factor!r}"] if self.residual_factor else []
+        return f"{', '.join(map(str, self.outs))} = {self.op}({', '.join([*map(str, self.inputs), *shown])})"
+
+
+_DEFAULTS = {"alpha": 1, "beta": 0, "stride": 1, "padding": 0, "dilation": 1, "groups": 1, "engine": "auto"}
+
+
+def _is_default(key: str, value: Any) -> bool:
+    return (
+        value is None
+        or (key, value) == ("tf32", False)
+        or (key in _DEFAULTS and bool(value == _DEFAULTS[key]))
+    )
+
+
+class Record(NamedTuple):
+    """One thing that a pass did, or refused to do because of `refusal`."""
+
+    pass_name: str
+    change: str
+    source: str
+    refusal: str | None = None
+    buffers: tuple[str, ...] = ()  # The names of those that it concerns.
+
+
+class Saving(NamedTuple):
+    """What one pass took away."""
+
+    pass_name: str
+    commands: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    commands: tuple[Command, ...]
+    named: tuple[Buffer, ...]  # Inputs, state and outputs, which exist even if no command uses them.
+    records: tuple[Record, ...] = ()
+    savings: tuple[Saving, ...] = ()
+
+    def buffers(self) -> list[Buffer]:
+        used = (view.buffer for command in self.commands for view in command.views)
+        return list(dict.fromkeys([*self.named, *used]))
+
+    def with_buffers(self, replacements: Mapping[Buffer, Buffer]) -> Listing:
+        """Each replacement has its original's shape."""
+
+        def change(view: View) -> View:
+            buffer = replacements.get(view.buffer)
+            return view if buffer is None else View(buffer).through(view.steps)
+
+        if not replacements:
+            return self
+        commands = tuple(command.with_views(change) for command in self.commands)
+        return replace(self, commands=commands, named=tuple(replacements.get(old, old) for old in self.named))

@@ -1,0 +1,138 @@
+"""A row of the op table: all that anyone needs to know of one op. The rows themselves are in `ops/`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykernels._internal import native
+from scheduler.ir.backward import Backward
+from scheduler.ir.fields import FieldType
+from scheduler.ir.geometry import Shape, Slice
+from scheduler.ir.views import View
+
+if TYPE_CHECKING:
+    from scheduler.ir.commands import Command
+
+
+class Call(NamedTuple):
+    """A command that has not been checked, and may have no `out` yet."""
+
+    op: str
+    inputs: tuple[View, ...]
+    attributes: Mapping[str, Any]
+    out: View | None
+
+
+class Affine(NamedTuple):
+    """`view * slope + offset`, with broadcasting."""
+
+    view: View
+    slope: NDArray[Any]
+    offset: NDArray[Any]
+
+
+Expression: TypeAlias = Sequence[tuple[str, complex]]  # Postfix: each an opcode and its argument.
+Result: TypeAlias = tuple[Shape, np.dtype[Any]]
+# One for each of a command's reads, called only if needed. The sweep sums over broadcast axes.
+Partials: TypeAlias = Sequence[Callable[[], View] | None]
+
+
+class Signature(NamedTuple):
+    """What a plan file may give the op, which its shape rule then trusts. A released one may only grow."""
+
+    inputs: Container[int]  # The numbers of inputs that it takes.
+    attributes: Mapping[str, FieldType] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Flow:
+    """For the analysis: how the op steers a run."""
+
+    can_stop: bool = False  # It can end a run, on a bad index or an interrupt.
+    bracket: Literal["open", "close"] | None = None  # Set for the two ends of a loop.
+    counts_at: int | None = None  # For `table[loop.index]`: where the loops' counts start among its inputs.
+
+
+@dataclass(frozen=True, slots=True)
+class Operands:
+    """For layout and merge: what its kernel accepts."""
+
+    elementwise: bool = False  # Its inputs broadcast to `out`.
+    in_place: slice | None = None  # The inputs that may be the very same view as `out`.
+    channels_last: bool = False  # It is fastest when its four-dimensional operands are.
+    takes_any_strides: bool = False  # It reads an input where it lies.
+    reads_narrow: bool = False  # For a float32 result, it can read 16-bit inputs as they are.
+
+
+@dataclass(frozen=True, slots=True)
+class Algebra:
+    """For simplify, fuse and addto: what it computes. A function may give None for "not this time"."""
+
+    factors: Callable[[Command], Sequence[complex]] | None = None  # Set if it is a weighted sum of inputs.
+    constant: Callable[[Command], complex] | None = None  # Set if it only writes one value everywhere.
+    expression: Callable[[Command], Expression] | None = None  # Set if the map kernel runs it.
+    scaling: Callable[[Command], tuple[View, complex] | None] | None = None  # It is `view * number`.
+    affine: Callable[[Command], Affine | None] | None = None  # Its slope and offset are constants.
+    activation: str | None = None  # Its name as a product's activation.
+    is_cast: bool = False
+    simplified: Callable[[Command], Command | None] | None = None  # A cheaper form, given constant inputs.
+    part: Callable[[Command, Slice], Command | None] | None = None  # Computes only that slice of `out`.
+    # Set if its second input is weights: the axis of those, and of `out`, that the channels run along.
+    channel_axes: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Epilogue:
+    """For fuse and addto: what its kernel can do to a result while storing it."""
+
+    beta_kinds: str = ""  # The kinds of type for which it takes alpha and beta.
+    bias_at: int | None = None  # The place among its inputs of a bias, if it is given one.
+    takes_activation: bool = False
+    takes_residual: bool = False  # A last input to add, if beta is 0.
+    with_bias: Callable[[Command, View], Command | None] | None = None  # The view broadcasts to `out`.
+    # The command, changed to store its result as the second command would convert it.
+    with_conversion: Callable[[Command, Command], Command | None] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Precision:
+    """For `convert` and `saved_dtype`."""
+
+    # It is given 16-bit operands, may work in them, or stays in float32.
+    width: Literal["narrow", "either", "wide"] = "wide"
+    quantized_as: str | None = None  # The op that does the same on int8 operands, with a scale.
+    picks_largest: bool = False  # Rounding a saved input would change the elements that it picks.
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    name: str
+    signature: Signature | None  # None if a file cannot hold it as a command.
+    result: Callable[[Call], Result | list[Result]]  # The shape rule. It gives a list for several results.
+    reference: Callable[..., Any] | None  # In NumPy, from the command and an array for each of its reads.
+    kernel: Callable[[Command], native.Operation] | None
+    gradient: Callable[[Backward], Partials] | None
+    cost: Callable[[Command], int]  # Arithmetic operations.
+    _: KW_ONLY
+    is_tunable: bool = False  # A GPU has several kernels for it.
+    ufunc: np.ufunc | None = None  # Calling this on views adds the op. PyTorch has it under the same name.
+    formula: Callable[[Command], str] | None = None  # How to show it, if its name would say too little.
+    flow: Flow = Flow()
+    operands: Operands = Operands()
+    algebra: Algebra = Algebra()
+    epilogue: Epilogue = Epilogue()
+    precision: Precision = Precision()
+
+
+OPS: dict[str, Op] = {}
+
+
+def register(*rows: Op) -> None:
+    for row in rows:
+        assert row.name not in OPS
+        OPS[row.name] = row

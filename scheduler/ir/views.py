@@ -1,0 +1,207 @@
+"""A view: a buffer seen through slices, transposes and reshapes."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable
+from math import prod
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from pykernels import SparseMatrix
+from pykernels._internal import native
+from scheduler.ir.boxes import Box
+from scheduler.ir.buffers import Buffer
+from scheduler.ir.geometry import (
+    Placement,
+    Reshape,
+    Shape,
+    Slice,
+    Step,
+    Transpose,
+    as_axes,
+    index_steps,
+    reshape_step,
+)
+
+if TYPE_CHECKING:
+    from scheduler.ir.builder import Builder, Operand
+
+    _Operator = Callable[["View", Operand], "View"]
+
+
+# Each takes a program, the operands and `out`. program/ufuncs.py fills it in.
+UFUNCS: dict[np.ufunc, Callable[..., View]] = {}
+
+
+def _operators(op: str) -> tuple[_Operator, _Operator, _Operator]:
+    """For `a + b`, its reflected form and `a += b`."""
+    return (
+        lambda view, other: getattr(view.program, op)(view, other),
+        lambda view, other: getattr(view.program, op)(other, view),
+        lambda view, other: getattr(view.program, op)(view, other, out=view),
+    )
+
+
+class View:
+    """Part or all of a buffer. Indexing, `.T`, `.transpose` and `.reshape` give views of the same buffer.
+
+    `+ - * / @` add a command to the program. `+= -= *= /=` and `view[...] = value` write in place.
+    """
+
+    __slots__ = ("box", "buffer", "operand", "parent", "placement", "shape", "size", "steps")
+    defers_sparse_products = True  # So that `matrix @ view` reaches `__rmatmul__`.
+
+    def __init__(self, buffer: Buffer, parent: View | None = None, step: Step | None = None) -> None:
+        self.buffer = buffer
+        self.parent = parent
+        self.operand: native.Operand | None = None  # Kept here by `regions.native_operand`.
+        self.box: Box | None = None  # And this by `regions.box_of`.
+        self.steps: tuple[Step, ...] = ()
+        self.shape: Shape = buffer.shape
+        self.size: int = buffer.size
+        self.placement: Placement | None = buffer.placement  # None after a reshape that needs a copy.
+        if parent is not None and step is not None:
+            self.steps = (*parent.steps, step)
+            self.shape = step.shape_after(parent.shape)
+            self.size = prod(self.shape)
+            self.placement = parent.placement and step.place(parent.placement)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.buffer.dtype.itemsize
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.buffer.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> View:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> View:
+        given = axes[0] if len(axes) == 1 else axes or None
+        order = as_axes("transpose", range(self.ndim)[::-1] if given is None else given, self.shape)
+        if len(order) != self.ndim:
+            raise ValueError(
+                f"transpose: axes is {given}, but must name every axis of the shape {self.shape}"
+            )
+        return self.through([Transpose(order)])
+
+    def reshape(self, *shape: Any) -> View:
+        """In C order. Writes reach the base, even where NumPy would have made a copy."""
+        return self.through([reshape_step(self.shape, shape[0] if len(shape) == 1 else shape)])
+
+    def through(self, steps: Iterable[Step]) -> View:
+        view = self
+        for step in steps:
+            view = view.then(step)
+        return view
+
+    def then(self, step: Step) -> View:
+        """Leaves out steps that cancel, so that equal views usually have equal steps."""
+        last = self.steps[-1] if self.steps else None
+        if isinstance(step, Slice):
+            changes_nothing = step.ranges == tuple(map(range, self.shape))
+        elif isinstance(step, Reshape):
+            if self.parent is not None and isinstance(last, Reshape):
+                return self.parent.then(step)
+            changes_nothing = step.shape == self.shape
+        else:
+            if self.parent is not None and isinstance(last, Transpose):
+                return self.parent.then(Transpose(step.shape_after(last.axes)))
+            changes_nothing = step.axes == tuple(range(self.ndim))
+        return self if changes_nothing else View(self.buffer, self, step)
+
+    def __getitem__(self, key: Any) -> View:
+        items = list(key) if isinstance(key, tuple) else [key]
+        for item in items:
+            if isinstance(item, View):
+                return item.index_into(self, items)
+        return self.through(index_steps(self.shape, key))
+
+    def index_into(self, view: View, items: list[Any]) -> View:
+        raise TypeError(
+            "of a program's values only loop.index itself can index a view; to gather, use take_rows, "
+            "and for an offset, view[1:][loop.index]"
+        )
+
+    def identity(self) -> object:
+        """Equal for views that were made in the same way."""
+        return self.buffer, self.steps
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        target = self[key]
+        # `view[key] += x` ends by assigning view[key] to itself.
+        is_itself = isinstance(value, View) and value.identity() == target.identity()
+        if isinstance(value, (int, float, complex)):
+            self.program.fill(target, value)
+        elif not is_itself:
+            self.program.copy(value, out=target)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d view has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self} has no value until its plan runs; choose with `where`")
+
+    def __eq__(self, other: object) -> bool:
+        """Python's answer would be one bool, which is a valid operand and so a silent mistake."""
+        if isinstance(other, (numbers.Number, np.ndarray, np.generic, list)):
+            raise TypeError(f"{self} has no values until its plan runs, so == and != cannot compare them")
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __getstate__(self) -> tuple[None, dict[str, object]]:
+        names = {*View.__slots__, *self.__slots__}
+        return None, {name: None if name == "operand" else getattr(self, name) for name in names}
+
+    def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise TypeError(f"{self} has no values until its plan runs; declare it with `output`")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> View:
+        name = f"np.{ufunc.__name__}{'' if method == '__call__' else f'.{method}'}"
+        (out, *_) = keywords.pop("out", (None,))
+        if method != "__call__" or ufunc not in UFUNCS:
+            raise TypeError(f"{name} cannot take a view, which has no values until its plan runs")
+        if keywords:
+            raise TypeError(f"{name} of a view does not take {next(iter(keywords))}=")
+        return UFUNCS[ufunc](self.program, *operands, out=out)
+
+    def __dir__(self) -> list[str]:
+        """The rest is for the passes, and may change."""
+        return ["T", "dtype", "ndim", "reshape", "shape", "size", "transpose"]
+
+    def __str__(self) -> str:
+        return self.buffer.name + "".join(map(str, self.steps))
+
+    def __repr__(self) -> str:
+        return f"<View {self}: {self.shape} {self.dtype}>"
+
+    @property
+    def program(self) -> Builder:
+        if self.buffer.program is None:
+            raise ValueError(f"{self} belongs to a compiled plan, which cannot be changed")
+        return self.buffer.program
+
+    def __neg__(self) -> View:
+        return self.program.copy(self, alpha=-1)
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("sub")
+    __mul__, __rmul__, __imul__ = _operators("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("div")
+    __matmul__, _, __imatmul__ = _operators("matmul")
+
+    def __rmatmul__(self, other: Operand | SparseMatrix) -> View:
+        if isinstance(other, SparseMatrix):
+            return self.program.spmv(other, self)
+        return self.program.matmul(other, self)

@@ -1,0 +1,52 @@
+"""The options that steer `compile`, once they are checked."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pykernels._internal import FLOATS, DType, as_dtype
+from scheduler.ir.literals import as_integer
+from scheduler.passes import merge
+from scheduler.planner.budget import as_bytes
+from scheduler.planner.pipeline import PIPELINE
+
+_SWITCHES = dict.fromkeys(name for stage in PIPELINE for name in stage.switches)
+_NAMES = (*_SWITCHES, "pack", "graph", *merge.PARTS)
+
+
+@dataclass(frozen=True)
+class Options:
+    optimize: bool
+    disable: tuple[str, ...]
+    max_inplace_grad_add: int
+    tune: bool
+    memory_budget: int | None
+    saved_dtype: DType | None
+
+    def runs(self, name: str) -> bool:
+        """`optimize=False` keeps layout, since other strides would choose other kernels."""
+        return name not in self.disable and (self.optimize or name == "layout")
+
+
+def checked_options(
+    optimize: bool,
+    disable: str | Iterable[str],
+    max_inplace_grad_add: int,
+    tune: bool,
+    memory_budget: object,
+    saved_dtype: object,
+) -> Options:
+    max_terms = as_integer("compile", "max_inplace_grad_add", max_inplace_grad_add)
+    if max_terms < 0:
+        raise ValueError(f"compile: max_inplace_grad_add is {max_terms}, but may not be negative")
+    if not isinstance(disable, Iterable):
+        raise TypeError(f"compile: disable is {disable!r}, but must be a list of the names of passes")
+    names = [disable] if isinstance(disable, str) else list(disable)
+    for name in names:
+        if name not in _NAMES:
+            raise ValueError(f"compile: disable has {name!r}, but the passes are {', '.join(_NAMES)}")
+    for argument, value in (("memory_budget", memory_budget), ("saved_dtype", saved_dtype)):
+        if value is not None and not optimize:
+            raise ValueError(f"compile: {argument} cannot be combined with optimize=False")
+    budget = None if memory_budget is None else as_bytes(memory_budget)
+    saved = None if saved_dtype is None else as_dtype("compile", "saved_dtype", saved_dtype, FLOATS[:2])
+    return Options(bool(optimize), tuple(sorted(set(names))), max_terms, bool(tune), budget, saved)

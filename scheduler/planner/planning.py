@@ -1,0 +1,79 @@
+"""Runs the pipeline, prepares the kernels, places the buffers and verifies the result."""
+
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from scheduler.devices.base import Device, prepare_all
+from scheduler.devices.gpu import Gpu
+from scheduler.ir import Listing
+from scheduler.ir.geometry import Order
+from scheduler.passes.context import Context, Gap
+from scheduler.planner.assembly import Assembly, assemble
+from scheduler.planner.budget import OverBudget, within
+from scheduler.planner.options import Options
+from scheduler.planner.pipeline import PIPELINE, RECOMPUTE_AT, PassManager
+from scheduler.planner.tuning import Tuner
+from scheduler.verify import verify
+
+
+class Compiled(NamedTuple):
+    source: Listing  # The program as it was written.
+    options: Options
+    listing: Listing  # What the passes made of it.
+    assembly: Assembly
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The many short-lived objects would set off scans of the whole program, which outweigh the passes."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
+def compile_listing(
+    source: Listing, device: Device, options: Options, state_orders: Mapping[str, Order]
+) -> Compiled:
+    """A narrow copy is alive beside its original for a moment, so this also tries without `saved_dtype`."""
+    found, refusals, prepare = [], [], cache(device.prepare)
+    for saved_dtype in dict.fromkeys([options.saved_dtype, None]):
+        context = Context(
+            device, prepare, options.runs, options.max_inplace_grad_add, saved_dtype, state_orders
+        )
+        try:
+            found.append(_compiled(source, options, context))
+        except OverBudget as refusal:
+            refusals.append(refusal)
+        if found and options.memory_budget is not None:
+            break
+    if not found:
+        raise min(refusals, key=lambda refusal: refusal.enough)
+    leanest = min(found, key=lambda each: each.assembly.memory.total)
+    verify(leanest.listing, leanest.assembly.arena)
+    return leanest
+
+
+def _compiled(source: Listing, options: Options, context: Context) -> Compiled:
+    tuner = Tuner(context.device) if options.tune and isinstance(context.device, Gpu) else None
+    passes = PassManager(source)
+    laid_out = passes.run(PIPELINE[:RECOMPUTE_AT], context)
+
+    def finish(dropped: Sequence[Gap]) -> tuple[Compiled, int]:
+        rest = PassManager(laid_out) if dropped else passes  # Only the first try drops nothing.
+        listing = rest.run(PIPELINE[RECOMPUTE_AT:], replace(context, dropped=dropped))
+        launches = prepare_all(listing.commands, tuner.prepare if tuner else context.prepare)
+        if tuner:
+            listing = replace(listing, records=(*listing.records, *tuner.records))
+        assembly = assemble(listing, launches, share_memory=options.runs("pack"))
+        return Compiled(source, options, listing, assembly), assembly.memory.total
+
+    return within(options.memory_budget, laid_out.commands, finish, options.runs("recompute"))

@@ -1,0 +1,94 @@
+"""A program under construction, as users see it. Its ops are the methods of `Builder`."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pykernels._internal import Array, host_copy
+from scheduler.ir import Builder, Operand, View
+from scheduler.ops.checks import shared_dtype
+from scheduler.program.autodiff import add_gradients
+from scheduler.program.editor import Editor, user_line
+from scheduler.program.loop import Loop, open_loop
+
+
+class Program(Builder):
+    """A list of commands over buffers. Nothing is computed until it is compiled and run."""
+
+    def __init__(self) -> None:
+        self._editor = Editor(self)
+
+    def input(self, name: str, shape: int | Sequence[int], dtype: DTypeLike, *, donate: bool = False) -> View:
+        """An array that each run is given. A donated one may be written, and is undefined afterwards."""
+        self._editor.check_name("input", name, self._editor.named)
+        view = self._editor.declare("input", name, shape, dtype, role="input", donated=bool(donate))
+        self._editor.named[name] = view.buffer
+        return view
+
+    def state(self, name: str, initial: Array) -> View:
+        """A copy of `initial` that commands may write, and that each plan keeps from run to run."""
+        self._editor.check_name("state", name, self._editor.named)
+        array = host_copy("state", repr(name), initial)
+        view = self._editor.declare("state", name, array.shape, array.dtype, role="state", initial=array)
+        self._editor.named[name] = view.buffer
+        return view
+
+    def constant(self, array: Array, *, name: str | None = None) -> View:
+        """A copy of `array` that is never written."""
+        return self._editor.constant("constant", "array", array, name)
+
+    def buffer(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike,
+        *,
+        contiguous: bool = False,
+        name: str | None = None,
+    ) -> View:
+        """Memory to write with `out=`. A contiguous one is never merged into a strided part of another."""
+        return self._editor.temporary(shape, dtype, name, bool(contiguous))
+
+    def output(self, name: str, view: View) -> None:
+        """Makes what `view` holds when the program ends a result of each run."""
+        self._editor.check_name("output", name, self._editor.outputs)
+        self._editor.check_view("output", repr(name), view, scope=())
+        self._editor.outputs[name] = view, user_line()
+
+    def gradients(self, y: View, wrt: Sequence[View], *, seed: Operand | None = None) -> list[View]:
+        """Adds the commands that give the gradient of `sum(seed * y)` in each of `wrt`.
+
+        If a view of `wrt` was written more than once, this is the gradient in the last value that `y` used.
+        """
+        op = "gradients"
+        if isinstance(wrt, View):
+            raise TypeError(f"{op}: wrt is one view, but must be a list of them")
+        wrt = list(wrt)
+        for argument, view in [("y", y), *(("an item of wrt", view) for view in wrt)]:
+            self._editor.check_view(op, argument, view, self._editor.scope)
+            shared_dtype(op, [view], "f")
+        if seed is None and y.size != 1:
+            raise ValueError(f"{op}: y is {y.shape} and not one number, so give a seed of that shape")
+        _, seed = self._operands(op, (y, np.ones(y.shape, y.dtype) if seed is None else seed), None)
+        shared_dtype(op, [y, seed], "f")
+        if seed.shape != y.shape:
+            raise ValueError(f"{op}: seed is {seed.shape}, but must have y's shape {y.shape}")
+        return add_gradients(self._editor, y, wrt, seed)
+
+    def loop(self, rounds: int) -> AbstractContextManager[Loop]:
+        """Runs the commands of the `with` block up to `rounds` times. Outer buffers carry values."""
+        return open_loop(self._editor, rounds)
+
+    def _operands(self, op: str, operands: Sequence[Operand], out: View | None) -> tuple[View, ...]:
+        return self._editor.operands(op, operands, out)
+
+    def _emit(
+        self, op: str, operands: Sequence[Operand], out: View | None, name: str | None, /, **attributes: Any
+    ) -> View:
+        return self._editor.emit_all(op, operands, () if out is None else (out,), name, **attributes)[0]
+
+
+def editor_of(program: Program) -> Editor:
+    return program._editor  # noqa: SLF001

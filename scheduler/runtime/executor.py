@@ -1,0 +1,96 @@
+"""The memory that a plan owns on its device, and the script that runs on it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import accumulate
+
+from pykernels._internal import native
+from scheduler.devices.base import Device, Native, overlap
+from scheduler.ir import Buffer, Role
+from scheduler.planner import Compiled
+from scheduler.planner.assembly import ARENA, aligned
+
+
+class Executor:
+    def __init__(self, compiled: Compiled, device: Device, shared: Executor | None) -> None:
+        """`shared` is the executor of the plan whose state this one uses."""
+        source, options, listing, assembly = compiled
+
+        def named(role: Role) -> dict[str, Buffer]:
+            return {buffer.name: buffer for buffer in listing.named if buffer.role == role}
+
+        self.device = device
+        self.inputs, self.outputs, self.state = named("input"), named("output"), named("state")
+        self.is_dry_run = False
+        self.direct: native.DirectRun | None = None  # Runs from C++ on the CPU, once there is an arena.
+        self._assembly = assembly
+        self._written = {out.buffer for command in listing.commands for out in command.outs}
+
+        borrowed = shared.all_state_arrays if shared else {}
+        self.arrays = {buffer: borrowed[name] for name, buffer in self.state.items() if name in borrowed}
+        kept = [buffer for buffer in assembly.blocks if buffer.role in ("state", "constant")]
+        block = self.load({buffer: buffer.initial for buffer in kept if buffer not in self.arrays})
+        self.blocks: list[Native] = [block, *(shared.blocks if shared else ())]
+        # With the state of the plans that it shares with, so that a third plan can share that too.
+        self.all_state: dict[str, Buffer] = (shared.all_state if shared else {}) | self.state
+        self.all_state_arrays: dict[str, Native] = borrowed | self.state_arrays()
+        is_kept = [True, *(buffer in self.arrays for buffer in assembly.blocks)]
+        self.runner = device.runner(assembly.script, [options.runs("graph") and each for each in is_kept])
+        for buffer in set(kept).difference(source.buffers()):
+            if buffer.role == "constant":
+                buffer.forget_initial()
+        if device.context is not None:
+            self._arena  # noqa: B018  A card that is too small should say so now.
+
+    def state_arrays(self) -> dict[str, Native]:
+        return {name: self.arrays[buffer] for name, buffer in self.state.items()}
+
+    def holds(self, array: Native) -> bool:
+        return any(overlap(array, block) for block in self.blocks)
+
+    def written_state_under(self, array: Native) -> Buffer | None:
+        written = (buffer for buffer in self.state.values() if buffer in self._written)
+        return next((buffer for buffer in written if overlap(array, self.arrays[buffer])), None)
+
+    def run(self, given: Mapping[Buffer, Native], stream: int) -> None:
+        """`given` has a usable array for each input and output."""
+        arrays = {**given, **self.arrays}
+        self.runner.run([self._arena, *map(arrays.__getitem__, self._assembly.blocks)], stream)
+        if self.direct is None and self.device.context is None and not self.is_dry_run:
+            self.direct = self._direct_run()
+
+    def dry_run(self, script: native.Script) -> Executor:
+        """One that runs `script` on a copy of the state as it is now, and leaves donated inputs alone."""
+        with self.device.lock:
+            self._arena  # noqa: B018  So that the two share it.
+            other = copy.copy(self)
+            other.is_dry_run, other.direct, other.arrays = True, None, dict(self.arrays)
+            other.runner = self.device.runner(script, [False] * (len(self._assembly.blocks) + 1))
+            other.load({b: self.arrays[b] for b in self.state.values() if b in self._written})
+        return other
+
+    def _direct_run(self) -> native.DirectRun:
+        blocks = self._assembly.blocks
+        numbers = {buffer: number for number, buffer in enumerate(blocks, ARENA + 1)}
+        inputs, outputs = (
+            [(name, b.dtype, b.shape, numbers[b], not b.is_read_only) for name, b in named.items()]
+            for named in (self.inputs, self.outputs)
+        )
+        kept = [self._arena, *map(self.arrays.get, blocks)]
+        return native.DirectRun(self._assembly.script, kept, self.blocks, inputs, outputs)
+
+    @cached_property
+    def _arena(self) -> Native:
+        """The CPU waits for the first run, so that a plan too large to run can still be looked at."""
+        return self.device.allocate(self._assembly.memory.arena, 0)
+
+    def load(self, values: Mapping[Buffer, Native]) -> Native:
+        *offsets, nbytes = accumulate((aligned(buffer.nbytes) for buffer in values), initial=0)
+        block = self.device.allocate(nbytes, 0)
+        for buffer, offset in zip(values, offsets, strict=True):
+            self.arrays[buffer] = self.device.part(block, buffer, offset)
+            self.device.copy(self.arrays[buffer], values[buffer], 0)
+        return block

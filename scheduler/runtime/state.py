@@ -1,0 +1,47 @@
+"""A plan's state, as users read and assign it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pykernels._internal import Array, is_tensor
+from scheduler.devices.base import Device, Native
+from scheduler.ir.literals import is_literal, literal_array
+
+
+class State(Mapping[str, Any]):
+    """By name. Reading gives a live array, and assigning copies in."""
+
+    def __init__(self, arrays: Mapping[str, Native], device: Device) -> None:
+        self._arrays, self._device = arrays, device
+
+    def __getitem__(self, name: str) -> Array:
+        return self._device.expose(self._native(name))
+
+    def __setitem__(self, name: str, value: Array) -> None:
+        target, device = self._native(name), self._device
+        if is_literal(value):
+            value = literal_array("state", value, target.dtype)
+            value = value.reshape(()) if value.shape == (1,) and not target.shape else value
+        value = value.detach() if is_tensor(value) else value
+        stream = device.stream(None, [value])
+        source = device.take("state", repr(name), value, stream, False)
+        if source.dtype != target.dtype:
+            raise TypeError(f"state: {name!r} is {target.dtype}, but the new value is {source.dtype}")
+        if source.shape not in (target.shape, ()):
+            raise ValueError(f"state: {name!r} is {target.shape}, but the new value is {source.shape}")
+        with device.lock:
+            device.copy(target, source, stream)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def _native(self, name: str) -> Native:
+        if name not in self._arrays:
+            raise KeyError(f"the plan has no state named {name!r}; it has {list(self._arrays)}")
+        return self._arrays[name]
