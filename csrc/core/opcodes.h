@@ -25,6 +25,8 @@ enum class Trait : uint8_t { None, Cheap, Step };
   X(Sqrt, "sqrt", 1, Floats, None)                        \
   X(Exp, "exp", 1, Floats, None)                          \
   X(Log, "log", 1, Floats, None)                          \
+  X(Sin, "sin", 1, Floats, None)                          \
+  X(Cos, "cos", 1, Floats, None)                          \
   X(IsFinite, "isfinite", 1, Numbers, Step)               \
   X(Relu, "relu", 1, Floats, Cheap)                       \
   X(Tanh, "tanh", 1, Floats, None)                        \

@@ -247,6 +247,8 @@ register(
     ),
     elementwise_row("sqrt", np.sqrt, lambda b: [lambda: b.scaled(b.dy / b.output(), 0.5)]),
     elementwise_row("exp", np.exp, lambda b: [lambda: b.dy * b.output()]),
+    elementwise_row("sin", np.sin, lambda b: [lambda: b.dy * b.emit("cos", b.input(0))]),
+    elementwise_row("cos", np.cos, lambda b: [lambda: -(b.dy * b.emit("sin", b.input(0)))]),
     elementwise_row("log", np.log, lambda b: [lambda: b.dy / b.input(0)]),
     elementwise_row(
         "isfinite", lambda c, x: np.isfinite(x), None, lambda call: (call.inputs[0].shape, np.dtype(bool))

@@ -43,6 +43,8 @@ CASES = {
     "mul": (lambda p, a, b: a * b * a, lambda a, b: a * b * a, (5, 33), (33,)),
     "div": (lambda p, a, b: a / (b * b + 1), lambda a, b: a / (b * b + 1), (5, 1), (5, 19)),
     "sqrt": (lambda p, a: p.sqrt(a * a + 1), lambda a: (a * a + 1).sqrt(), (67,)),
+    "sin": (lambda p, a: np.sin(a), torch.sin, (67,)),
+    "cos": (lambda p, a: np.cos(a), torch.cos, (67,)),
     "exp": (lambda p, a: p.exp(a), torch.exp, (67,)),
     "log": (lambda p, a: p.log(a * a + 0.1), lambda a: (a * a + 0.1).log(), (67,)),
     "where": (
@@ -218,6 +220,22 @@ def test_functions_are_accurate_over_their_whole_range(backend, name, dtype):
         expected = expected if name == "isfinite" else expected.astype(dtype)
     actual, _ = evaluate(backend, lambda p, a: getattr(p, name)(a), x)
     np.testing.assert_allclose(actual, expected, rtol=4 * limits.eps, atol=limits.tiny, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("function", [np.sin, np.cos])
+def test_sines_are_accurate_for_any_size_and_beside_their_zeros(backend, function, dtype):
+    limits = np.finfo(dtype)
+    sizes = np.geomspace(float(limits.smallest_subnormal), float(limits.max) / 2, 3000)
+    zeros = np.rint(np.geomspace(1, 2**40, 3000)) * (np.pi / 2)
+    hardest = 16367173 * 2.0**72 if dtype == "float32" else 6381956970095103 * 2.0**797
+    x = np.concatenate([sizes, zeros, np.linspace(0, 9, 999), [hardest, limits.max, np.inf, np.nan]])
+    x = np.concatenate([x, -x]).astype(dtype)
+    with np.errstate(invalid="ignore"):
+        expected = function(x.astype(np.longdouble)).astype(dtype)
+    actual, _ = evaluate(backend, lambda p, a: function(a), x)
+    np.testing.assert_allclose(actual, expected, rtol=3 * limits.eps, strict=True)
+    assert np.array_equal(np.signbit(actual[x == 0]), np.signbit(expected[x == 0]))
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "float64", "complex64"])

@@ -29,6 +29,8 @@ PK_ON_ELEMENTS(op::Where, T test, T x, T y) { return test != T{} ? x : y; }
 
 PK_ON_VECTORS(op::Exp, V x) { return exp(x); }
 PK_ON_VECTORS(op::Log, V x) { return log(x); }
+PK_ON_VECTORS(op::Sin, V x) { return sine<0>(x); }
+PK_ON_VECTORS(op::Cos, V x) { return sine<1>(x); }
 PK_ON_VECTORS(op::Tanh, V x) { return tanh(x); }
 PK_ON_VECTORS(op::Relu, V x) { return relu(x); }
 PK_ON_VECTORS(op::Quantize, V x) { return quantized(x); }
@@ -44,6 +46,8 @@ PK_ON_VECTORS(op::GeluBackward, V dy, V x) { return dy * gelu_slope(x); }
 // In float64 these call libm, and a call for a lane past the end would cost as much as any.
 PK_INLINE double on_elements(op::Exp, double x) { return std::exp(x); }
 PK_INLINE double on_elements(op::Log, double x) { return std::log(x); }
+PK_INLINE double on_elements(op::Sin, double x) { return std::sin(x); }
+PK_INLINE double on_elements(op::Cos, double x) { return std::cos(x); }
 PK_INLINE double on_elements(op::Tanh, double x) { return std::tanh(x); }
 // clang-format on
 

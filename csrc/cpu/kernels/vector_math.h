@@ -85,6 +85,29 @@ PK_INLINE Floats tanh(Floats x) {
   return size < 0.625f ? x * multiply_add(tail, square, splat(1.0f)) : x < 0 ? -far : far;
 }
 
+// sin(x + QuarterTurns * pi / 2). x is reduced to [-pi / 4, pi / 4] in float64, which is exact enough up to
+// 2^24. Larger lanes go through libm.
+template <int QuarterTurns>
+PK_INLINE Floats sine(Floats x) {
+  typedef double Wide __attribute__((vector_size(2 * sizeof(Floats))));
+  constexpr double rounder = 0x1.8p52, half_pi_high = 0x1.921fb54p0, half_pi_low = 0x1.10b4611a62633p-30;
+  const auto is_large = magnitude(x) > 0x1p24f;
+  const Wide wide = __builtin_convertvector(is_large ? Floats{} : x, Wide);
+  const Wide turns = (wide * M_2_PI + rounder) - rounder;
+  const Floats r = __builtin_convertvector((wide - turns * half_pi_high) - turns * half_pi_low, Floats);
+  const Floats whole = __builtin_convertvector(turns, Floats), square = r * r;
+  const auto quadrant = __builtin_convertvector(x == x ? whole : Floats{}, IntVec<float>) + QuarterTurns;
+  const Floats odd = r * polynomial(square, -1.958794987e-4f, 8.332748635e-3f, -1.666666467e-1f, 1.0f);
+  const Floats even = polynomial(square, 2.454799131e-5f, -1.388830334e-3f, 4.166666466e-2f, -0.5f, 1.0f);
+  const Floats size = (quadrant & 1) != 0 ? even : odd;
+  Floats result = (quadrant & 2) != 0 ? -size : size;
+  if (__builtin_expect(sum_lanes<float>(is_large ? splat(1.0f) : Floats{}) > 0, false)) {
+    for (int lane = 0; lane < kLanes<float>; ++lane)
+      if (is_large[lane]) result[lane] = QuarterTurns ? std::cos(x[lane]) : std::sin(x[lane]);
+  }
+  return result;
+}
+
 // The standard normal distribution function, through erfc z = t P(t) exp(-z^2) with t = 2 / (2 + z).
 PK_INLINE Floats normal_cdf(Floats x) {
   const Floats t = 2.0f / multiply_add(magnitude(x), splat(0.70710678f), splat(2.0f));

@@ -79,6 +79,7 @@ CASES = {
         [
             lambda x: torch.add(x, x[0], alpha=2) - torch.sub(x, 3, alpha=2) * (1 - x) / (x.square() + 1),
             lambda x: (-x).exp() + (x**2 + 1).log() + (x**4 + 1).sqrt() + (x * x + 1).rsqrt() + x**3,
+            lambda x: x.sin() * (2 * x).cos(),
             lambda x: 2 / (x.abs() + 1) + (x.abs() + 1) ** -0.5 + x * LABELS[:, None],
             lambda x: x.clamp(-1, 1) + x.clamp(min=0) + x.clamp_max(0.5) + x.relu().clamp_min(0),
             lambda x: torch.where(MASK, x, 2 * x) + x.masked_fill(MASK, 2) + torch.where(MASK, x, 1),
