@@ -392,6 +392,22 @@ def test_format_1_keeps_opening_with_layers(device):
         np.testing.assert_allclose(result, plan.state[f"expected {name}"], rtol=1e-4, atol=1e-5, strict=True)
 
 
+def test_format_1_keeps_opening_with_several_results(device):
+    """Nor this one, which also has sin and cos. A new op needs a new file like it, saved once."""
+    plan = scheduler.load(FORMAT_1.with_name("format_1_results.plan"), device.device)
+    x = np.asarray(plan.state["x"])
+    expected = [np.sin(x.mean(0, keepdims=True)), np.cos(x.var(0, keepdims=True))]
+    np.testing.assert_allclose(list(map(np.asarray, scheduler.run(plan).values())), expected, rtol=1e-12)
+
+
+def test_pickles_of_the_first_release_keep_opening():
+    """That release pickled a plan, a sparse matrix, and the function that rebuilds a DeviceArray."""
+    plan, matrix, to_device = pickle.loads(FORMAT_1.with_name("release_1.pickle").read_bytes())
+    assert scheduler.run(plan)["sum"] == 6
+    np.testing.assert_array_equal(matrix @ np.ones(2), [1, 5])
+    assert to_device is pk.to_device
+
+
 def test_the_kept_files_hold_every_op():
     files = (split(path.read_bytes())[0] for path in FORMAT_1.parent.glob("format_1*.plan"))
     assert {record["op"] for records in files for record in records if "op" in record} == set(SIGNATURES)
