@@ -73,6 +73,7 @@ def _passes_selftest(device: int, groups: list[Group]) -> bool:
     right = 0
     for group in groups:
         if group == "hopper" and _native.cards()[device][1] != 90:
+            print("  The Hopper kernels are left out, since this card is not sm_90.", flush=True)
             continue
         findings = _selftest.check(device, group, _print_fault)
         kernels.update(findings.kernels)

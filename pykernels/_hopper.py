@@ -48,7 +48,10 @@ def state(device: int) -> str:
         return "on (PYKERNELS_HOPPER=1)" if forced else "off (PYKERNELS_HOPPER=0)"
     verdict = _recall(device)
     if verdict is None:
-        return "not checked yet; they are checked when first needed, and used if they pass"
+        return (
+            "not checked yet; they are checked when first needed, and used if they pass. "
+            f"The verdict is kept if {_verdict_path(device).parent} can be written"
+        )
     return f"off, since {verdict.fault}" if verdict.fault else "on, since they passed their check"
 
 

@@ -1,5 +1,5 @@
 // The usual run on the CPU, with no Python at its boundary: dense, aligned, separate NumPy arrays. It
-// declines anything else, and scheduler/boundary.py then copies those arrays or says what is wrong with them.
+// declines anything else, and scheduler/runtime/ then copies those arrays or says what is wrong with them.
 #include <cfloat>
 #include <cmath>
 

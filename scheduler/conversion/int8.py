@@ -99,7 +99,7 @@ class Int8(Converter):
         }
         op = command.row.precision.quantized_as
         assert op is not None
-        super().morph(command.doing(op, (a, b, scale, *bias), out, attributes))
+        super().morph(command.replacement(op, (a, b, scale, *bias), out, attributes))
 
     def finish(self) -> None:
         named = editor_of(self.program).named

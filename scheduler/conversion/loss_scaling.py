@@ -139,7 +139,7 @@ class _LossScaler(Converter):
         if command.counts:
             table, part, *counts = command.inputs
             old = p.buffer(part.shape, part.dtype)
-            super().morph(command.doing("read_round", (table, *counts), old, {}))
+            super().morph(command.replacement("read_round", (table, *counts), old, {}))
             super().morph(command.with_inputs((table, p.where(is_finite, part, old), *counts)))
             return
         results = [p.copy(out) if command.beta else p.buffer(out.shape, out.dtype) for out in command.outs]

@@ -107,7 +107,9 @@ class Command:
         factors = self.row.algebra.factors
         return len(self.inputs) == 1 and factors is not None and factors(self) == [1]
 
-    def doing(self, op: str, inputs: tuple[View, ...], out: View, attributes: Mapping[str, Any]) -> Command:
+    def replacement(
+        self, op: str, inputs: tuple[View, ...], out: View, attributes: Mapping[str, Any]
+    ) -> Command:
         """Another command in this one's place."""
         return Command(op, inputs, out, attributes, self.scope, self.phase, self.name, self.source)
 

@@ -171,7 +171,7 @@ class View:
         name = f"np.{ufunc.__name__}{'' if method == '__call__' else f'.{method}'}"
         (out, *_) = keywords.pop("out", (None,))
         if method != "__call__" or ufunc not in UFUNCS:
-            raise TypeError(f"{name} cannot take a view, which has no values until its plan runs")
+            raise TypeError(f"{name} cannot take a view: pykernels has no op for it")
         if keywords:
             raise TypeError(f"{name} of a view does not take {next(iter(keywords))}=")
         return UFUNCS[ufunc](self.program, *operands, out=out)

@@ -28,7 +28,8 @@ def shared_dtype(op: str, operands: Sequence[View], kinds: str) -> np.dtype[Any]
     if kind_of(first.dtype) not in kinds:
         needed = " or ".join(_KIND_NAMES[kind] for kind in kinds)
         needed = needed.replace("an integer type", "a wider integer type") if first.dtype == INT8 else needed
-        raise TypeError(f"{op}: {first} is {first.dtype}, but must be of {needed}; convert it with cast")
+        advice = "" if first.dtype.kind == "c" else "; convert it with cast"  # A cast keeps it complex.
+        raise TypeError(f"{op}: {first} is {first.dtype}, but must be of {needed}{advice}")
     return first.dtype
 
 

@@ -102,7 +102,9 @@ def _weighted_sum(name: str, sign: int, inputs: Container[int]) -> Op:
         if not terms:
             return None
         views = tuple(view for view, _ in terms)
-        return command.doing("add" if views[1:] else "copy", views, command.out, {"alpha": terms[-1][1]})
+        return command.replacement(
+            "add" if views[1:] else "copy", views, command.out, {"alpha": terms[-1][1]}
+        )
 
     def scaling(command: Command) -> tuple[View, complex] | None:
         return None if command.inputs[1:] else (command.inputs[0], factors(command)[0])

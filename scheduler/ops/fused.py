@@ -55,7 +55,7 @@ def chained(first: Command, second: Command, is_link: Callable[[View], bool]) ->
     if len(inputs) > _MOST_INPUTS or len(program) > _MOST_INSTRUCTIONS or _depth(program) > _DEEPEST:
         return "the chain is as long as one launch takes"
     attributes = {"expression": tuple(program), "working_type": working_type(second)}
-    return second.doing("fused", tuple(inputs), second.out, attributes)
+    return second.replacement("fused", tuple(inputs), second.out, attributes)
 
 
 def _depth(program: Expression) -> int:

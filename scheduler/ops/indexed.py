@@ -55,7 +55,7 @@ def _take_simplified(command: Command) -> Command | None:
     if np.any(np.diff(indices) != step):
         return checked
     rows = a[first::step][: indices.size].reshape(command.out.shape) if step else a[first]
-    return command.doing("copy", (rows,), command.out, {"alpha": 1})
+    return command.replacement("copy", (rows,), command.out, {"alpha": 1})
 
 
 def _add_back_result(call: Call) -> Result:

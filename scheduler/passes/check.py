@@ -158,7 +158,9 @@ def _with_reserved(listing: Listing, tables: set[Buffer]) -> Listing:
             tables.remove(buffer)
             depth = len(buffer.scope)
             at = openings[depth] if len(command.scope) > depth else len(commands)
-            reserve = replace(command.doing("reserve", (), View(buffer), {}), scope=buffer.scope, name=None)
+            reserve = replace(
+                command.replacement("reserve", (), View(buffer), {}), scope=buffer.scope, name=None
+            )
             commands.insert(at, reserve)
             openings = {level: place + (place >= at) for level, place in openings.items()}
         if command.row.flow.bracket == "open":

@@ -65,4 +65,4 @@ def _bears_rounding(row: Op) -> bool:
 
 
 def _cast(beside: Command, source: View, target: View) -> Command:
-    return beside.copy_beside(source, target).doing("cast", (source,), target, {"dtype": target.dtype})
+    return beside.copy_beside(source, target).replacement("cast", (source,), target, {"dtype": target.dtype})

@@ -19,7 +19,10 @@ def _parse() -> tuple[list[list[Step]], float]:
     everything = stages(IS_REHEARSAL)
     names = [BUILD.name, *(step.name for stage in everything for step in stage)]
     parser = argparse.ArgumentParser(
-        prog="python -m tests.gpu_check", description=__doc__, epilog=f"The steps: {' '.join(names)}"
+        prog="python -m tests.gpu_check",
+        description=__doc__,
+        epilog="\n  ".join(["steps:", *names]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("steps", nargs="*", default=["*"], help="names, or patterns such as 'hopper-*'")
     parser.add_argument("--seconds", type=float, default=TOTAL_SECONDS * SLOWDOWN, help="for all the steps")

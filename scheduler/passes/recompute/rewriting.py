@@ -46,39 +46,39 @@ class BufferUses:
         """How many writes come before that command."""
         return bisect_left(self._writes[buffer], at)
 
-    def makers(self, buffer: Buffer, at: int) -> list[int]:
+    def producers(self, buffer: Buffer, at: int) -> list[int]:
         """The writes that give what the buffer holds before that command."""
         writes = self._writes[buffer][: self.version(buffer, at)]
-        fresh = (i for i in reversed(range(len(writes))) if starts_afresh(self.commands[writes[i]], buffer))
+        fresh = (i for i in reversed(range(len(writes))) if overwrites(self.commands[writes[i]], buffer))
         return writes[next(fresh, 0) :]
 
 
-def starts_afresh(command: Command, buffer: Buffer) -> bool:
+def overwrites(command: Command, buffer: Buffer) -> bool:
     is_read = any(view.buffer is buffer for view in command.reads)
     return not is_read and any(out.buffer is buffer and is_whole(out) for out in command.outs)
 
 
-def _writing_only(command: Command, buffer: Buffer) -> Command:
+def _writing_only(command: Command, buffers: Collection[Buffer]) -> Command:
     """Its results in other buffers go to scratch, since the originals may have been overwritten since."""
-    if all(out.buffer is buffer for out in command.outs):
+    if all(out.buffer in buffers for out in command.outs):
         return command
     if command.beta:
         raise CannotRepeat
-    outs = (out if out.buffer is buffer else command.scratch_like(out) for out in command.outs)
+    outs = (out if out.buffer in buffers else command.scratch_like(out) for out in command.outs)
     return command.on(command.inputs, *outs)
 
 
 class Replay:
-    """`commands` is the new list. For each, `moments` has the old command that it is, or is run for."""
+    """`commands` is the new list. For each, `origins` numbers the old command that it is, or is run for."""
 
     def __init__(self, uses: BufferUses, gaps: Collection[Gap]) -> None:
         self.commands: list[Command] = []
-        self.moments: list[int] = []
+        self.origins: list[int] = []
         self.repeats: list[Command] = []
-        self.bursts: dict[int, int] = defaultdict(int)  # The bytes made again at each moment.
+        self.recomputed_bytes: dict[int, int] = defaultdict(int)  # For each old command.
         self._uses = uses
         self._places: dict[Buffer, Buffer | None] = {}  # Where each moved buffer's present value is.
-        self._transient: dict[tuple[Buffer, int], Buffer] = {}  # Older values, made for this moment only.
+        self._transient: dict[tuple[Buffer, int], Buffer] = {}  # Values made for this old command only.
         dropped: dict[int, list[Buffer]] = defaultdict(list)
         for gap in gaps:
             dropped[gap.start].append(gap.buffer)
@@ -92,7 +92,7 @@ class Replay:
         self._transient.clear()
         for buffer in moved:
             if self._places[buffer] is None:
-                is_needed = not starts_afresh(command, buffer)
+                is_needed = not overwrites(command, buffer)
                 self._places[buffer] = (
                     self._made_again(buffer, self._now, 0) if is_needed else self._copy_of(buffer)
                 )
@@ -104,31 +104,42 @@ class Replay:
             return view if buffer is view.buffer else View(buffer).through(view.steps)
 
         self.commands.append(command.with_views(placed) if places else command)
-        self.moments.append(self._now)
+        self.origins.append(self._now)
 
     def _copy_of(self, buffer: Buffer) -> Buffer:
         return replace(buffer, name=f"{buffer.name}@{self._now}")
 
     def _can_repeat(self, buffer: Buffer, at: int) -> bool:
         scope = self._uses.commands[self._now].scope
-        makers = (self._uses.commands[each] for each in self._uses.makers(buffer, at))
+        producers = (self._uses.commands[each] for each in self._uses.producers(buffer, at))
         is_local = buffer.role == "temporary" and buffer.scope == scope
-        return is_local and all(each.scope == scope and not each.row.flow.bracket for each in makers)
+        return is_local and all(each.scope == scope and not each.row.flow.bracket for each in producers)
 
     def _made_again(self, buffer: Buffer, at: int, depth: int) -> Buffer:
         """A new buffer with what this one held before command `at`."""
         if depth > _DEEPEST or not self._can_repeat(buffer, at):
             raise CannotRepeat
         copy = self._copy_of(buffer)
-        self.bursts[self._now] += buffer.nbytes
-        for made_at in self._uses.makers(buffer, at):
-            maker, places = self._uses.commands[made_at], {buffer: copy}
-            for view in maker.inputs:
-                if view.buffer not in places:
-                    places[view.buffer] = self._operand(view.buffer, made_at, buffer.nbytes, depth + 1)
-            self._add(_writing_only(maker, buffer), places)
-            self.repeats.append(maker)
+        self.recomputed_bytes[self._now] += buffer.nbytes
+        for made_at in self._uses.producers(buffer, at):
+            producer = self._uses.commands[made_at]
+            sources = dict.fromkeys(view.buffer for view in producer.inputs if view.buffer is not buffer)
+            operands = {each: self._operand(each, made_at, buffer.nbytes, depth + 1) for each in sources}
+            results = {buffer: copy, **dict(self._other_results(made_at, buffer))}
+            self._add(_writing_only(producer, results), operands | results)
+            self.repeats.append(producer)
         return copy
+
+    def _other_results(self, at: int, wanted: Buffer) -> Iterator[tuple[Buffer, Buffer]]:
+        """Places for what else command `at` fills, so that it need not run again for each result."""
+        command = self._uses.commands[at]
+        for buffer in (out.buffer for out in command.outs if out.buffer is not wanted):
+            if overwrites(command, buffer) and self._can_repeat(buffer, at + 1):
+                version, copy = self._uses.version(buffer, at + 1), self._copy_of(buffer)
+                self._transient[buffer, version] = copy
+                if version == self._uses.version(buffer, self._now) and not self._places.get(buffer, buffer):
+                    self._places[buffer] = copy
+                yield buffer, copy
 
     def _operand(self, buffer: Buffer, at: int, result_bytes: int, depth: int) -> Buffer:
         """One that holds now what `buffer` held before command `at`."""

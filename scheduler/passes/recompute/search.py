@@ -9,7 +9,7 @@ from typing import NamedTuple
 from scheduler.ir import Buffer, Command
 from scheduler.ir.regions import total_bytes
 from scheduler.passes.context import Gap
-from scheduler.passes.recompute.rewriting import BufferUses, CannotRepeat, Replay, starts_afresh
+from scheduler.passes.recompute.rewriting import BufferUses, CannotRepeat, Replay, overwrites
 
 _OPERATIONS_A_BYTE = 8  # What a processor computes in the time that it moves one.
 _SPACINGS = (0.5, 1, 2, 8)
@@ -25,7 +25,7 @@ class _Trial(NamedTuple):
     gaps: list[Gap]
     loads: list[int]  # The most bytes in use around each of the original commands.
     time: int
-    burst: int  # The most bytes that are made again for one command.
+    most_at_once: int  # The most bytes that are made again for one command.
 
 
 def leaner_choices(commands: Sequence[Command]) -> Iterator[Leaner]:
@@ -37,7 +37,7 @@ def leaner_choices(commands: Sequence[Command]) -> Iterator[Leaner]:
     # best spaced by about the square root of their number.
     largest = max((gap.buffer.nbytes for gap in _gaps(search.uses)), default=0)
     for spacing in _SPACINGS:
-        for best in search.drops(longest_burst=spacing * sqrt(peak * largest)):
+        for best in search.drops(allowed=spacing * sqrt(peak * largest)):
             yield Leaner(best.gaps, max(best.loads))
 
 
@@ -46,14 +46,14 @@ class _Search:
         self.uses, self.best = uses, _trial(uses, [])
         self._prices = {gap: _least_time(uses, gap) / gap.buffer.nbytes for gap in _gaps(uses)}
 
-    def drops(self, longest_burst: float) -> Iterator[_Trial]:
+    def drops(self, allowed: float) -> Iterator[_Trial]:
         untried = dict.fromkeys(self._prices)
         alone: set[Gap] = set()  # Those whose group did not help.
         while untried:
             best, peak = self.best, max(self.best.loads)
-            moment = best.loads.index(peak)
+            peak_at = best.loads.index(peak)
             across = sorted(
-                (gap for gap in untried if gap.start < moment < gap.end), key=self._prices.__getitem__
+                (gap for gap in untried if gap.start < peak_at < gap.end), key=self._prices.__getitem__
             )
             if not across:
                 return
@@ -63,7 +63,7 @@ class _Search:
             except CannotRepeat:
                 trial = best
             price = (trial.time - best.time) / sum(gap.buffer.nbytes for gap in group)
-            helps = trial.loads[moment] < peak and max(trial.loads) <= peak and trial.burst <= longest_burst
+            helps = trial.loads[peak_at] < peak and max(trial.loads) <= peak and trial.most_at_once <= allowed
             is_dearer = price > 2 * self._prices[group[-1]]  # Its operands have to be made again too.
             is_mixed = self._prices[group[0]] != self._prices[group[-1]]
             if group[1:] and ((is_dearer and is_mixed) or not helps):
@@ -95,9 +95,9 @@ def _gaps(uses: BufferUses) -> Iterator[Gap]:
 
 
 def _least_time(uses: BufferUses, gap: Gap) -> int:
-    if starts_afresh(uses.commands[gap.end], gap.buffer):
+    if overwrites(uses.commands[gap.end], gap.buffer):
         return 0
-    return _time_of(uses.commands[at] for at in uses.makers(gap.buffer, gap.end))
+    return _time_of(uses.commands[at] for at in uses.producers(gap.buffer, gap.end))
 
 
 def _time_of(commands: Iterable[Command]) -> int:
@@ -106,9 +106,9 @@ def _time_of(commands: Iterable[Command]) -> int:
 
 def _trial(uses: BufferUses, gaps: list[Gap]) -> _Trial:
     replay, loads = Replay(uses, gaps), [0] * len(uses.commands)
-    for moment, load in zip(replay.moments, _loads(replay.commands), strict=True):
-        loads[moment] = max(loads[moment], load)
-    return _Trial(gaps, loads, _time_of(replay.repeats), max(replay.bursts.values(), default=0))
+    for origin, load in zip(replay.origins, _loads(replay.commands), strict=True):
+        loads[origin] = max(loads[origin], load)
+    return _Trial(gaps, loads, _time_of(replay.repeats), max(replay.recomputed_bytes.values(), default=0))
 
 
 def _loads(commands: list[Command]) -> list[int]:
@@ -128,8 +128,8 @@ def _loads(commands: list[Command]) -> list[int]:
             last[buffer] = end
     changes = [0] * (len(commands) + 1)
     for buffer, start in first.items():
-        maker = commands[start]
-        operands = (view.buffer for view in maker.inputs[maker.row.operands.in_place or slice(0)])
+        producer = commands[start]
+        operands = (view.buffer for view in producer.inputs[producer.row.operands.in_place or slice(0)])
         is_in_place = any(last.get(each) == start and each.nbytes == buffer.nbytes for each in operands)
         changes[start + is_in_place] += buffer.nbytes
         changes[last[buffer] + 1] -= buffer.nbytes

@@ -133,6 +133,16 @@ def test_recomputing_one_result_leaves_the_other_as_it_now_is(dropped):
     assert ops(plan).count("moments") == 2
 
 
+def test_one_repeat_gives_back_both_results():
+    given = normal(2, 4096)
+    p, x = program_with(x=given)
+    mean, variance = moments(p, x)
+    wide = p.exp(x * p.max(mean * variance) * 1e-6)
+    outputs(p, p.sum(mean * p.sum(wide @ wide.T) * variance))
+    plan = checked_plan(p, {"x": given}, memory_budget=least_budget(scheduler.compile, p))
+    assert ops(plan).count("moments") == 2
+
+
 @pytest.mark.parametrize("used", [[0], [1], [0, 1]])
 def test_the_gradient_through_either_result(used):
     p, x = program_with(x=X)
