@@ -106,6 +106,27 @@ def test_results_that_overlap_the_input_or_go_by_round(device):
     np.testing.assert_allclose(plan.state["x"], expected, rtol=1e-12)
 
 
+def test_a_second_result_starts_a_table_that_a_loop_fills():
+    p, x = program_with(x=X)
+    table = p.buffer((3, 1, 4), "float64")
+    mean, _ = moments(p, x, p.buffer((1, 4), "float64"), table[0])
+    with p.loop(2) as loop:
+        table[1:][loop.index] = mean
+    outputs(p, table * 2)
+    found = scheduler.run(scheduler.compile(p), {"x": X})["y0"]
+    np.testing.assert_allclose(found[:, 0] / 2, [X.var(0), X.mean(0), X.mean(0)], rtol=1e-12)
+
+
+def test_a_second_result_fills_what_a_copied_reshape_left_unwritten():
+    p, x = program_with(x=X)
+    table = p.buffer((2, 4), "float64")
+    table.T.reshape(8)[::2] = x[0]
+    moments(p, x, p.buffer((1, 4), "float64"), table[1:])
+    outputs(p, table * 2)
+    found = scheduler.run(scheduler.compile(p), {"x": X})["y0"]
+    np.testing.assert_allclose(found / 2, [X[0], X.var(0)], rtol=1e-12)
+
+
 def test_a_write_to_state_does_not_cross_a_stop():
     rows = np.array([9])
     p, x, indices = program_with(x=normal(500, 4), rows=rows)
