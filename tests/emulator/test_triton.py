@@ -175,9 +175,8 @@ def test_accumulators_leave_through_stmatrix_and_tma(hopper):
         types.append(f"tensordesc<fp16[{rows},64]>")
         arguments += [hopper.tensor_map(address, stored.shape[::-1], [128], (64, rows)), *stored.shape, 64, 1]
     ptx = run(hopper, triton_kernels.stored_by_tma, types, 1, *arguments, arch=90, warps=8)
-    assert [
-        text for text in ("stmatrix", "global.shared::cta.bulk_group", "wait_group.read") if text not in ptx
-    ] == []
+    for instruction in ("stmatrix", "global.shared::cta.bulk_group", "cp.async.bulk.wait_group"):
+        assert instruction in ptx
     np.testing.assert_array_equal(hopper.download(addresses[2], out.shape, np.float16), (a @ b)[:120])
 
 

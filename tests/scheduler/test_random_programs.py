@@ -49,6 +49,12 @@ def assert_agree(actual, expected, tolerance):
         np.testing.assert_allclose(actual[name], values, rtol=0, atol=tolerance, err_msg=name)
 
 
+def product_kernels(plan):
+    """Merging can change a product's strides, and with them its kernel and the order of its sum."""
+    pairs = zip(plan.commands, plan._compiled.assembly.kernels, strict=True)
+    return Counter(kernel.split(",")[0] for command, kernel in pairs if command.op == "matmul")
+
+
 def well_behaved_programs(rngs):
     """With what the NumPy references give. Values that have blown up would hide errors."""
     for rng in rngs:
@@ -69,9 +75,10 @@ def test_plans_agree_with_their_unoptimised_plans(half):
 
 
 def test_every_choice_of_passes_agrees_with_the_references(device):
-    changes = Counter()
+    changes, exact = Counter(), []
     for made, expected, tolerance in well_behaved_programs(generators(device.share(300))):
-        plain = outcome(device.compile(made.p, optimize=False), made.inputs)
+        plain_plan = device.compile(made.p, optimize=False)
+        plain = outcome(plain_plan, made.inputs)
         assert_agree(plain, expected, tolerance)
         for disable in (pick(made.rng, *ROUNDING_PASSES, "merge", "layout", ("simplify", "fuse")), ()):
             plan = device.compile(made.p, disable=disable)
@@ -79,7 +86,9 @@ def test_every_choice_of_passes_agrees_with_the_references(device):
         changes.update({record.pass_name for record in plan._compiled.listing.records if not record.refusal})
         for off in ([], [pick(made.rng, *EXACT_PASSES)]):
             plan = device.compile(made.p, disable=ROUNDING_PASSES + off)
-            assert_agree(outcome(plan, made.inputs), plain, 0)
+            exact.append(device.device == "cpu" or product_kernels(plan) == product_kernels(plain_plan))
+            assert_agree(outcome(plan, made.inputs), plain, 0 if exact[-1] else tolerance)
+    assert np.mean(exact) > 0.9
     assert min(changes[name] for name in (*ROUNDING_PASSES, "layout", "reorder", "merge")) > device.share(20)
 
 

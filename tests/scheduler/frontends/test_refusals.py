@@ -31,12 +31,12 @@ def refusal(module, **options):
 
 
 def test_every_unsupported_op_is_listed_with_each_of_its_places():
-    head = Function(lambda m, x: (x.cumsum(1) ** 99).sort()[0].nonzero().float().sin())
+    head = Function(lambda m, x: (x.cumsum(1) ** 99).sort()[0].nonzero().float().digamma())
     message = refusal(
         nn.Sequential(nn.Hardshrink(), nn.Conv2d(4, 4, 1), nn.Sequential(nn.ReLU(), nn.Hardshrink()), head)
     )
     assert re.search(r"aten\.hardshrink, in 0\b.*; 2\.1\b", message)
-    for op in ("cumsum", r"pow \(the exponent is 99.*\)", "sort", "nonzero", "sin"):
+    for op in ("cumsum", r"pow \(the exponent is 99.*\)", "sort", "nonzero", "digamma"):
         assert re.search(rf"aten\.{op}, in 3 at networks.py:\d+", message)
     assert len(message.splitlines()) == 7
 
