@@ -143,7 +143,7 @@ def test_tuning_tries_a_transposed_tile_only_if_it_looks_better_and_then_both():
 
 
 @pytest.fixture
-def on_hopper():
+def on_hopper(hopper):
     """Wishes for the Hopper kernels and, on the emulator, checks that no other product ran."""
     gpu.prefer("hopper")
     with gpu.counting() if counters.is_emulated() else nullcontext() as read:
