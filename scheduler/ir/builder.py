@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from pykernels import SparseMatrix
 from pykernels._internal import (
     Activation,
+    Array,
     Engine,
     IntOrPair,
     as_dtype,
@@ -33,15 +34,23 @@ class Builder(ABC):
     """
 
     @abstractmethod
-    def buffer(self, shape: int | Sequence[int], dtype: DTypeLike) -> View: ...
+    def buffer(self, shape: int | Sequence[int], dtype: DTypeLike, *, contiguous: bool = False) -> View: ...
+
+    @abstractmethod
+    def constant(self, array: Array) -> View: ...
 
     @abstractmethod
     def _operands(self, op: str, operands: Sequence[Operand], out: View | None) -> tuple[View, ...]: ...
 
     @abstractmethod
+    def _emit_all(
+        self, op: str, operands: Sequence[Operand], out: View | None, name: str | None, /, **attributes: Any
+    ) -> tuple[View, ...]: ...
+
     def _emit(
         self, op: str, operands: Sequence[Operand], out: View | None, name: str | None, /, **attributes: Any
-    ) -> View: ...
+    ) -> View:
+        return self._emit_all(op, operands, out, name, **attributes)[0]
 
     # Products: out = activation(alpha * product + beta * out + bias), as in pykernels.
 
@@ -351,6 +360,17 @@ class Builder(ABC):
             raise ValueError(f"{op}: out is {out.shape}, but the result is {shape}")
         self._emit(op, (a,), out.reshape(kept), name, axis=axes)
         return out
+
+
+def emit_all(op: str, *operands: Operand, out: View | None = None, **attributes: Any) -> tuple[View, ...]:
+    """Adds any row of the op table to the program that the views belong to, and gives all its results."""
+    program = next(each for each in (*operands, out) if isinstance(each, View)).program
+    return program._emit_all(op, operands, out, None, **attributes)  # noqa: SLF001
+
+
+def emit(op: str, *operands: Operand, out: View | None = None, **attributes: Any) -> View:
+    """The same, for its first result."""
+    return emit_all(op, *operands, out=out, **attributes)[0]
 
 
 def _conv_options(

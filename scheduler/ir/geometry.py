@@ -158,6 +158,11 @@ def as_axes(op: str, given: Any, shape: Shape) -> tuple[int, ...]:
     return tuple(axis % rank for axis in axes)
 
 
+def broadcasts(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def reshape_step(shape: Shape, given: Any) -> Reshape:
     wanted = as_integers("reshape", "shape", given)
     known = prod(size for size in wanted if size != -1)

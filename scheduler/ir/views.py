@@ -44,6 +44,13 @@ def _operators(op: str) -> tuple[_Operator, _Operator, _Operator]:
     )
 
 
+def is_index_array(item: object) -> bool:
+    """Whether this item of an index makes it one of NumPy's advanced ones."""
+    if isinstance(item, View):
+        return not item.is_loop_index
+    return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
+
+
 class View:
     """Part or all of a buffer. Indexing, `.T`, `.transpose` and `.reshape` give views of the same buffer.
 
@@ -52,6 +59,7 @@ class View:
 
     __slots__ = ("box", "buffer", "operand", "parent", "placement", "shape", "size", "steps")
     defers_sparse_products = True  # So that `matrix @ view` reaches `__rmatmul__`.
+    is_loop_index = False
 
     def __init__(self, buffer: Buffer, parent: View | None = None, step: Step | None = None) -> None:
         self.buffer = buffer

@@ -28,7 +28,7 @@ from scheduler.ir import (
     View,
     encloses,
 )
-from scheduler.ir.geometry import as_integers
+from scheduler.ir.geometry import as_integers, broadcasts
 from scheduler.ir.literals import is_literal, literal_array
 from scheduler.ir.regions import overlaps
 from scheduler.program.provenance import Provenance
@@ -166,7 +166,7 @@ class Editor:
                 )
             if out.dtype != dtype:
                 raise TypeError(f"{op}: the result is {dtype} but out is {out.dtype}; convert it with cast")
-            if out.shape != shape and not (OPS[op].operands.elementwise and _broadcasts(shape, out.shape)):
+            if out.shape != shape and not (OPS[op].operands.elementwise and broadcasts(shape, out.shape)):
                 raise ValueError(f"{op}: out is {out.shape}, but the result is {shape}")
         for first, second in itertools.combinations(outs, 2):
             if overlaps(*(each.table if isinstance(each, RoundView) else each for each in (first, second))):
@@ -244,11 +244,6 @@ def checked_type(op: str, shape: Any, dtype: Any) -> Result:
     if prod(filter(None, shape)) * dtype.itemsize > _MAX_BYTES:
         raise ValueError(f"{op}: the shape {shape} is too large for any memory")
     return shape, dtype
-
-
-def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def user_line() -> str:

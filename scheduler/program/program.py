@@ -84,10 +84,10 @@ class Program(Builder):
     def _operands(self, op: str, operands: Sequence[Operand], out: View | None) -> tuple[View, ...]:
         return self._editor.operands(op, operands, out)
 
-    def _emit(
+    def _emit_all(
         self, op: str, operands: Sequence[Operand], out: View | None, name: str | None, /, **attributes: Any
-    ) -> View:
-        return self._editor.emit_all(op, operands, () if out is None else (out,), name, **attributes)[0]
+    ) -> tuple[View, ...]:
+        return self._editor.emit_all(op, operands, () if out is None else (out,), name, **attributes)
 
 
 def editor_of(program: Program) -> Editor:

@@ -16,6 +16,7 @@ class LoopIndex(View):
     """The number of the round, from 0. It indexes a view, and is also a 0-d int64 operand."""
 
     __slots__ = ("count", "rounds", "scope")
+    is_loop_index = True
 
     def __init__(self, count: View, rounds: int, scope: Scope) -> None:
         super().__init__(count.buffer)

@@ -1,0 +1,9 @@
+"""Ops made of other ops, for every front end. They take views of one type."""
+
+from scheduler.ops.composed.contraction import contract, einsum
+from scheduler.ops.composed.indexing import put, take
+from scheduler.ops.composed.joining import concatenate, pad
+from scheduler.ops.composed.recurrent import gru_cell, lstm_cell, rnn_cell
+from scheduler.ops.composed.resizing import resize
+from scheduler.ops.composed.shapes import along, as_type, broadcast_to, diagonal, full, moveaxis, tril, triu
+from scheduler.ops.composed.volumes import conv3d, conv_transpose3d
