@@ -38,6 +38,7 @@ Poll signal_poll();
 
 void bind_sparse(py::module_& module);
 void bind_operations(py::module_& module);
+void bind_maps(py::module_& module);
 void bind_eager_call(py::module_& module);
 void bind_dlpack(py::module_& module);
 void bind_planning(py::module_& module);

@@ -22,6 +22,7 @@ PYBIND11_MODULE(_native, module) {
 
   bind_sparse(module);
   bind_operations(module);
+  bind_maps(module);
   bind_eager_call(module);
   bind_dlpack(module);
   bind_planning(module);

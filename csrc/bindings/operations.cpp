@@ -7,22 +7,6 @@
 namespace pk::bindings {
 namespace {
 
-Opcode opcode_named(const std::string& name) {
-  for (const OpcodeRow& row : kOpcodes)
-    if (name == row.name) return static_cast<Opcode>(&row - kOpcodes);
-  throw ValueError("map: there is no opcode '", name, "'");
-}
-
-void bind_opcodes(py::module_& module) {
-  py::class_<OpcodeRow>(module, "Opcode")
-      .def_readonly("arity", &OpcodeRow::arity)
-      .def_property_readonly("is_cheap", [](const OpcodeRow& row) { return row.trait == Trait::Cheap; })
-      .def_property_readonly("is_step", [](const OpcodeRow& row) { return row.trait == Trait::Step; });
-  py::dict opcodes;
-  for (OpcodeRow row : kOpcodes) opcodes[row.name] = row;
-  module.attr("OPCODES") = opcodes;
-}
-
 template <class Enum, size_t Count>
 Enum named(const std::string& name, const char* const (&names)[Count]) {
   for (size_t i = 0; i < Count; ++i)
@@ -67,14 +51,6 @@ BoundOperation make_conv(const std::string& name, py::handle stride, py::handle 
                take_pair(dilation, op, "dilation"), take_integer(groups, op, "groups"), shape,
                take_epilogue(op, alpha, beta, activation, out_dtype, tf32),
                cudnn ? Engine::Cudnn : Engine::Native}};
-}
-
-BoundOperation make_map(const py::dtype& dtype,
-                        const std::vector<std::pair<std::string, py::object>>& program) {
-  Map map{take_dtype(dtype, "map", "dtype"), {}};
-  for (const auto& [name, argument] : program)
-    map.program.push_back({opcode_named(name), take_scalar(argument, "map", "an argument")});
-  return {map};
 }
 
 Epilogue& dense_epilogue(BoundOperation& bound) {
@@ -123,9 +99,6 @@ void bind_operations(py::module_& module) {
                                take_epilogue("spmv", alpha, beta, py::none(), py::none(), Py_False),
                                std::move(code)}};
   });
-  module.def("map", &make_map);
-  bind_opcodes(module);
-  module.attr("MAP_LIMITS") = py::make_tuple(kMaxMapInputs, kMaxMapInstructions, kMaxStackDepth);
   module.def(
       "reduce",
       [](const std::string& name, double alpha, double beta) {

@@ -3,8 +3,6 @@
 
 #include <cstdint>
 
-#include "core/opcodes.h"
-
 namespace pk {
 
 enum class DType : uint8_t {
@@ -24,11 +22,6 @@ enum class DType : uint8_t {
 enum class Bool : uint8_t {};
 
 enum class Activation : uint8_t { None, Relu, Gelu };
-
-// What one launch of the map kernel takes on a GPU, where launch time grows with the argument's size. The
-// host cuts longer expressions into several.
-constexpr int kMaxMapInputs = 6;
-constexpr int kMaxMapInstructions = 32;
 
 enum class ReduceKind : uint8_t { Sum, Mean, Max };
 

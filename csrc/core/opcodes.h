@@ -8,6 +8,11 @@
 
 namespace pk {
 
+// What one launch of the map kernel takes on a GPU, where launch time grows with the argument's size. The
+// host cuts longer expressions into several.
+constexpr int kMaxMapInputs = 6;
+constexpr int kMaxMapInstructions = 32;
+
 // The types that an opcode takes: all numbers, real and complex floats, or only real floats.
 enum class Domain : uint8_t { Numbers, Inexact, Floats };
 

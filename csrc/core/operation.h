@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/map.h"
 #include "core/sliding.h"
 #include "core/sparse/sparse.h"
 #include "core/tensor.h"
@@ -56,26 +57,6 @@ struct Spmv {  // Input: x, a vector or one vector a column.
   std::shared_ptr<const Sparse> matrix;
   Epilogue epilogue;
   std::shared_ptr<const GeneratedCode> code;  // Compiled for this matrix, on its device. It may be null.
-};
-
-struct Instruction {
-  Opcode opcode;
-  Scalar argument;  // Load's input, Constant's value or Scale's factor.
-};
-
-constexpr int kMaxStackDepth = 8;
-
-// An expression in postfix order, computed in wide_type(dtype) for each element and converted to out's type.
-// Inputs are of `dtype` or bool, or of a 16-bit type if that is float32. They broadcast to out's shape.
-struct Map {
-  DType dtype;
-  std::vector<Instruction> program;
-
-  static Map copy_of(DType dtype) { return {dtype, {{Opcode::Load, Scalar::of(0)}}}; }
-  bool is_plain_copy(const Tensors& inputs, const Tensor& out) const {
-    return program.size() == 1 && program[0].opcode == Opcode::Load && inputs.size() == 1 &&
-           inputs[0].dtype == out.dtype;
-  }
 };
 
 struct Reduce {  // out has the input's rank, and size 1 on the reduced axes. It is float32 or in's type.

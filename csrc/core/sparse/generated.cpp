@@ -1,5 +1,7 @@
 #include "core/sparse/generated.h"
 
+#include "core/opcodes.h"
+
 #include <cmath>
 
 #include "core/staging.h"

@@ -1,6 +1,7 @@
 // The instructions of an elementwise expression, each as a plain vector loop.
 #pragma once
 
+#include "core/opcodes.h"
 #include "core/operation.h"
 #include "cpu/thread_pool.h"
 

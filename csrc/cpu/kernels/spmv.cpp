@@ -1,4 +1,5 @@
 // Sends a sparse product to the code that was generated for its matrix, or to the kernel for its form.
+#include "core/opcodes.h"
 #include "core/errors.h"
 #include "core/sparse/generated.h"
 #include "core/sparse/structured.h"

@@ -1,7 +1,7 @@
 // The one elementwise kernel. Each thread runs a postfix expression over one chunk of a row, so that a chain
 // of ops passes over memory once, and memory bounds it. The top of the stack is in registers, and the rest in
 // shared memory, where it can be indexed.
-#include "cuda/arguments/elementwise.h"
+#include "cuda/arguments/map.h"
 #include "cuda/primitives/indexing.cuh"
 #include "cuda/primitives/memory.cuh"
 #include "cuda/primitives/opcodes.cuh"

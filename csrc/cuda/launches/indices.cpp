@@ -50,7 +50,7 @@ class ScatterLaunch final : public Launch {
  public:
   ScatterLaunch(Context& context, const TakeRows& take, const Tensor& terms, const Tensor& indices,
                 const Tensor& table)
-      : zeroing_(prepare(context, Map{table.dtype, {{Opcode::Constant, Scalar::of(0)}}}, {}, table)) {
+      : zeroing_(prepare(context, Map::filled(table.dtype, Scalar::of(0)), {}, table)) {
     const Nest positions(indices.shape, axes_from(0, indices.rank()), {indices.strides, terms.strides});
     const Nest row(after(table.shape, 1), axes_from(0, table.rank() - 1),
                    {after(table.strides, 1), after(terms.strides, indices.rank())});

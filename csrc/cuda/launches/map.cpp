@@ -1,5 +1,6 @@
 // The launch of the map kernel. An expression too long for its argument is computed from the left, in steps.
-#include "cuda/arguments/elementwise.h"
+#include "cuda/arguments/map.h"
+
 #include "cuda/launches/launches.h"
 #include "cuda/launches/nest.h"
 
