@@ -5,6 +5,8 @@
 
 namespace pk::cuda {
 
+constexpr int kUniformThreads = 256;
+
 struct UniformArguments {
   const Halt* halt;
   const int64_t* key;

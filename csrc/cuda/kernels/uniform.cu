@@ -6,7 +6,7 @@
 
 namespace pk::cuda {
 
-PK_KERNEL(uniform, kMapThreads, UniformArguments) {
+PK_KERNEL(uniform, kUniformThreads, UniformArguments) {
   const int64_t index = thread_in_grid();
   if (is_halted(arguments.halt) || index >= arguments.count) return;
   store(arguments.out + index * arguments.step, uniform_at(*arguments.key, index));

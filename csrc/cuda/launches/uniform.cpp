@@ -10,7 +10,7 @@ class UniformLaunch final : public Launch {
   UniformLaunch(Context& context, const Tensor& out)
       : count_(out.shape[0]),
         step_(out.strides[0]),
-        kernel_(context, "uniform", "uniform", ceil_div(count_, kMapThreads), kMapThreads) {}
+        kernel_(context, "uniform", "uniform", ceil_div(count_, kUniformThreads), kUniformThreads) {}
 
   void run(char* const* pointers, char*, const Stream& stream) const override {
     UniformArguments arguments{nullptr, reinterpret_cast<const int64_t*>(pointers[0]), pointers[1], count_,
