@@ -33,6 +33,14 @@ std::shared_ptr<Launch> prepare_operands(const Backend& backend, const Operation
 // does.
 bool gives_channels_last(const Operation& operation, const Tensors& inputs);
 
+// The last launch to use it may end on a thread that has released the GIL.
+inline std::shared_ptr<void> kept_alive(py::object owner) {
+  return {owner.release().ptr(), [](PyObject* object) {
+            const py::gil_scoped_acquire acquire;
+            Py_DECREF(object);
+          }};
+}
+
 // Lets Ctrl-C end a run whose thread has released the GIL.
 Poll signal_poll();
 

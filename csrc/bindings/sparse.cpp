@@ -40,13 +40,8 @@ std::shared_ptr<Sparse> sparse_to_host(const Sparse& matrix, bool finds_structur
 }
 
 std::shared_ptr<GeneratedCode> wrap_function(uintptr_t address, py::object owner) {
-  // The last launch to use it may end on a thread that has released the GIL.
-  const std::shared_ptr<void> kept(owner.release().ptr(), [](PyObject* object) {
-    const py::gil_scoped_acquire acquire;
-    Py_DECREF(object);
-  });
   return std::make_shared<cpu::GeneratedFunction>(reinterpret_cast<cpu::GeneratedFunction::Function>(address),
-                                                  kept);
+                                                  kept_alive(std::move(owner)));
 }
 
 }  // namespace

@@ -7,8 +7,15 @@ namespace pk {
 namespace {
 
 bool takes(Opcode opcode, DType dtype) {
-  const Domain domain = row_of(opcode).domain;
-  return domain == Domain::Numbers || is_float(dtype) || (domain == Domain::Inexact && is_complex(dtype));
+  return includes(row_of(opcode).domain, is_float(dtype)     ? Domain::Floats
+                                         : is_complex(dtype) ? Domain::Complexes
+                                                             : Domain::Integers);
+}
+
+bool can_load(DType dtype, DType input) {
+  if (input == dtype || input == DType::Bool) return true;
+  if (is_complex(dtype)) return input == (dtype == DType::Complex64 ? DType::Float32 : DType::Float64);
+  return is_narrow(input) && dtype == DType::Float32;
 }
 
 }  // namespace
@@ -35,8 +42,7 @@ void check_map(const Map& map, const Tensors& inputs) {
   }
   if (depth != 1) throw ValueError("map: the expression must leave one value, not ", depth);
   for (const Tensor& input : inputs)
-    if (input.dtype != map.dtype && input.dtype != DType::Bool &&
-        !(is_narrow(input.dtype) && map.dtype == DType::Float32))
+    if (!can_load(map.dtype, input.dtype))
       throw TypeError("map: an input is ", input.dtype, " but the expression is ", map.dtype);
 }
 

@@ -17,7 +17,8 @@ struct Instruction {
 constexpr int kMaxStackDepth = 8;
 
 // An expression in postfix order, computed in wide_type(dtype) for each element and converted to out's type.
-// Inputs are of `dtype` or bool, or of a 16-bit type if that is float32. They broadcast to out's shape.
+// Inputs are of `dtype` or bool, of a 16-bit type if that is float32, or of its parts' type if it is complex.
+// They broadcast to out's shape.
 struct Map {
   DType dtype;
   std::vector<Instruction> program;

@@ -18,18 +18,22 @@
 namespace pk::cpu {
 
 // kernels/ is compiled once into each of these namespaces.
-// clang-format off
-namespace avx512 { const Backend& backend(); }
-namespace avx2 { const Backend& backend(); }
-namespace neon { const Backend& backend(); }
-namespace generic { const Backend& backend(); }
-// clang-format on
+#define PK_DECLARE(isa)                            \
+  namespace isa {                                  \
+  const Backend& backend();                        \
+  std::string llvm_of(Opcode opcode, DType dtype); \
+  }
+PK_DECLARE(avx512)
+PK_DECLARE(avx2)
+PK_DECLARE(neon)
+PK_DECLARE(generic)
 
 namespace {
 
 struct Isa {
   const char* name;
   const Backend& (*backend)();
+  std::string (*llvm_of)(Opcode, DType);
 };
 
 const std::vector<Isa>& isas() {
@@ -39,12 +43,12 @@ const std::vector<Isa>& isas() {
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
-      list.push_back({"avx512", avx512::backend});
-    if (has_avx2) list.push_back({"avx2", avx2::backend});
+      list.push_back({"avx512", avx512::backend, avx512::llvm_of});
+    if (has_avx2) list.push_back({"avx2", avx2::backend, avx2::llvm_of});
 #elif defined(__aarch64__)
-    list.push_back({"neon", neon::backend});
+    list.push_back({"neon", neon::backend, neon::llvm_of});
 #endif
-    list.push_back({"generic", generic::backend});
+    list.push_back({"generic", generic::backend, generic::llvm_of});
     return list;
   }();
   return found;
@@ -118,5 +122,7 @@ void select_isa(const std::string& name) {
 }
 
 const Backend& backend() { return selected_isa().backend(); }
+
+std::string llvm_of(Opcode opcode, DType dtype) { return selected_isa().llvm_of(opcode, dtype); }
 
 }  // namespace pk::cpu

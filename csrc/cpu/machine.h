@@ -27,4 +27,8 @@ void select_isa(const std::string& name);
 
 const Backend& backend();
 
+// The lines of LLVM IR that give %$result from %$a, %$b and %$c, with the bits that the interpreter gives.
+// kernels/symbol.h says how to fill them in. They may use %spare_x and %spare_y, which hold a vector each.
+std::string llvm_of(Opcode opcode, DType dtype);
+
 }  // namespace pk::cpu

@@ -36,6 +36,13 @@ class Affine(NamedTuple):
     offset: NDArray[Any]
 
 
+class Total(NamedTuple):
+    """`factor` times the sum of all the elements of the views' product."""
+
+    views: tuple[View, ...]
+    factor: float
+
+
 Expression: TypeAlias = Sequence[tuple[str, complex]]  # Postfix: each an opcode and its argument.
 Result: TypeAlias = tuple[Shape, np.dtype[Any]]
 # One for each of a command's reads, called only if needed. The sweep sums over broadcast axes.
@@ -71,13 +78,14 @@ class Operands:
 
 @dataclass(frozen=True, slots=True)
 class Algebra:
-    """For simplify, fuse and addto: what it computes. A function may give None for "not this time"."""
+    """For simplify, fuse, addto and stage: what it computes. A function may give None for "not this time"."""
 
     factors: Callable[[Command], Sequence[complex]] | None = None  # Set if it is a weighted sum of inputs.
     constant: Callable[[Command], complex] | None = None  # Set if it only writes one value everywhere.
     expression: Callable[[Command], Expression] | None = None  # Set if the map kernel runs it.
     scaling: Callable[[Command], tuple[View, complex] | None] | None = None  # It is `view * number`.
     affine: Callable[[Command], Affine | None] | None = None  # Its slope and offset are constants.
+    total: Callable[[Command], Total | None] | None = None
     activation: str | None = None  # Its name as a product's activation.
     is_cast: bool = False
     simplified: Callable[[Command], Command | None] | None = None  # A cheaper form, given constant inputs.

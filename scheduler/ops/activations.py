@@ -13,7 +13,7 @@ from scheduler.ops.elementwise import elementwise_row, same_type
 
 
 def normal_cdf(x: Any) -> Any:
-    return (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
+    return np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2
 
 
 def _gelu_slope(x: Any) -> Any:
@@ -59,6 +59,9 @@ register(
         lambda c, x: np.exp(-np.logaddexp(0, -x)),
         lambda b: [lambda: b.p.sigmoid_backward(b.dy, b.output())],
         precision="either",
+    ),
+    elementwise_row(
+        "softplus", lambda c, x: np.logaddexp(0, x), lambda b: [lambda: b.dy * b.p.sigmoid(b.input(0))]
     ),
     elementwise_row(
         "gelu",

@@ -1,4 +1,4 @@
-"""Ops that compute each element alone. Each is a postfix expression for the one map kernel."""
+"""Ops that compute each element alone, each as a postfix expression: their kind of row, and the basic ones."""
 
 import math
 from collections.abc import Callable, Container, Sequence
@@ -31,11 +31,12 @@ def same_type(kinds: str) -> Callable[[Call], Result]:
 
 def working_type(command: Command) -> np.dtype[Any]:
     """The type of the values that its expression works on."""
-    typed = command.inputs[-1] if command.inputs else command.out  # `where` starts with a bool.
+    # `where` starts with a bool.
+    typed = command.inputs[-1] if command.inputs and command.op != "complex" else command.out
     return cast("np.dtype[Any]", command.attributes.get("working_type", typed.dtype))
 
 
-def _own_opcode(command: Command) -> Expression:
+def own_opcode(command: Command) -> Expression:
     return [*(("load", index) for index in range(len(command.inputs))), (command.op, 0)]
 
 
@@ -44,7 +45,7 @@ def elementwise_row(
     reference: Callable[..., Any],
     gradient: Callable[[Backward], Partials] | None,
     result: Callable[[Call], Result] | str = "f",
-    expression: Callable[[Command], Expression] = _own_opcode,
+    expression: Callable[[Command], Expression] = own_opcode,
     signature: Signature | None = None,
     precision: Literal["either", "wide"] = "wide",
     **algebra: Any,
@@ -57,7 +58,7 @@ def elementwise_row(
     ufunc = reference if isinstance(reference, np.ufunc) else None
     return Op(
         name,
-        signature or Signature([native.OPCODES[name].arity]),
+        signature or Signature([ufunc.nin if ufunc else native.OPCODES[name].arity]),
         same_type(result) if isinstance(result, str) else result,
         (lambda c, *values: ufunc(*values)) if ufunc else reference,
         lambda c: native.map(working_type(c), expression(c)),
@@ -185,13 +186,6 @@ def quantized(values: Any) -> Any:
     return np.rint(np.clip(np.nan_to_num(values), -INT8_MOST, INT8_MOST)).astype(INT8)
 
 
-def _share_of_larger(b: Backward, index: int) -> View:
-    """A tie is shared equally."""
-    return b.dy * b.p.sub(
-        b.emit("equal", b.input(index), b.output()), b.emit("equal", b.input(0), b.input(1)), 0.5
-    )
-
-
 def _where_result(call: Call) -> Result:
     shared_dtype("where", call.inputs[:1], "b")
     return broadcast_shape("where", call.inputs), shared_dtype("where", call.inputs[1:], "bqifc")
@@ -246,21 +240,6 @@ register(
         "fc",
         scaling=_quotient_scaling,
         simplified=_without_ones,
-    ),
-    elementwise_row("sqrt", np.sqrt, lambda b: [lambda: b.scaled(b.dy / b.output(), 0.5)]),
-    elementwise_row("exp", np.exp, lambda b: [lambda: b.dy * b.output()]),
-    elementwise_row("sin", np.sin, lambda b: [lambda: b.dy * b.emit("cos", b.input(0))]),
-    elementwise_row("cos", np.cos, lambda b: [lambda: -(b.dy * b.emit("sin", b.input(0)))]),
-    elementwise_row("log", np.log, lambda b: [lambda: b.dy / b.input(0)]),
-    elementwise_row(
-        "isfinite", lambda c, x: np.isfinite(x), None, lambda call: (call.inputs[0].shape, np.dtype(bool))
-    ),
-    # 1 or 0, in the operands' type.
-    elementwise_row("equal", lambda c, x, y: x == y, lambda b: [None, None]),
-    elementwise_row(
-        "maximum",
-        lambda c, x, y: np.maximum(x, y),
-        lambda b: [lambda: _share_of_larger(b, 0), lambda: _share_of_larger(b, 1)],
     ),
     elementwise_row(
         "where",

@@ -24,6 +24,10 @@ def is_discontinuous(command: Command) -> bool:
     return any(_OPCODES[opcode].is_step for opcode, _ in expression_of(command))
 
 
+def ends_in_a_test(command: Command) -> bool:
+    return _OPCODES[expression_of(command)[-1][0]].is_test
+
+
 def chained(first: Command, second: Command, is_link: Callable[[View], bool]) -> Command | str:
     """`second`, with `first`'s expression for each input that is a link, or else the reason why not."""
     inputs: list[View] = []

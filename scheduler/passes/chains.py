@@ -8,7 +8,7 @@ from scheduler.analysis import Position, Timeline
 from scheduler.ir import Command, Record, View
 from scheduler.ir.regions import overlaps, steps_between
 from scheduler.ops.elementwise import working_type
-from scheduler.ops.fused import chained, expression_of, is_discontinuous
+from scheduler.ops.fused import chained, ends_in_a_test, is_discontinuous
 from scheduler.passes.casts import widens_to_float32
 from scheduler.passes.moves import fusion_record, join, only_read
 
@@ -36,7 +36,7 @@ def _types_allow(first: Command, second: Command) -> bool:
     if working_type(first) != dtype:
         return False
     if first.out.dtype != dtype:  # A cast ends a chain. A test does not, since it gives 1 or 0.
-        return first.out.dtype == bool and expression_of(first)[-1][0] == "isfinite"
+        return first.out.dtype == bool and ends_in_a_test(first)
     # A 16-bit value is then not rounded, so nothing may follow that would make much of that.
     return wide_type(dtype) == dtype or (second.out.dtype == dtype and not is_discontinuous(second))
 

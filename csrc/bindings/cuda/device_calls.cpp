@@ -11,6 +11,7 @@
 #include "cuda/player.h"
 #include "cuda/runtime/graph.h"
 #include "cuda/runtime/images.h"
+#include "cuda/staged_map.h"
 
 namespace pk::bindings {
 namespace {
@@ -165,6 +166,12 @@ std::shared_ptr<GeneratedCode> load_ptx(const Sparse& matrix, const std::string&
   return std::make_shared<GeneratedModule>(on_device, ptx, blocks);
 }
 
+std::shared_ptr<Launch> prepare_staged_on(Context& context, const StagedMap& map, const std::string& ptx,
+                                          int units_a_thread) {
+  const Entered entered(context);
+  return prepare_staged(context, map, ptx, units_a_thread);
+}
+
 std::shared_ptr<Launch> prepare_on(
     Context& context, BoundOperation bound, const std::vector<Operand>& operands,
     const std::vector<Operand>& outs, bool guard_out,
@@ -223,6 +230,9 @@ void bind_device_calls(py::module_& module) {
   module.def("csr_from_device", &csr_from_device);
   module.def("sparse_to_device", &sparse_to_device, without_gil);
   module.def("load_ptx", &load_ptx, without_gil);
+  module.def("opcode_library", &opcode_library);
+  module.def("prepare_staged_on_device", &prepare_staged_on, without_gil);
+  module.attr("STAGED_THREADS") = kStagedThreads;
   module.def("prepare_on_device", &prepare_on, without_gil);
   py::class_<Player>(module, "Player")
       .def(py::init(

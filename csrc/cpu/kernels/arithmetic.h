@@ -51,6 +51,11 @@ PK_INLINE T times(T a, T b) {
   }
 }
 
+template <class T>
+PK_INLINE T shifted_left(T a, T count) {
+  return static_cast<T>(static_cast<typename Wrapping<T>::Type>(a) << count);
+}
+
 // A real factor scales the parts separately, so that an infinite one does not make the other NaN.
 template <class T>
 PK_INLINE T scaled(T factor, T value) {

@@ -70,6 +70,10 @@ class MapLaunch final : public Launch {
       if (input.dtype == DType::Int8)
         return input.walk.template read<int8_t>(base, first, count, spare), spare;
     }
+    if constexpr (kIsComplex<T>) {
+      if (is_float(input.dtype))
+        return input.walk.template read<typename T::value_type>(base, first, count, spare), spare;
+    }
     input.dtype == DType::Bool ? input.walk.template read<Bool>(base, first, count, spare)
                                : input.walk.read_wide(base, first, count, spare);
     return spare;

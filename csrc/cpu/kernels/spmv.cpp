@@ -1,6 +1,6 @@
 // Sends a sparse product to the code that was generated for its matrix, or to the kernel for its form.
-#include "core/opcodes.h"
 #include "core/errors.h"
+#include "core/opcodes.h"
 #include "core/sparse/generated.h"
 #include "core/sparse/structured.h"
 #include "core/staging.h"

@@ -1,151 +1,272 @@
-// Functions of whole vectors. float32 uses polynomials, good to a few units in the last place; float64 goes
-// through libm a lane at a time. Each polynomial is a least-squares fit at Chebyshev points of its range.
+// Functions of whole vectors, good to a few units in the last place, in the terms of lanes.h. A polynomial
+// is a fit at Chebyshev points of its range, unless it is said to be a Taylor series.
 #pragma once
 
-#include <cmath>
-#include <limits>
-
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/lanes.h"
 
 namespace pk::cpu::PK_ISA {
 
-using Floats = Vec<float>;
-using Doubles = Vec<double>;
+template <class T>
+struct FloatFormat {
+  static constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
+  static constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
+  static constexpr T kInfinity = std::numeric_limits<T>::infinity();
+  // Adding this leaves the nearest whole number in the low bits.
+  static constexpr T kRounder = T{1.5} / std::numeric_limits<T>::epsilon();
+  // ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
+  static constexpr T kLn2High = sizeof(T) == 4 ? 0x1.62e4p-1 : 0x1.62e42fefa2p-1;
+  static constexpr T kLn2Low = sizeof(T) == 4 ? 1.42860677e-6 : 0x1.9ef35793c7673p-41;
+};
 
-template <class V, class Function>
-PK_INLINE V each_lane(V x, const Function& function) {
-  for (unsigned lane = 0; lane < sizeof(V) / sizeof(x[0]); ++lane) x[lane] = function(x[lane]);
-  return x;
+#define PK_MATH                                                        \
+  template <class V, class T = ElementOf<V>, class F = FloatFormat<T>> \
+  PK_INLINE V
+
+// In these three, NaN stays NaN.
+PK_MATH at_most(V x, ElementOf<V> most) { return select(x > most, constant<V>(most), x); }
+PK_MATH at_least(V x, ElementOf<V> least) { return select(x < least, constant<V>(least), x); }
+PK_MATH relu(V x) { return at_least(x, 0); }
+
+PK_MATH magnitude(V x) { return reinterpreted<V>(to_bits(x) & (~Unsigned<T>{} >> 1)); }
+
+// `size` is not negative.
+PK_MATH with_sign_of(V x, V size) {
+  return reinterpreted<V>(to_bits(size) | (to_bits(x) & ~(~Unsigned<T>{} >> 1)));
 }
 
-template <class V>
-PK_INLINE V relu(V x) {
-  return x < 0 ? V{} : x;  // This way round, NaN stays NaN.
-}
+PK_MATH nearest_whole(V x) { return (x + F::kRounder) - F::kRounder; }
 
-// The nearest whole number that int8 holds, with ties to even.
-template <class V>
-PK_INLINE V quantized(V x) {
-  using T = std::decay_t<decltype(x[0])>;
-  constexpr T rounder = T{1.5} / std::numeric_limits<T>::epsilon();
-  return (clamped(x, T{-127}, T{127}) + rounder) - rounder;
-}
-
-template <class V>
-PK_INLINE V magnitude(V x) {
-  return x < 0 ? -x : x;
-}
+// The nearest whole number that int8 holds, with ties to even. NaN gives 0.
+PK_MATH quantized(V x) { return nearest_whole(at_most(at_least(select(x == x, x, V{}), -127), 127)); }
 
 // Coefficients run from the highest power down.
-template <class... Rest>
-PK_INLINE Floats polynomial(Floats x, float leading, Rest... rest) {
-  Floats sum = splat(leading);
-  ((sum = multiply_add(sum, x, splat(rest))), ...);
+template <class V, class... Rest>
+PK_INLINE V polynomial(V x, double leading, Rest... rest) {
+  V sum = constant<V>(leading);
+  ((sum = multiply_add(sum, x, constant<V>(rest))), ...);
   return sum;
 }
 
-// ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
-constexpr float kLn2High = 0.693145751953125f, kLn2Low = 1.42860677e-6f;
+constexpr double over_factorial(int n) { return n ? over_factorial(n - 1) / n : 1; }
 
-PK_INLINE Floats exp(Floats x) {
-  x = x > 89.0f ? splat(89.0f) : x;  // Past these the result is already infinite, or zero.
-  x = x < -105.0f ? splat(-105.0f) : x;
-  constexpr float rounder = 1.5f * (1 << 23);  // Adding this leaves a whole number in the low bits.
-  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(rounder)), twos = shifted - rounder;
-  const Floats r = multiply_add(twos, splat(-kLn2Low), multiply_add(twos, splat(-kLn2High), x));
-  const Floats tail = polynomial(r, 1.393365035e-3f, 8.363180122e-3f, 4.166646491e-2f, 1.666657698e-1f, 0.5f);
-  // The power of two is applied in halves, so that each is a normal number.
-  const IntVec<float> power = x == x ? (IntVec<float>)shifted - (IntVec<float>)splat(rounder) : 0;
-  const IntVec<float> half = power >> 1;
-  return (multiply_add(tail, r * r, r) + 1.0f) * (Floats)((half + 127) << 23) *
-         (Floats)((power - half + 127) << 23);
-}
+// e^(x + correction) as (1 + excess) * first * second. The two are powers of two, and normal numbers.
+template <class V>
+struct Exponential {
+  using T = ElementOf<V>;
+  using F = FloatFormat<T>;
+  // Past these the result is already zero, or infinite.
+  static constexpr T kLeast = kIsSingle<V> ? -105 : -746, kMost = kIsSingle<V> ? 89 : 710;
+  static constexpr T kShift = F::kRounder + 2 * F::kBias;
 
-PK_INLINE Floats log(Floats x) {
-  constexpr float infinity = std::numeric_limits<float>::infinity();
-  const auto subnormal = x < std::numeric_limits<float>::min();
-  const IntVec<float> bits = (IntVec<float>)(subnormal ? x * 0x1p23f : x) & 0x7fffffff;
-  // x = m * 2^power with m between sqrt(1/2) and sqrt(2), and log m = 2 atanh((m - 1) / (m + 1)).
-  const IntVec<float> power = (bits - (IntVec<float>)splat(0.70710678f)) >> 23;
-  const Floats m = (Floats)(bits - power * (1 << 23)), s = (m - 1.0f) / (m + 1.0f);
-  const Floats twos = __builtin_convertvector(subnormal ? power - 23 : power, Floats);
-  const Floats tail = s * s * s * polynomial(s * s, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3);
-  const Floats result = multiply_add(twos, splat(kLn2High), s + s + multiply_add(twos, splat(kLn2Low), tail));
-  const Floats special = x == 0  ? splat(-infinity)
-                         : x < 0 ? splat(std::numeric_limits<float>::quiet_NaN())
-                                 : x;
-  return (x > 0) & (x < infinity) ? result : special;
-}
+  V excess, first, second;
 
-PK_INLINE Floats tanh(Floats x) {
-  const Floats size = magnitude(x), square = x * x;
-  const Floats far = 1.0f - 2.0f / (exp(size + size) + 1.0f);
-  const Floats tail = polynomial(square, -6.104942116e-3f, 2.100363604e-2f, -5.385249595e-2f, 1.333278225e-1f,
-                                 -3.333332910e-1f);
-  return size < 0.625f ? x * multiply_add(tail, square, splat(1.0f)) : x < 0 ? -far : far;
-}
-
-// sin(x + QuarterTurns * pi / 2). x is reduced to [-pi / 4, pi / 4] in float64, which is exact enough up to
-// 2^24. Larger lanes go through libm.
-template <int QuarterTurns>
-PK_INLINE Floats sine(Floats x) {
-  typedef double Wide __attribute__((vector_size(2 * sizeof(Floats))));
-  constexpr double rounder = 0x1.8p52, half_pi_high = 0x1.921fb54p0, half_pi_low = 0x1.10b4611a62633p-30;
-  const auto is_large = magnitude(x) > 0x1p24f;
-  const Wide wide = __builtin_convertvector(is_large ? Floats{} : x, Wide);
-  const Wide turns = (wide * M_2_PI + rounder) - rounder;
-  const Floats r = __builtin_convertvector((wide - turns * half_pi_high) - turns * half_pi_low, Floats);
-  const Floats whole = __builtin_convertvector(turns, Floats), square = r * r;
-  const auto quadrant = __builtin_convertvector(x == x ? whole : Floats{}, IntVec<float>) + QuarterTurns;
-  const Floats odd = r * polynomial(square, -1.958794987e-4f, 8.332748635e-3f, -1.666666467e-1f, 1.0f);
-  const Floats even = polynomial(square, 2.454799131e-5f, -1.388830334e-3f, 4.166666466e-2f, -0.5f, 1.0f);
-  const Floats size = (quadrant & 1) != 0 ? even : odd;
-  Floats result = (quadrant & 2) != 0 ? -size : size;
-  if (__builtin_expect(sum_lanes<float>(is_large ? splat(1.0f) : Floats{}) > 0, false)) {
-    for (int lane = 0; lane < kLanes<float>; ++lane)
-      if (is_large[lane]) result[lane] = QuarterTurns ? std::cos(x[lane]) : std::sin(x[lane]);
+  // `twos` is a whole number plus kShift, and `rest` is at most half of ln 2 in size.
+  PK_INLINE Exponential(V twos, V rest) {
+    constexpr auto f = over_factorial;
+    V tail;
+    if constexpr (kIsSingle<V>) {
+      tail = polynomial(rest, 1.393365035e-3, 8.363180122e-3, 4.166646491e-2, 1.666657698e-1, 0.5);
+    } else {  // Taylor's.
+      tail = polynomial(rest, f(13), f(12), f(11), f(10), f(9), f(8), f(7), f(6), f(5), f(4), f(3), f(2));
+    }
+    const auto half = to_bits(twos) >> 1;
+    excess = multiply_add(tail, rest * rest, rest);
+    first = reinterpreted<V>(half << F::kFractionBits);
+    second = reinterpreted<V>((to_bits(twos) - half) << F::kFractionBits);
   }
-  return result;
+
+  template <class... Correction>
+  static PK_INLINE Exponential of(V x, Correction... correction) {
+    const V shifted = multiply_add((x + ... + correction), constant<V>(M_LOG2E), constant<V>(kShift));
+    const V twos = shifted - kShift, rest = multiply_add(twos, constant<V>(-F::kLn2High), x);
+    return {shifted, multiply_add(twos, constant<V>(-F::kLn2Low), (rest + ... + correction))};
+  }
+
+  PK_INLINE V value() const { return multiply_add(excess, first, first) * second; }
+};
+
+PK_MATH exp(V x) {
+  using E = Exponential<V>;
+  return E::of(at_least(at_most(x, E::kMost), E::kLeast)).value();
 }
 
-// The standard normal distribution function, through erfc z = t P(t) exp(-z^2) with t = 2 / (2 + z).
-PK_INLINE Floats normal_cdf(Floats x) {
-  const Floats t = 2.0f / multiply_add(magnitude(x), splat(0.70710678f), splat(2.0f));
-  const Floats scaled =
-      polynomial(t, -5.854863724e-2f, 2.823123206e-1f, -4.831114090e-1f, 2.740943073e-1f, -2.438208682e-2f,
-                 2.019451004e-1f, 2.432406234e-1f, 2.823629490e-1f, 2.820867978e-1f);
-  const Floats tail = 0.5f * t * scaled * exp(-0.5f * x * x);
-  return x < 0 ? tail : 1.0f - tail;
+PK_MATH exp_of_negative(V x) { return Exponential<V>::of(at_least(x, Exponential<V>::kLeast)).value(); }
+
+PK_MATH exp2(V x) {
+  using E = Exponential<V>;
+  x = at_least(at_most(x, E::kMost * T(M_LOG2E)), E::kLeast * T(M_LOG2E));
+  const V shifted = x + E::kShift;
+  return E(shifted, (x - (shifted - E::kShift)) * T(M_LN2)).value();
 }
 
-PK_INLINE Doubles exp(Doubles x) {
-  return each_lane(x, [](double lane) { return std::exp(lane); });
-}
-PK_INLINE Doubles log(Doubles x) {
-  return each_lane(x, [](double lane) { return std::log(lane); });
-}
-PK_INLINE Doubles tanh(Doubles x) {
-  return each_lane(x, [](double lane) { return std::tanh(lane); });
-}
-PK_INLINE Doubles normal_cdf(Doubles x) {
-  return each_lane(x, [](double lane) { return 0.5 * std::erfc(-lane * M_SQRT1_2); });
+PK_MATH expm1(V x) {
+  const auto [excess, first, second] = Exponential<V>::of(at_least(at_most(x, Exponential<V>::kMost), -40));
+  const V inverse = reinterpreted<V>((Unsigned<T>{2 * F::kBias} << F::kFractionBits) - to_bits(second));
+  return select(x == 0, x, multiply_add(excess, first, first - inverse) * second);
 }
 
+// x = m * 2^twos, with m between sqrt(1/2) and sqrt(2). `combine` takes twos and log m.
+template <class V, class Combine>
+PK_INLINE V logarithm(V x, const Combine& combine) {
+  using T = ElementOf<V>;
+  using F = FloatFormat<T>;
+  const auto is_subnormal = x < std::numeric_limits<T>::min();
+  const auto bits = to_bits(select(is_subnormal, x * T(0x1p60), x)), one = to_bits(constant<V>(1));
+  const auto exponent = (bits + (one - to_bits(constant<V>(M_SQRT1_2)))) >> F::kFractionBits;
+  const V f = reinterpreted<V>(bits + one - (exponent << F::kFractionBits)) - 1, s = f / (f + 2), z = s * s;
+  const V twos =
+      reinterpreted<V>(exponent | to_bits(constant<V>(F::kRounder))) -
+      select(is_subnormal, constant<V>(F::kRounder + F::kBias + 60), constant<V>(F::kRounder + F::kBias));
+  V series;  // Taylor's: log m = 2 atanh s = 2 s + s z series, where 2 s = f - s f.
+  if constexpr (kIsSingle<V>) {
+    series = polynomial(z, 2. / 9, 2. / 7, 2. / 5, 2. / 3);
+  } else {
+    series =
+        polynomial(z, 2. / 21, 2. / 19, 2. / 17, 2. / 15, 2. / 13, 2. / 11, 2. / 9, 2. / 7, 2. / 5, 2. / 3);
+  }
+  const V result = combine(twos, multiply_add(s, multiply_add(z, series, -f), f));
+  const V special = select(x == 0, constant<V>(-F::kInfinity), select(x < 0, constant<V>(NAN), x));
+  return select((x > 0) & (x < F::kInfinity), result, special);
+}
+
+template <class V, class... Correction>
+PK_INLINE V log(V x, Correction... correction) {
+  using F = FloatFormat<ElementOf<V>>;
+  return logarithm(x, [&](V twos, V rest) {
+    const V low = multiply_add(twos, constant<V>(F::kLn2Low), (rest + ... + correction));
+    return multiply_add(twos, constant<V>(F::kLn2High), low);
+  });
+}
+
+PK_MATH log2(V x) {
+  return logarithm(x, [](V twos, V rest) { return multiply_add(rest, constant<V>(M_LOG2E), twos); });
+}
+
+// The correction is for the rounding of 1 + x.
+PK_MATH log1p(V x) {
+  const V sum = x + 1;
+  return select(x == 0, x, log(sum, (x - (sum - 1)) / sum));
+}
+
+PK_MATH softplus(V x) { return relu(x) + log1p(exp_of_negative(-magnitude(x))); }
+
+PK_MATH sigmoid(V x) {
+  const V small = exp_of_negative(-magnitude(x));
+  return select(x < 0, small, constant<V>(1)) / (1 + small);
+}
+
+PK_MATH tanh(V x) {
+  const V size = at_most(magnitude(x), 20), square = x * x;
+  const Exponential<V> e = Exponential<V>::of(size + size);
+  if constexpr (kIsSingle<V>) {
+    const V near = x * polynomial(square, -6.104942116e-3, 2.100363604e-2, -5.385249595e-2, 1.333278225e-1,
+                                  -3.333332910e-1, 1.0);
+    return select(size < 0.625f, near, with_sign_of(x, 1 - 2 / (e.value() + 1)));
+  } else {
+    const V scale = e.first * e.second, less_one = multiply_add(e.excess, scale, scale - 1);
+    return with_sign_of(x, less_one / (less_one + 2));
+  }
+}
+
+// Only for float32, and by libm unless x is positive and both are finite.
+PK_MATH power(V x, V y) {
+  const V usual = in_double([](auto base, auto exponent) { return exp(exponent * log(base)); }, x, y);
+  const auto is_rare = (x <= 0) | (x - x != y - y);
+  return patched(is_rare, usual, +[](T a, T b) { return std::pow(a, b); }, x, y);
+}
+
+// sin(x + QuarterTurns * pi / 2). x is reduced to [-pi / 4, pi / 4] in float64, with pi / 2 in parts whose
+// products with the number of turns are exact. Lanes that are too large for that go through libm.
+template <int QuarterTurns, class V>
+PK_INLINE V sine(V x) {
+  using T = ElementOf<V>;
+  const auto turns_in = [](auto wide) { return nearest_whole(wide * M_2_PI); };
+  const auto rest_of = [&](auto wide) {
+    const auto turns = turns_in(wide), rough = (wide - turns * 0x1.921fb544p0) - turns * 0x1.0b4611a6p-34;
+    return (rough - turns * 0x1.3198a2ep-69) - turns * 0x1.b839a252049c1p-104;
+  };
+  constexpr auto f = over_factorial;
+  V turns, odd, even;
+  if constexpr (kIsSingle<V>) {
+    const V rest = in_double(rest_of, x), z = rest * rest;
+    turns = in_double(turns_in, x);
+    odd = rest * polynomial(z, -1.958794987e-4, 8.332748635e-3, -1.666666467e-1, 1.0);
+    even = polynomial(z, 2.454799131e-5, -1.388830334e-3, 4.166666466e-2, -0.5, 1.0);
+  } else {  // Taylor's.
+    const V rest = rest_of(x), z = rest * rest;
+    turns = turns_in(x);
+    odd = rest * polynomial(z, f(17), -f(15), f(13), -f(11), f(9), -f(7), f(5), -f(3), f(1));
+    even = polynomial(z, f(16), -f(14), f(12), -f(10), f(8), -f(6), f(4), -f(2), f(0));
+  }
+  const auto quadrant = to_bits(turns + (FloatFormat<T>::kRounder + QuarterTurns));
+  const V size = select((quadrant & 1) != 0, even, odd), result = select((quadrant & 2) != 0, -size, size);
+  return patched(
+      magnitude(x) > T(0x1p20), result, +[](T a, T) { return QuarterTurns ? std::cos(a) : std::sin(a); }, x,
+      x);
+}
+
+// erfc(z) e^(z^2) for z that is not negative, as t P(t - 1/2) with t = 2 / (2 + z).
+PK_MATH scaled_erfc(V z) {
+  const V t = 2 / (z + 2), u = t - T(0.5);
+  if constexpr (kIsSingle<V>) {
+    return t * polynomial(u, -5.990217001e-2, 4.903999436e-2, 9.534552106e-2, -1.031413001e-1,
+                          -1.718528056e-1, 1.457490270e-1, 5.589383493e-1, 6.871608481e-1, 5.107913776e-1);
+  } else {
+    return t * polynomial(u, -0.04917087410199445, 0.062486123124623524, 0.05028829418904288,
+                          -0.1172200346976607, 0.024334817287484347, 0.08374792476410926,
+                          -0.08102878340092395, 0.00037508648580946905, 0.06658655354722096,
+                          -0.059793342586349864, -0.009330933327559352, 0.06604152332118429,
+                          -0.044425257104217915, -0.03496917993940665, 0.0739685660861522,
+                          -0.008799056572002825, -0.08487339291095043, 0.05358694717287577,
+                          0.09889958556868021, -0.10366696107169865, -0.17208529511239237,
+                          0.14576892602743483, 0.5589441851120948, 0.6871606844138107, 0.5107913526210115);
+  }
+}
+
+// Rounding z^2 would cost as many units in the last place, so z is cut into a part whose square is exact
+// and the rest.
+PK_MATH erfc(V x) {
+  const V z = at_most(magnitude(x), kIsSingle<V> ? 10.25 : 27.3125);
+  const V high = reinterpreted<V>(to_bits(z) & (~Unsigned<T>{} << (F::kFractionBits / 2 + 1)));
+  const V tail = scaled_erfc(z) * Exponential<V>::of(-(high * high), (high - z) * (high + z)).value();
+  return select(x < 0, 2 - tail, tail);
+}
+
+PK_MATH erf(V x) {
+  const V size = magnitude(x), z = x * x;
+  V excess;
+  if constexpr (kIsSingle<V>) {
+    excess = polynomial(z, -6.214585155e-4, 5.034370814e-3, -2.679294720e-2, 1.128249690e-1, -3.761255443e-1,
+                        1.283791512e-1);
+  } else {
+    excess = polynomial(z, -8.666276629203472e-10, 1.4122777660357666e-08, -1.6289242608284092e-07,
+                        1.6456607597388118e-06, -1.492538720169797e-05, 0.00012055324561705379,
+                        -0.0008548326845690305, 0.005223977623059443, -0.026866170644942594,
+                        0.11283791670954353, -0.3761263890318374, 0.1283791670955126);
+  }
+  const V far = with_sign_of(x, 1 - scaled_erfc(size) * exp_of_negative(-z));
+  return select(size < T(0.875), multiply_add(excess, x, x), far);
+}
+
+// The standard normal distribution function, and e^(-x^2 / 2).
 template <class V>
-PK_INLINE V sigmoid(V x) {
-  const V small = exp(-magnitude(x));
-  return (x < 0 ? small : V{} + 1) / (1 + small);
+struct Normal {
+  using T = ElementOf<V>;
+  V bell, cdf;
+
+  PK_INLINE explicit Normal(V x) : bell(exp_of_negative(T(-0.5) * x * x)) {
+    const V tail = scaled_erfc(magnitude(x) * T(M_SQRT1_2)) * (T(0.5) * bell);
+    cdf = select(x < 0, tail, 1 - tail);
+  }
+};
+
+PK_MATH gelu(V x) { return x * Normal<V>(x).cdf; }
+
+PK_MATH gelu_slope(V x) {
+  const Normal<V> normal(x);
+  return multiply_add(x * normal.bell, constant<V>(M_2_SQRTPI * M_SQRT1_2 / 2), normal.cdf);
 }
 
-template <class V>
-PK_INLINE V gelu(V x) {
-  return x * normal_cdf(x);
-}
-
-template <class V>
-PK_INLINE V gelu_slope(V x) {
-  using T = std::decay_t<decltype(x[0])>;
-  return normal_cdf(x) + x * exp(T(-0.5) * x * x) * T(M_2_SQRTPI * M_SQRT1_2 / 2);
-}
+#undef PK_MATH
 
 }  // namespace pk::cpu::PK_ISA

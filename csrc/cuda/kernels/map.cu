@@ -1,12 +1,30 @@
-// The one elementwise kernel. Each thread runs a postfix expression over one chunk of a row, so that a chain
-// of ops passes over memory once, and memory bounds it. The top of the stack is in registers, and the rest in
+// The elementwise interpreter. Each thread runs a postfix expression over one chunk of a row, so that a chain
+// of ops passes over memory once. The top of the stack is in registers, and the rest in
 // shared memory, where it can be indexed.
+#define PK_LONG_FUNCTION PK_DEVICE  // by_call makes the calls.
+
 #include "cuda/arguments/map.h"
 #include "cuda/primitives/indexing.cuh"
 #include "cuda/primitives/memory.cuh"
 #include "cuda/primitives/opcodes.cuh"
 
 namespace pk::cuda {
+
+template <class Op, class T, class... Rest>
+__device__ __noinline__ T by_call(T x, Rest... rest) {
+  return compute(Op{}, x, rest...);
+}
+
+// The kernel holds each opcode once for each element of a chunk, so only the short ones are inlined.
+template <class Op, class... Ts>
+PK_DEVICE auto evaluate(Op code, Ts... values) {
+  if constexpr (Op::kTrait == Trait::Cheap || Op::kTrait == Trait::Test || Op::kArity == 3 ||
+                std::is_same_v<Op, op::ReluBackward>) {
+    return compute(code, values...);
+  } else {
+    return by_call<Op>(values...);
+  }
+}
 
 template <class Stored>
 class Evaluation {
@@ -87,6 +105,9 @@ class Evaluation {
     } else if constexpr (std::is_same_v<Stored, float>) {
       if (input.dtype == DType::Float16) return read<Half>(input);
       if (input.dtype == DType::BFloat16) return read<BFloat>(input);
+    } else if constexpr (kIsComplex<Stored>) {
+      if (input.dtype == DType::Float32 || input.dtype == DType::Float64)
+        return read<decltype(T::real)>(input);
     }
     // The earlier part of a long expression leaves its result unrounded.
     return kIsNarrow<Stored> && input.dtype == DType::Float32 ? read<T>(input) : read<Stored>(input);
@@ -105,13 +126,13 @@ class Evaluation {
     if constexpr (!Op::template kTakes<T>) {
       return;  // check_operands has refused it.
     } else if constexpr (Op::kArity == 1) {
-      set_top([&](int i) { return compute(code, top_[i]); });
+      set_top([&](int i) { return evaluate(code, top_[i]); });
     } else if constexpr (Op::kArity == 2) {
       const Values first = pop();
-      set_top([&](int i) { return compute(code, first[i], top_[i]); });
+      set_top([&](int i) { return evaluate(code, first[i], top_[i]); });
     } else {
       const Values second = pop(), first = pop();
-      set_top([&](int i) { return compute(code, first[i], second[i], top_[i]); });
+      set_top([&](int i) { return evaluate(code, first[i], second[i], top_[i]); });
     }
   }
 

@@ -4,6 +4,10 @@
 
 #include "cuda/primitives/numbers.cuh"
 
+#ifndef PK_LONG_FUNCTION
+#define PK_LONG_FUNCTION __device__ __noinline__
+#endif
+
 namespace pk::cuda {
 
 template <class T>
@@ -29,12 +33,12 @@ PK_DEVICE T normal_cdf(T x) {
 }
 
 template <class T>
-__device__ __noinline__ T gelu(T x) {
+PK_LONG_FUNCTION T gelu(T x) {
   return x * normal_cdf(x);
 }
 
 template <class T>
-__device__ __noinline__ T gelu_slope(T x) {
+PK_LONG_FUNCTION T gelu_slope(T x) {
   return normal_cdf(x) + x * exp(T(-0.5) * x * x) * T(0.39894228040143267794);
 }
 

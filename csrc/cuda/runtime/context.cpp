@@ -208,6 +208,17 @@ CUfunction Context::function(std::string_view image, const std::string& name, in
   return found.handle;
 }
 
+CUfunction Context::generated(const std::string& ptx, const char* name) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = generated_.find(ptx); found != generated_.end()) return found->second;
+  const OutsideCapture outside;
+  CUmodule loaded;
+  CUfunction function;
+  PK_CUDA(cuModuleLoadData, &loaded, ptx.c_str());
+  PK_CUDA(cuModuleGetFunction, &function, loaded, name);
+  return generated_[ptx] = function;
+}
+
 Entered::Entered(CUcontext handle) {
   CUcontext current;
   PK_CUDA(cuCtxGetCurrent, &current);

@@ -76,6 +76,8 @@ class Context {
   // The context must be current for the rest.
   // `registers`, unless it is zero, is how many the kernel relies on starting with.
   CUfunction function(std::string_view image, const std::string& name, int shared_bytes, int registers);
+  // The driver compiles each text once, and the context keeps it.
+  CUfunction generated(const std::string& ptx, const char* name);
   CUmemoryPool pool() const { return pool_; }
   // For frees, which must not depend on a caller's stream still existing.
   CUstream housekeeping() const { return housekeeping_; }
@@ -106,6 +108,7 @@ class Context {
   std::mutex mutex_;
   std::unordered_map<std::string, CUmodule> modules_;
   std::unordered_map<std::string, Function> functions_;
+  std::unordered_map<std::string, CUfunction> generated_;
 };
 
 // Makes a context current for a scope, and leaves the caller's as it was.
