@@ -24,6 +24,14 @@ OPERATORS = (
     ),
     *("__dlpack_device__", "__cuda_array_interface__"),
 )
+LATER_OPERATORS = (
+    *(
+        f"__{side}{name}__"
+        for name in ("pow", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift")
+        for side in ("", "r", "i")
+    ),
+    *("__lt__", "__le__", "__gt__", "__ge__", "__pos__", "__abs__", "__invert__", "__array_function__"),
+)
 
 
 def described(name, member):
@@ -72,8 +80,9 @@ def interface():
         inherited = dir(next(base for base in owner.__mro__ if base.__module__ == "builtins"))
         names = [name for name in dir(example) if not name.startswith("_") and name not in inherited]
         yield from (described(f"{kind}: {name}", getattr(example, name)) for name in sorted(names))
-        if operators := [name for name in OPERATORS if name in vars(owner)]:
-            yield f"{kind}: {' '.join(operators)}"
+        for group in (OPERATORS, LATER_OPERATORS):
+            if operators := [name for name in group if name in vars(owner)]:
+                yield f"{kind}: {' '.join(operators)}"
 
 
 def test_the_public_names_and_signatures_are_those_on_record():

@@ -263,7 +263,7 @@ class Builder(ABC):
         """`a` where the bool `condition` holds, and `b` elsewhere."""
         if isinstance(condition, bool):
             raise TypeError(
-                f"where: condition is {condition}, but must be a bool view or array; == does not make one"
+                f"where: condition is {condition}, but must be a bool view or array; for ==, use np.equal"
             )
         operands = self._operands("where", (condition,), None) + self._operands("where", (a, b), out)
         return self._emit("where", operands, out, name)

@@ -199,9 +199,7 @@ def index_steps(shape: Shape, key: Any) -> tuple[Slice, Reshape]:
 
 def _as_index(item: Any, axis: int, shape: Shape) -> int:
     if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0) > 0:
-        raise TypeError(
-            f"a view takes integers, slices, None and ... as indices, not {item!r}; to gather, use take_rows"
-        )
+        raise TypeError(f"a view takes integers, slices, None, ... and arrays as indices, not {item!r}")
     index = operator.index(item)
     if not -shape[axis] <= index < shape[axis]:
         raise IndexError(f"index {index} is outside axis {axis} of the shape {shape}")

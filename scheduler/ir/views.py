@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Iterable
 from math import prod
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
@@ -31,17 +31,44 @@ if TYPE_CHECKING:
     _Operator = Callable[["View", Operand], "View"]
 
 
-# Each takes a program, the operands and `out`. program/ufuncs.py fills it in.
-UFUNCS: dict[np.ufunc, Callable[..., View]] = {}
+# What NumPy does to views, which program/numpy_api fills in. Each function takes a view, and then the
+# call's arguments. The keys are "ufunc", "getitem", "setitem" and names such as "np.linalg.norm".
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
-def _operators(op: str) -> tuple[_Operator, _Operator, _Operator]:
-    """For `a + b`, its reflected form and `a += b`."""
+def _numpy(name: str, view: View, /, *arguments: Any, **keywords: Any) -> Any:
+    if name not in FUNCTIONS:
+        raise TypeError(f"{name} cannot take a view: pykernels has no op for it")
+    return FUNCTIONS[name](view, *arguments, **keywords)
+
+
+def _method(name: str) -> Callable[..., View]:
+    """`view.name(...)` is `np.name(view, ...)`."""
+    return lambda self, *arguments, **keywords: _numpy(f"np.{name}", self, self, *arguments, **keywords)
+
+
+def _operators(ufunc: np.ufunc, op: str | None = None) -> tuple[_Operator, _Operator, _Operator]:
+    """For `a + b`, its reflected form and `a += b`.
+
+    With `op`, it is that method of the program, which changes no type, unless only NumPy's rules can serve.
+    """
+
+    def apply(view: View, other: Any, operands: tuple[Any, Any], out: View | None = None) -> Any:
+        dtype = getattr(other, "dtype", None)
+        has_mask = view.dtype.kind == "b" or (isinstance(dtype, np.dtype) and dtype.kind == "b")
+        if op is None or has_mask or (op == "matmul" and view.dtype.kind in "ic" and dtype == view.dtype):
+            return _numpy("ufunc", view, ufunc, "__call__", *operands, out=(out,))
+        return getattr(view.program, op)(*operands, out=out)
+
     return (
-        lambda view, other: getattr(view.program, op)(view, other),
-        lambda view, other: getattr(view.program, op)(other, view),
-        lambda view, other: getattr(view.program, op)(view, other, out=view),
+        lambda view, other: apply(view, other, (view, other)),
+        lambda view, other: apply(view, other, (other, view)),
+        lambda view, other: apply(view, other, (view, other), view),
     )
+
+
+def _unary(ufunc: np.ufunc) -> Callable[[View], View]:
+    return lambda view: _numpy("ufunc", view, ufunc, "__call__", view)
 
 
 def is_index_array(item: object) -> bool:
@@ -54,7 +81,7 @@ def is_index_array(item: object) -> bool:
 class View:
     """Part or all of a buffer. Indexing, `.T`, `.transpose` and `.reshape` give views of the same buffer.
 
-    `+ - * / @` add a command to the program. `+= -= *= /=` and `view[...] = value` write in place.
+    Operators and NumPy's functions add commands to the program. `+=` and `view[...] = value` write in place.
     """
 
     __slots__ = ("box", "buffer", "operand", "parent", "placement", "shape", "size", "steps")
@@ -127,23 +154,27 @@ class View:
         return self if changes_nothing else View(self.buffer, self, step)
 
     def __getitem__(self, key: Any) -> View:
-        items = list(key) if isinstance(key, tuple) else [key]
+        items = key if isinstance(key, tuple) else (key,)
+        if any(map(is_index_array, items)):
+            return cast("View", _numpy("getitem", self, items))
         for item in items:
             if isinstance(item, View):
-                return item.index_into(self, items)
+                return item.index_into(self, list(items))
         return self.through(index_steps(self.shape, key))
 
     def index_into(self, view: View, items: list[Any]) -> View:
-        raise TypeError(
-            "of a program's values only loop.index itself can index a view; to gather, use take_rows, "
-            "and for an offset, view[1:][loop.index]"
-        )
+        """`view[items]`, where this is one of the items, and a loop's index."""
+        raise NotImplementedError
 
     def identity(self) -> object:
         """Equal for views that were made in the same way."""
         return self.buffer, self.steps
 
     def __setitem__(self, key: Any, value: Operand) -> None:
+        items = key if isinstance(key, tuple) else (key,)
+        if any(map(is_index_array, items)):
+            _numpy("setitem", self, items, value)
+            return
         target = self[key]
         # `view[key] += x` ends by assigning view[key] to itself.
         is_itself = isinstance(value, View) and value.identity() == target.identity()
@@ -163,7 +194,7 @@ class View:
     def __eq__(self, other: object) -> bool:
         """Python's answer would be one bool, which is a valid operand and so a silent mistake."""
         if isinstance(other, (numbers.Number, np.ndarray, np.generic, list)):
-            raise TypeError(f"{self} has no values until its plan runs, so == and != cannot compare them")
+            raise TypeError(f"{self} has no values yet, so == and != cannot compare them; use np.equal")
         return self is other
 
     __hash__ = object.__hash__
@@ -175,18 +206,16 @@ class View:
     def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
         raise TypeError(f"{self} has no values until its plan runs; declare it with `output`")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> View:
-        name = f"np.{ufunc.__name__}{'' if method == '__call__' else f'.{method}'}"
-        (out, *_) = keywords.pop("out", (None,))
-        if method != "__call__" or ufunc not in UFUNCS:
-            raise TypeError(f"{name} cannot take a view: pykernels has no op for it")
-        if keywords:
-            raise TypeError(f"{name} of a view does not take {next(iter(keywords))}=")
-        return UFUNCS[ufunc](self.program, *operands, out=out)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
+        return _numpy("ufunc", self, ufunc, method, *operands, **keywords)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
+        return _numpy(name, self, *arguments, **keywords)
 
     def __dir__(self) -> list[str]:
         """The rest is for the passes, and may change."""
-        return ["T", "dtype", "ndim", "reshape", "shape", "size", "transpose"]
+        return _PUBLIC.split()
 
     def __str__(self) -> str:
         return self.buffer.name + "".join(map(str, self.steps))
@@ -203,13 +232,51 @@ class View:
     def __neg__(self) -> View:
         return self.program.copy(self, alpha=-1)
 
-    __add__, __radd__, __iadd__ = _operators("add")
-    __sub__, __rsub__, __isub__ = _operators("sub")
-    __mul__, __rmul__, __imul__ = _operators("mul")
-    __truediv__, __rtruediv__, __itruediv__ = _operators("div")
-    __matmul__, _, __imatmul__ = _operators("matmul")
+    __pos__, __abs__, __invert__ = _unary(np.positive), _unary(np.absolute), _unary(np.invert)
+    __add__, __radd__, __iadd__ = _operators(np.add, "add")
+    __sub__, __rsub__, __isub__ = _operators(np.subtract, "sub")
+    __mul__, __rmul__, __imul__ = _operators(np.multiply, "mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide, "div")
+    __matmul__, _reflected_matmul, __imatmul__ = _operators(np.matmul, "matmul")
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __lt__, __le__ = _operators(np.less)[0], _operators(np.less_equal)[0]
+    __gt__, __ge__ = _operators(np.greater)[0], _operators(np.greater_equal)[0]
 
     def __rmatmul__(self, other: Operand | SparseMatrix) -> View:
         if isinstance(other, SparseMatrix):
             return self.program.spmv(other, self)
-        return self.program.matmul(other, self)
+        return self._reflected_matmul(other)
+
+    # NumPy's methods.
+
+    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin = map(_method, ("max", "min", "argmax", "argmin"))
+    any, all, cumsum, dot, clip = map(_method, ("any", "all", "cumsum", "dot", "clip"))
+    copy, astype, ravel, squeeze = map(_method, ("copy", "astype", "ravel", "squeeze"))
+
+    def flatten(self) -> View:
+        return self.reshape(self.size).copy()
+
+    def conj(self) -> View:
+        return _unary(np.conjugate)(self) if self.dtype.kind == "c" else self.copy()
+
+    @property
+    def real(self) -> View:
+        return _method("real")(self)
+
+    @property
+    def imag(self) -> View:
+        return _method("imag")(self)
+
+
+_PUBLIC = (
+    "T all any argmax argmin astype clip conj copy cumsum dot dtype flatten imag max mean min ndim prod "
+    "ravel real reshape shape size squeeze std sum transpose var"
+)

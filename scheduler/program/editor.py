@@ -32,7 +32,8 @@ from scheduler.ir.geometry import as_integers, broadcasts
 from scheduler.ir.literals import is_literal, literal_array
 from scheduler.ir.regions import overlaps
 from scheduler.program.provenance import Provenance
-from scheduler.program.rounds import LoopIndex, RoundView, indices_in
+from scheduler.program.rounds import LoopIndex, RoundView, indices_in, whole_of
+from scheduler.program.snapshots import Snapshots
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_BYTES = 2**56  # More than any address space, and far from overflowing an offset.
@@ -48,6 +49,7 @@ class Editor:
         self.outputs: dict[str, tuple[View, str]] = {}  # With the user's source line.
         self.scalars: dict[tuple[np.dtype[Any], bytes], View] = {}  # The constant for each Python number.
         self.provenance = Provenance()
+        self.snapshots = Snapshots()
         self.numbers = itertools.count()  # For new buffers' names, and for loops.
         self.indices: list[LoopIndex] = []  # Of the loops that are open.
         self.name_counts: Counter[str] = Counter()
@@ -67,6 +69,7 @@ class Editor:
         """A temporary that is an output as it stands becomes the result. Any other view is copied to one."""
         if self.scope:
             raise ValueError("compile: a loop is still open; compile after its `with` block")
+        self.snapshots.check_end([view for view, _ in self.outputs.values()])
         commands, results = list(self.commands), []
         promoted: dict[Buffer, Buffer] = {}
         for name, (view, source) in self.outputs.items():
@@ -104,14 +107,14 @@ class Editor:
         ]
         typed = [view for view in (*given, out) if isinstance(view, View)]
         dtype = typed[0].dtype if typed else np.result_type(bool, *map(np.asarray, given))
-        views = tuple(each if isinstance(each, View) else self._literal(op, each, dtype) for each in given)
+        views = tuple(each if isinstance(each, View) else self.literal(op, each, dtype) for each in given)
         for view in views:
             self.check_view(op, "an operand", view, self.scope)
         return views
 
-    def _literal(self, op: str, value: Any, dtype: np.dtype[Any]) -> View:
+    def literal(self, op: str, value: Any, dtype: np.dtype[Any]) -> View:
         if isinstance(value, bool) and dtype.kind != "b":  # Most likely what == made of two views.
-            raise TypeError(f"{op}: an operand is {value}, but must be a number; == does not compare views")
+            raise TypeError(f"{op}: an operand is {value}, but must be a number; for ==, use np.equal")
         array = literal_array(op, value, dtype)
         if array.ndim:
             return self.constant("constant", "array", array)
@@ -141,10 +144,11 @@ class Editor:
         found = OPS[op].result(Call(op, inputs, attributes, out))
         results = found if isinstance(found, list) else [found]
         if outs:
-            self._check_outs(op, outs, results)
+            self.check_outs(op, outs, results, OPS[op].operands.elementwise)
         outs = tuple(outs) or tuple([self.temporary(*result, name) for result in results])
         source = self.source or user_line()
         command = Command(op, inputs, outs[0], attributes, self.scope, self.phase, name, source, outs[1:])
+        self.snapshots.note(command)
         if self.indices:
             self._check_counts(command)
             self._add_in_loop(command)
@@ -154,7 +158,9 @@ class Editor:
             self.commands.append(command)
         return outs
 
-    def _check_outs(self, op: str, outs: Sequence[View], results: Sequence[Result]) -> None:
+    def check_outs(
+        self, op: str, outs: Sequence[View], results: Sequence[Result], may_broadcast: bool
+    ) -> None:
         if len(outs) != len(results):
             raise ValueError(f"{op}: it has {len(results)} results, but is given {len(outs)} to write")
         for out, (shape, dtype) in zip(outs, results, strict=True):
@@ -166,10 +172,10 @@ class Editor:
                 )
             if out.dtype != dtype:
                 raise TypeError(f"{op}: the result is {dtype} but out is {out.dtype}; convert it with cast")
-            if out.shape != shape and not (OPS[op].operands.elementwise and broadcasts(shape, out.shape)):
+            if out.shape != shape and not (may_broadcast and broadcasts(shape, out.shape)):
                 raise ValueError(f"{op}: out is {out.shape}, but the result is {shape}")
         for first, second in itertools.combinations(outs, 2):
-            if overlaps(*(each.table if isinstance(each, RoundView) else each for each in (first, second))):
+            if overlaps(whole_of(first), whole_of(second)):
                 raise ValueError(f"{op}: its results {first} and {second} may overlap, but both are written")
 
     def _check_counts(self, command: Command) -> None:
@@ -249,7 +255,8 @@ def checked_type(op: str, shape: Any, dtype: Any) -> Result:
 def user_line() -> str:
     frame: FrameType = sys._getframe(1)  # noqa: SLF001
     while frame.f_back and (
-        frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") == "contextlib"
+        frame.f_code.co_filename.startswith(_PACKAGE)
+        or str(frame.f_globals.get("__name__")).partition(".")[0] in ("contextlib", "numpy")
     ):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

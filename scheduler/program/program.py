@@ -1,21 +1,22 @@
-"""A program under construction, as users see it. Its ops are the methods of `Builder`."""
+"""A program under construction, as users see it. Its ops are the methods of `Builder` and `Layers`."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from pykernels._internal import Array, host_copy
-from scheduler.ir import Builder, Operand, View
+from scheduler.ir import Operand, View
 from scheduler.ops.checks import shared_dtype
 from scheduler.program.autodiff import add_gradients
 from scheduler.program.editor import Editor, user_line
+from scheduler.program.layers import Layers
 from scheduler.program.loop import Loop, open_loop
 
 
-class Program(Builder):
+class Program(Layers):
     """A list of commands over buffers. Nothing is computed until it is compiled and run."""
 
     def __init__(self) -> None:
@@ -80,6 +81,14 @@ class Program(Builder):
     def loop(self, rounds: int) -> AbstractContextManager[Loop]:
         """Runs the commands of the `with` block up to `rounds` times. Outer buffers carry values."""
         return open_loop(self._editor, rounds)
+
+    @contextmanager
+    def _naming(self, name: str | None) -> Iterator[None]:
+        before, self._editor.name = self._editor.name, name or self._editor.name
+        try:
+            yield
+        finally:
+            self._editor.name = before
 
     def _operands(self, op: str, operands: Sequence[Operand], out: View | None) -> tuple[View, ...]:
         return self._editor.operands(op, operands, out)

@@ -106,6 +106,11 @@ class RoundView(View):
         return f"{self.table}[{', '.join(['loop.index'] * len(self.indices))}]"
 
 
+def whole_of(view: View) -> View:
+    """The view in all rounds."""
+    return view.table if isinstance(view, RoundView) else view
+
+
 def indices_in(view: View) -> tuple[LoopIndex, ...]:
     return view.indices if isinstance(view, RoundView) else (view,) if isinstance(view, LoopIndex) else ()
 

@@ -120,3 +120,74 @@ def test_convolutions_of_volumes(device, name):
 def test_recurrent_cells(gates, ours, theirs, biases):
     weights = [normal(gates * 4, 3), normal(gates * 4, 4), *normal(biases, gates * 4)]
     check_with_gradients(ours, theirs, [normal(2, 3), normal(2, 4), *weights])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shapes"),
+    [
+        (lambda p, x: p.gelu(x), functional.gelu, [(2, 5)]),
+        (lambda p, x: p.softmax(x, out=p.buffer(x.shape, x.dtype)), lambda x: x.softmax(-1), [(2, 5)]),
+        (lambda p, x: p.layer_norm(x), lambda x: functional.layer_norm(x, [5]), [(2, 5)]),
+        (
+            lambda p, x, w: p.layer_norm(x, w, w * w, epsilon=0.1, out=p.buffer(x.shape, x.dtype)),
+            lambda x, w: functional.layer_norm(x, [5], w, w * w, 0.1),
+            [(2, 5), (5,)],
+        ),
+        (lambda p, x, w: p.rms_norm(x, w), lambda x, w: functional.rms_norm(x, [5], w, 1e-5), [(2, 5), (5,)]),
+        (lambda p, x: p.top_k(x, 2)[0], lambda x: x.topk(2)[0], [(2, 5)]),
+        (
+            lambda p, x: np.take_along_axis(x, p.top_k(x, 2, 0, largest=False)[1], 0),
+            lambda x: x.topk(2, 0, False)[0],
+            [(4, 5)],
+        ),
+        (
+            lambda p, x, w: p.conv3d(x, w, bias=[1, 2], padding=1),
+            lambda x, w: functional.conv3d(x, w, torch.tensor([1, 2]).double(), padding=1),
+            [(1, 2, 3, 4, 5), (2, 2, 3, 3, 3)],
+        ),
+        (
+            lambda p, x: p.resize(x, (3, 7), "linear", align_corners=True),
+            lambda x: functional.interpolate(x, (3, 7), mode="bilinear", align_corners=True),
+            [(1, 2, 4, 5)],
+        ),
+        (scheduler.Program.rnn_cell, torch.rnn_tanh_cell, [(2, 3), (2, 4), (4, 3), (4, 4)]),
+        (scheduler.Program.gru_cell, torch.gru_cell, [(2, 3), (2, 4), (12, 3), (12, 4), (12,), (12,)]),
+        (
+            lambda p, x, h, *weights: p.lstm_cell(x, h, -h, *weights)[0],
+            lambda x, h, *weights: torch.lstm_cell(x, (h, -h), *weights)[0],
+            [(2, 3), (2, 4), (16, 3), (16, 4)],
+        ),
+    ],
+)
+def test_the_layers_of_a_program(ours, theirs, shapes):
+    arrays = [normal(*shape, seed=number) for number, shape in enumerate(shapes)]
+    check_with_gradients(lambda *views: ours(views[0].program, *views), theirs, arrays)
+
+
+def test_a_16_bit_convolution_of_volumes_is_rounded_once_and_takes_its_name():
+    inputs = {"x": normal(1, 4, 6, 4, 4).astype("float16"), "w": normal(3, 4, 5, 3, 3).astype("float16")}
+    p, x, w = program_with(**inputs)
+    p.output("y", p.conv3d(x, w, bias=[1, 2, 3], padding=1, name="volume"))
+    plan = scheduler.compile(p)
+    expected = functional.conv3d(
+        *(torch.tensor(each).double() for each in (*inputs.values(), [1, 2, 3])), padding=1
+    )
+    np.testing.assert_allclose(scheduler.run(plan, inputs)["y"], expected, rtol=2**-11, atol=1e-4)
+    assert {command.name for command in plan.commands if command.op == "conv2d"} == {"volume"}
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda p, x: p.top_k(x, 4), "k is 4, but axis 1 of x has 3"),
+        (lambda p, x: p.conv3d(x, x), "five dimensions"),
+        (lambda p, x: p.conv3d(x[None, None, None], x.T[None, None, None]), "leaves no result"),
+        (lambda p, x: p.resize(x, (1, 2, 3)), "cannot be resized"),
+        (lambda p, x: p.resize(x, 2, "bilinear"), "must be one of nearest"),
+        (lambda p, x: p.resize(x, 1, out=p.buffer(x.shape, x.dtype)), r"out is \(2, 3\)"),
+        (lambda p, x: p.gru_cell(x, x, x, x), r"w_ih is \(2, 3\), but must be \(9, 3\)"),
+    ],
+)
+def test_bad_layers_are_named(build, message):
+    with pytest.raises(ValueError, match=message):
+        build(*program_with(x=normal(2, 3)))

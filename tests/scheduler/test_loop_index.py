@@ -235,7 +235,7 @@ def test_a_gradient_passes_through_a_write():
     [
         (lambda p, a, loop: a[1:][loop.index], ValueError, "3 rounds, but that axis of a has only 2"),
         (lambda p, a, loop: a[loop.index, loop.index], ValueError, "each loop once"),
-        (lambda p, a, loop: a[loop.index + 1], TypeError, r"view\[1:\]\[loop.index\]"),
+        (lambda p, a, loop: a[loop.index :], TypeError, r"view\[1:\]\[loop.index\]"),
         (lambda p, a, loop: a[: loop.index], TypeError, "whole index"),
         (lambda p, a, loop: np.ones(3)[loop.index], TypeError, "p.constant"),
         (lambda p, a, loop: a[0, 0, loop.index], IndexError, r"\(0, 0, loop.index\) is for more axes"),

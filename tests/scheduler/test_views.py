@@ -92,7 +92,7 @@ def test_operators_follow_numpy():
     [
         (lambda v: v[2], IndexError, "index 2 is outside axis 0"),
         (lambda v: v[0, 0, 0], IndexError, "more axes"),
-        (lambda v: v[[0, 1]], TypeError, "take_rows"),
+        (lambda v: v[[0, 0.5]], TypeError, "must be integers"),
         (lambda v: v[True], TypeError, "integers, slices"),
         (lambda v: v[::0], ValueError, "step"),
         (lambda v: v.reshape(4, -1), ValueError, "6 elements"),
@@ -126,7 +126,7 @@ def test_numpy_ufuncs_add_commands():
     ("call", "message"),
     [
         (np.spacing, "np.spacing cannot take a view"),
-        (np.add.reduce, "np.add.reduce cannot take a view"),
+        (np.divide.reduce, "np.divide.reduce cannot take a view"),
         (lambda x: np.exp(x, where=True), "np.exp of a view does not take where="),
         (lambda x: np.exp(x, out=np.ones(3)), "out is a ndarray, but must be a view"),
         (lambda x: np.ones(3).__iadd__(x), "out is a ndarray, but must be a view"),

@@ -87,7 +87,8 @@ def _without_masks(x: View, key: tuple[Any, ...]) -> list[Any]:
         item.ndim if mask else int(item is not None and item is not ...)
         for item, mask in zip(items, is_mask, strict=True)
     ]
-    found, axis = [], 0
+    found: list[Any] = []
+    axis = 0
     for item, mask, span in zip(items, is_mask, spans, strict=True):
         if mask and item.shape != x.shape[axis : axis + span]:
             raise IndexError(f"the view is {x.shape}, but the mask at its axis {axis} is {item.shape}")
