@@ -13,6 +13,10 @@ from pykernels._arrays.host import (
 )
 from pykernels._arrays.libraries import OWN, current_stream, device_view, library_of
 from pykernels._arrays.transfer import host_copy, on_host
+from pykernels._codegen import dataflow
+from pykernels._codegen.jit import why_host_cannot_compile
+from pykernels._codegen.map_llvm import staged_for_host
+from pykernels._codegen.map_ptx import staged_for_device
 from pykernels._cuda import (
     LEGACY_STREAM,
     check_no_stream,
@@ -70,6 +74,7 @@ __all__ = [
     "context_for",
     "copy_on_device",
     "current_stream",
+    "dataflow",
     "dense_strides",
     "device_name",
     "device_view",
@@ -95,9 +100,12 @@ __all__ = [
     "readable",
     "rows_of",
     "spmv_operation",
+    "staged_for_device",
+    "staged_for_host",
     "stream_handle",
     "upload",
     "uses_cudnn",
+    "why_host_cannot_compile",
     "wide_type",
     "with_generated_code",
     "writable",

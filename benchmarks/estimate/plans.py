@@ -32,7 +32,7 @@ def estimate(
     for command, kernel, rounds in zip(
         plan.commands, plan._compiled.assembly.kernels, _rounds(plan.commands), strict=True
     ):
-        if command.row.kernel is None:
+        if command.row.flow.bracket:
             estimates.append(CommandEstimate(command.op, 0, 0, 0, ()))
             continue
         launch = counter.prepare(command)

@@ -1,75 +1,23 @@
-"""A description as LLVM IR, which llvmlite compiles for this processor."""
+"""A sparse matrix's description as LLVM IR."""
 
 from __future__ import annotations
 
-import os
 import struct
-import threading
-from functools import cache
-from types import ModuleType
 from typing import Any
 
 from numpy.typing import NDArray
 
 from pykernels import _native
 from pykernels._codegen.description import Description, Value, emit_product, emit_row
+from pykernels._codegen.jit import MachineCode
 
 _FUNCTION_SIZE = 256  # LLVM's time grows faster than a function's length.
 _TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}
 
 
-# A fork waits for this. Otherwise its child could find llvmlite's own lock held by a thread that has gone.
-_using_llvm = threading.RLock()
-os.register_at_fork(
-    before=_using_llvm.acquire, after_in_parent=_using_llvm.release, after_in_child=_using_llvm.release
-)
-
-
 def compiled_for_host(description: Description) -> _native.GeneratedCode:
-    source = _module(description)
-    with _using_llvm:
-        engine = _loaded(source)
-        return _native.wrap_function(engine.get_function_address("spmv"), _Owner(engine))
-
-
-class _Owner:
-    def __init__(self, engine: Any) -> None:
-        self._engine, self._lock = engine, _using_llvm
-
-    def __del__(self) -> None:
-        with self._lock:
-            del self._engine
-
-
-def _loaded(source: str) -> Any:
-    llvm = _llvm()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(),
-        features=llvm.get_host_cpu_features().flatten(),
-        opt=1,
-        reloc="pic",
-        codemodel="small",  # The large one spends a further instruction on each constant.
-    )
-    context = llvm.create_context()  # The shared one would keep every constant for good.
-    with llvm.parse_assembly(source, context) as module:
-        machine_code = machine.emit_object(module)
-    # llvmlite's memory manager keeps code and constants in one block. LLVM's own may put them too far apart
-    # for the small model, and then ends the process.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
-    engine.finalize_object()
-    return engine
-
-
-@cache
-def _llvm() -> ModuleType:
-    import llvmlite.binding as llvm
-
-    llvm.check_jit_execution()
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    module: ModuleType = llvm
-    return module
+    code = MachineCode(_module(description), "spmv")
+    return _native.wrap_function(code.address, code)
 
 
 def _module(description: Description) -> str:

@@ -46,6 +46,10 @@ class Device(ABC):
     def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
         """The matrix with code generated for it, or else why that would be no faster."""
 
+    def why_no_staging(self) -> str | None:
+        """Why it cannot generate code for elementwise work."""
+        return None
+
     def packed_weights(self, command: Command) -> NDArray[Any] | None:
         """A product's constant second input in the form that its kernel reads, if it has one."""
         return None
@@ -117,7 +121,7 @@ def prepare_all(commands: Sequence[Command], prepare: Preparer) -> list[native.L
     def launch(command: Command) -> native.Launch:
         return prepare(command, can_stop and (bool(command.scope) or command.writes_state))
 
-    return [launch(command) if command.row.kernel else None for command in commands]
+    return [launch(command) if not command.row.flow.bracket else None for command in commands]
 
 
 def overlap(first: Native, second: Native) -> bool:

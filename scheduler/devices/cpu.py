@@ -14,12 +14,15 @@ from pykernels._internal import (
     in_library_of,
     native,
     readable,
+    staged_for_host,
+    why_host_cannot_compile,
     with_generated_code,
     writable,
 )
 from scheduler.devices.base import Device, Runner
 from scheduler.ir import ALIGNMENT, Buffer, Command
 from scheduler.ir.regions import last_placed
+from scheduler.ops.staged import loop_nest
 
 
 class Cpu(Device):
@@ -27,7 +30,12 @@ class Cpu(Device):
         super().__init__(None)
 
     def prepare(self, command: Command, guard_out: bool) -> native.Launch:
+        if command.staging:
+            return staged_for_host(*loop_nest(command))
         return native.prepare(*self._as_native(command))
+
+    def why_no_staging(self) -> str | None:
+        return why_host_cannot_compile()
 
     def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
         try:

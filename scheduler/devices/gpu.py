@@ -24,12 +24,14 @@ from pykernels._internal import (
     native,
     new_view,
     readable,
+    staged_for_device,
     stream_handle,
     upload,
     writable,
 )
 from scheduler.devices.base import Device, Native, Runner
 from scheduler.ir import Buffer, Command
+from scheduler.ops.staged import loop_nest
 
 
 class KernelPreference(NamedTuple):
@@ -55,6 +57,8 @@ class Gpu(Device):
     def prepare(
         self, command: Command, guard_out: bool, preference: KernelPreference | None = None
     ) -> native.Launch:
+        if command.staging:
+            return staged_for_device(*loop_nest(command), self.context)
         return native.prepare_on_device(self.context, *self._as_native(command), guard_out, preference)
 
     def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
-from pykernels._internal import kind_of
+from pykernels._internal import dataflow, kind_of
 from scheduler.ir.buffers import Buffer, Scope
 from scheduler.ir.op import OPS, Op
 from scheduler.ir.views import View
@@ -35,6 +35,7 @@ class Command:
     residual_factor: complex = 0  # If not 0, the epilogue adds this many times the last input.
     packed_from: View | None = None  # The shape and strides that the second input had before it was packed.
     indices_checked: bool = False  # They are constants, and in range.
+    staging: dataflow.Staging | None = None  # Code is generated for it. No pass follows that one.
 
     @property
     def row(self) -> Op:
@@ -156,7 +157,7 @@ class Command:
 
     def __repr__(self) -> str:
         if self.row.formula:
-            return f"{self.out} = {self.row.formula(self)}"
+            return f"{', '.join(map(str, self.outs))} = {self.row.formula(self)}"
         shown = [f"{key}={value!r}" for key, value in self.attributes.items() if not _is_default(key, value)]
         shown += [f"residual={self.residual_factor!r}"] if self.residual_factor else []
         return f"{', '.join(map(str, self.outs))} = {self.op}({', '.join([*map(str, self.inputs), *shown])})"

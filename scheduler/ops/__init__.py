@@ -17,4 +17,5 @@ from scheduler.ops import (
     reductions,
     rounding,
     rounds,
+    staged,
 )

@@ -1,4 +1,4 @@
-"""Ops that compute each element alone, each as a postfix expression: their kind of row, and the basic ones."""
+"""The row of an op that computes each element alone, as a postfix expression, and the basic such ops."""
 
 import math
 from collections.abc import Callable, Container, Sequence
@@ -31,8 +31,9 @@ def same_type(kinds: str) -> Callable[[Call], Result]:
 
 def working_type(command: Command) -> np.dtype[Any]:
     """The type of the values that its expression works on."""
-    # `where` starts with a bool.
-    typed = command.inputs[-1] if command.inputs and command.op != "complex" else command.out
+    typed = command.inputs[-1] if command.inputs else command.out  # `where` starts with a bool.
+    if command.op == "complex" or (command.op == "cast" and typed.dtype == bool):
+        typed = command.out  # Loading converts these.
     return cast("np.dtype[Any]", command.attributes.get("working_type", typed.dtype))
 
 

@@ -10,7 +10,7 @@ from pykernels._internal import native, rows_of, spmv_operation
 from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View
 from scheduler.ir.fields import COUNT, NUMBER
 from scheduler.ir.geometry import Slice
-from scheduler.ir.op import Precision, Signature, register
+from scheduler.ir.op import Precision, Signature, Total, register
 from scheduler.ops.products import (
     ACTIVATION,
     PRODUCT_FIELDS,
@@ -87,9 +87,18 @@ def _matmul_cost(command: Command) -> int:
     return 2 * command.out.size * command.inputs[0].shape[-1]
 
 
+def _dot_total(command: Command) -> Total | None:
+    """An alpha of 0 would skip the reads."""
+    is_plain = not command.beta and command.alpha and not command.attributes.get("activation")
+    is_dot = [view.ndim for view in command.inputs] == [1, 1] and command.packed_from is None
+    return Total(command.inputs, command.alpha.real) if is_plain and is_dot else None
+
+
 def _dot_row() -> Op:
     signature = Signature([2], PRODUCT_FIELDS)
-    matmul = product_row("dot", signature, _matmul, _matrix_product, _matmul_partials, _matmul_cost)
+    matmul = product_row(
+        "dot", signature, _matmul, _matrix_product, _matmul_partials, _matmul_cost, total=_dot_total
+    )
 
     def result(call: Call) -> Result | list[Result]:
         a, b = call.inputs
@@ -125,6 +134,7 @@ register(
             _matmul_cost,
             with_bias=_matmul_with_bias,
             part=_matmul_part,
+            total=_dot_total,
         ),
         _matmul,
         _matrix_product,

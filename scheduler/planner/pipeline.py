@@ -17,6 +17,7 @@ from scheduler.passes.recompute import recompute
 from scheduler.passes.reorder import reorder
 from scheduler.passes.simplify import simplify
 from scheduler.passes.specialize import specialize
+from scheduler.passes.stage import stage
 from scheduler.passes.weights import fold_into_weights, pack_weights
 from scheduler.passes.workspace import count_workspaces
 
@@ -50,8 +51,9 @@ PIPELINE = (
     Stage(merge, "merge", ("merge",)),
     Stage(reorder, "reorder", ("reorder",)),
     Stage(pack_weights, "layout", ("layout", "simplify"), is_quiet=True),  # Once every stride is final.
+    Stage(stage, "stage", ("stage",), is_quiet=True),
 )
-RECOMPUTE_AT = [stage.run for stage in PIPELINE].index(recompute)
+RECOMPUTE_AT = [each.run for each in PIPELINE].index(recompute)
 
 
 class PassManager:

@@ -39,5 +39,5 @@ def profile(
             trial.runner.synchronize()
         runs.append(timed.take_seconds())
     best = map(min, zip(*runs, strict=True))
-    seconds = [next(best) if command.row.kernel else 0.0 for command in commands]
+    seconds = [0.0 if command.row.flow.bracket else next(best) for command in commands]
     return Profile(seconds, [f"{command}  # {command.source}" for command in commands])

@@ -168,7 +168,8 @@ def test_a_comparison_fuses_with_the_choice_that_it_makes(device, name):
     (x, y), p = pairs(SPECIAL, "float32"), scheduler.Program()
     a, b = (p.input(key, x.shape, x.dtype) for key in "xy")
     p.output("z", p.where(editor_of(p).emit(name, (a, b)), a, 2 * b))
+    p.output("masked", a * p.cast(editor_of(p).emit(name, (b, a)), "float32"))
     plan = device.compile(p)
-    assert len(plan.commands) == 1
+    assert len(plan.commands) == 2
     expected = np.where(getattr(operator, name)(x, y), x, 2 * y)
     np.testing.assert_array_equal(scheduler.run(plan, {"x": x, "y": y})["z"], expected)

@@ -47,6 +47,47 @@ CASES = {
     "cos": (lambda p, a: np.cos(a), torch.cos, (67,)),
     "exp": (lambda p, a: p.exp(a), torch.exp, (67,)),
     "log": (lambda p, a: p.log(a * a + 0.1), lambda a: (a * a + 0.1).log(), (67,)),
+    **{
+        name: (lambda p, a, name=name: emit(p, name, a), getattr(torch, name), (67,))
+        for name in "abs sign floor ceil trunc round exp2 expm1 atan sinh cosh asinh erf erfc".split()
+    },
+    **{
+        name: (
+            lambda p, a, name=name: emit(p, name, a / 8),
+            lambda a, name=name: getattr(a / 8, name)(),
+            (67,),
+        )
+        for name in ("tan", "asin", "acos", "atanh", "log1p")
+    },
+    **{
+        name: (
+            lambda p, a, name=name: emit(p, name, a + 8),
+            lambda a, name=name: getattr(a + 8, name)(),
+            (67,),
+        )
+        for name in ("log2", "log10", "acosh")
+    },
+    **{
+        name: (lambda p, a, b, name=name: emit(p, name, a, b), getattr(torch, name), (3, 9), (9,))
+        for name in ("atan2", "hypot", "copysign", "remainder", "fmod", "minimum")
+    },
+    "pow": (lambda p, a, b: emit(p, "pow", p.sigmoid(a), b), lambda a, b: a.sigmoid() ** b, (3, 9), (9,)),
+    "pow by numbers": (
+        lambda p, a: a**3 + a**0 + p.relu(a) ** 1.5 + (a + 8) ** -0.5,
+        lambda a: a**3 + a**0 + a.relu() ** 1.5 + (a + 8) ** -0.5,
+        (41,),
+    ),
+    "pow of zeros": (
+        lambda p, a, b: p.relu(a) ** (2 * p.relu(emit(p, "sign", b))) + 2**b,
+        lambda a, b: a.relu() ** (2 * b.sign().relu()) + 2**b,
+        *((41,), (41,)),
+    ),
+    "parts of a real": (
+        lambda p, a: emit(p, "real", a) * emit(p, "conj", a) + emit(p, "imag", a),
+        lambda a: a * a,
+        (9,),
+    ),
+    "softplus": (lambda p, a: emit(p, "softplus", a), functional.softplus, (41,)),
     "where": (
         lambda p, a, b: p.where(ROWS > 1, a, b),
         lambda a, b: a.where(torch.tensor(ROWS > 1), b),
@@ -199,7 +240,9 @@ def test_the_cases_reach_every_op():
     }
     of_loops = {"loop", "end_loop", "read_round", "write_round", "reserve"}
     of_int8 = {"quantize", "quantized_matmul", "quantized_conv2d"}  # Tested with their converter.
-    assert OPS.keys() - reached == {"isfinite", "fill", "fused", "uniform", *of_loops, *of_int8} - reached
+    of_passes = {"fused", "staged"}
+    no_gradient = {name for name, row in OPS.items() if row.operands.elementwise and not row.gradient}
+    assert OPS.keys() - reached <= {"fill", "uniform", *of_loops, *of_int8, *of_passes, *no_gradient}
 
 
 def evaluate(backend, build, *arrays):
@@ -234,7 +277,7 @@ def test_sines_are_accurate_for_any_size_and_beside_their_zeros(backend, functio
     with np.errstate(invalid="ignore"):
         expected = function(x.astype(np.longdouble)).astype(dtype)
     actual, _ = evaluate(backend, lambda p, a: function(a), x)
-    # In float64 the CPU calls libm, as NumPy does, and glibc's cos is 8 units out at that one place.
+    # For such a size the CPU calls libm, as NumPy does, and glibc's cos is 8 units out at that one place.
     by_libm = (abs(x) == hardest) & (backend.device == "cpu" and dtype == "float64")
     np.testing.assert_allclose(actual[by_libm], expected[by_libm], rtol=8 * limits.eps)
     np.testing.assert_allclose(actual[~by_libm], expected[~by_libm], rtol=3 * limits.eps, strict=True)

@@ -74,6 +74,19 @@ def test_plans_agree_with_their_unoptimised_plans(half):
         assert_agree(outcome(optimised, made.inputs), outcome(plain, made.inputs), tolerance)
 
 
+def test_staged_plans_agree_with_interpreted_ones(device, monkeypatch):
+    joined = 0
+    monkeypatch.setattr("scheduler.passes.stage._LEAST_WORK", 0)
+    for made, _, tolerance in well_behaved_programs(generators(device.share(60))):
+        off = pick(made.rng, [], [], ["merge"], ["reorder"], ["simplify"])
+        staged, plain = (device.compile(made.p, disable=off + more) for more in ([], ["stage"]))
+        has_sum = any(command.staging and command.staging.summed is not None for command in staged.commands)
+        assert_agree(outcome(staged, made.inputs), outcome(plain, made.inputs), tolerance * has_sum)
+        assert staged.memory.lower_bound <= plain.memory.lower_bound or has_sum
+        joined += any(command.op == "staged" for command in staged.commands)
+    assert joined > device.share(15)
+
+
 def test_every_choice_of_passes_agrees_with_the_references(device):
     changes, exact = Counter(), []
     for made, expected, tolerance in well_behaved_programs(generators(device.share(300))):
@@ -92,9 +105,10 @@ def test_every_choice_of_passes_agrees_with_the_references(device):
     assert min(changes[name] for name in (*ROUNDING_PASSES, "layout", "reorder", "merge")) > device.share(20)
 
 
-def test_a_bad_index_leaves_state_as_it_does_without_the_passes(device):
+def test_a_bad_index_leaves_state_as_it_does_without_the_passes(device, monkeypatch):
     stopped = 0
     for made, _, tolerance in well_behaved_programs(generators(device.share(400))):
+        monkeypatch.setattr("scheduler.passes.stage._LEAST_WORK", 2**62 * (stopped % 5))
         if not any(made.rows in command.inputs for command in made.p._editor.commands):
             continue
         plans = [device.compile(made.p, optimize=optimize) for optimize in (True, False)]

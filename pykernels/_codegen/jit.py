@@ -1,0 +1,70 @@
+"""Compiles LLVM IR for this processor, through llvmlite."""
+
+from __future__ import annotations
+
+import os
+import threading
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+# A fork waits for this. Otherwise its child could find llvmlite's own lock held by a thread that has gone.
+_using_llvm = threading.RLock()
+os.register_at_fork(
+    before=_using_llvm.acquire, after_in_parent=_using_llvm.release, after_in_child=_using_llvm.release
+)
+
+
+class MachineCode:
+    """The function stays at `address` for as long as this lives."""
+
+    def __init__(self, source: str, function: str) -> None:
+        self._engine, self._lock = None, _using_llvm
+        with self._lock:
+            self._engine = _loaded(source)
+            self.address: int = self._engine.get_function_address(function)
+
+    def __del__(self) -> None:
+        with self._lock:
+            del self._engine
+
+
+@cache
+def why_host_cannot_compile() -> str | None:
+    """For staged expressions, which may hold float16. Without F16C, LLVM would call a library of its own."""
+    try:
+        with _using_llvm:
+            return None if _llvm().get_host_cpu_features().get("f16c", True) else "this processor has no F16C"
+    except OSError as error:  # Some systems forbid executable memory.
+        return str(error)
+
+
+def _loaded(source: str) -> Any:
+    llvm = _llvm()
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(),
+        features=llvm.get_host_cpu_features().flatten(),
+        opt=1,
+        reloc="pic",
+        codemodel="small",  # The large one spends a further instruction on each constant.
+    )
+    context = llvm.create_context()  # The shared one would keep every constant for good.
+    with llvm.parse_assembly(source, context) as module:
+        machine_code = machine.emit_object(module)
+    # llvmlite's memory manager keeps code and constants in one block. LLVM's own may put them too far apart
+    # for the small model, and then ends the process.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+    engine.finalize_object()
+    return engine
+
+
+@cache
+def _llvm() -> ModuleType:
+    import llvmlite.binding as llvm
+
+    llvm.check_jit_execution()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    module: ModuleType = llvm
+    return module

@@ -1,0 +1,307 @@
+"""A loop nest as PTX. Each opcode's lines come from the interpreter's own arithmetic (`ptx_library`).
+
+A unit of work is a chunk of a row: as many elements as one 16-byte access moves, or fewer if the operands are
+not aligned for that. A thread with short chunks takes several, a block's width apart. It uses no shared memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from math import gcd
+
+from pykernels import _native
+from pykernels._codegen.dataflow import BOOL, FLOAT64, LoopNest, Operand, Step, Value
+from pykernels._codegen.ptx_library import inlined, used_by
+from pykernels._dtypes import FLOAT32, DType
+
+_CHUNK_BYTES, _LONGEST_CHUNK = 16, 8
+_LEAST_ELEMENTS = 4  # For a thread, to keep enough loads in flight.
+_WARP = 32
+_PTX_NAMES = {"float16": "f16", "bfloat16": "bf16"}
+
+# Its one parameter is csrc/cuda/staged_map.cpp's StagedArguments.
+_MODULE = """\
+.version 7.0
+.target sm_80
+.address_size 64
+{definitions}
+.visible .entry map_staged(.param .align 8 .b8 arguments[{argument_bytes}])
+.maxntid {threads}, 1, 1
+{{
+.reg .pred %test<{count}>;
+.reg .b16 %half<{count}>;
+.reg .b32 %word<{count}>;
+.reg .b64 %long<{count}>;
+ld.param.u64 %long0, [arguments];
+setp.eq.u64 %test0, %long0, 0;
+@%test0 bra running;
+ld.u32 %word0, [%long0];
+setp.ne.u32 %test0, %word0, 0;
+@%test0 ret;
+running:
+{body}
+ret;
+}}
+"""
+
+
+def staged_for_device(
+    nest: LoopNest, total: tuple[DType, float] | None, context: _native.Context
+) -> _native.Launch:
+    """`total` is the type of the sum, and its factor."""
+    kernel = Kernel(nest)
+    staged = _native.StagedMap(len(nest.operands), nest.size // kernel.chunk, total)
+    return _native.prepare_staged_on_device(context, staged, kernel.source(), kernel.units_a_thread)
+
+
+def _chunk_of(nest: LoopNest) -> int:
+    """It divides a row, and starts on a multiple of its bytes in every contiguous operand."""
+    contiguous = [operand for operand in nest.operands if operand.step == 1]
+    chunk = gcd(nest.shape[-1], _LONGEST_CHUNK)
+    chunk = gcd(
+        chunk, _CHUNK_BYTES // min((each.dtype.itemsize for each in contiguous), default=_CHUNK_BYTES)
+    )
+    for operand in contiguous:
+        size = operand.dtype.itemsize
+        aligned = gcd(_CHUNK_BYTES, operand.misalignment, *(stride * size for stride in operand.strides[:-1]))
+        chunk = chunk if aligned == _CHUNK_BYTES else gcd(chunk, aligned // size)
+    return chunk
+
+
+class Kernel:
+    def __init__(self, nest: LoopNest) -> None:
+        self._nest, self._needed, self._same = nest, nest.needed(), nest.same_along_rows()
+        self.chunk = _chunk_of(nest)
+        self.units_a_thread = max(1, _LEAST_ELEMENTS // self.chunk)
+        strides = (abs(s) * each.dtype.itemsize * self.chunk for each in nest.operands for s in each.strides)
+        self._index_bits = 32 if max(nest.size, *strides) < 2**30 else 64
+        self._lines: list[str] = []
+        self._count = 0
+
+    def source(self) -> str:
+        nest, bits, threads = self._nest, self._index_bits, _native.STAGED_THREADS
+        units = self._index(f"ld.param.u{bits}", "[arguments+8]")
+        bases = {number: self._pointer(number) for number in nest.pointers()}
+        block, thread = (self._special(name) for name in ("%ctaid.x", "%tid.x"))
+        first = self._index(f"mad.lo.u{bits}", block, threads * self.units_a_thread, thread)
+        if nest.summed is None:
+            self._lines.append(f"@{self._new('test', f'setp.ge.u{bits}', first, units)} ret;")
+            self._units(bases, first, units, None)
+        else:
+            total, grid = self._new("long", "mov.b64", 0), self._special("%nctaid.x")
+            self._lines.append("again:")
+            self._lines.append(f"@{self._new('test', f'setp.ge.u{bits}', first, units)} bra ended;")
+            self._units(bases, first, units, total)
+            stride = threads * self.units_a_thread
+            self._lines += [f"mad.lo.u{bits} {first}, {grid}, {stride}, {first};", "bra again;", "ended:"]
+            self._store_warp_total(total, self._index(f"mad.lo.u{bits}", block, threads, thread))
+        body = "\n".join(self._lines)
+        return _MODULE.format(
+            definitions="\n".join(used_by(body)),
+            argument_bytes=8 * (3 + len(nest.operands)),
+            threads=threads,
+            count=self._count + 1,
+            body=body,
+        )
+
+    def _units(self, bases: dict[int, str], first: str, units: str, total: str | None) -> None:
+        """All the loads come first. A unit past the end repeats the thread's first, and keeps nothing."""
+        nest, bits, loaded = self._nest, self._index_bits, []
+        for turn in range(self.units_a_thread):
+            unit, guard = first, ""
+            if turn:
+                later = self._index(f"add.u{bits}", first, turn * _native.STAGED_THREADS)
+                is_real = self._new("test", f"setp.lt.u{bits}", later, units)
+                unit, guard = self._index(f"selp.u{bits}", later, first, is_real), f"@{is_real} "
+            starts = self._chunk_starts(bases, unit)
+            loads = (
+                (value, nest.steps[value].detail)
+                for value in self._needed
+                if nest.steps[value].opcode == "load"
+            )
+            loaded.append((guard, starts, {v: self._load(nest.operands[n], starts[n]) for v, n in loads}))
+        for guard, starts, lanes in loaded:
+            self._compute(lanes)
+            for number, value in nest.stores:
+                self._store(nest.operands[number], starts[number], lanes[value], guard)
+            if total and nest.summed is not None:
+                self._accumulate(total, lanes[nest.summed], nest.steps[nest.summed].dtype, guard)
+
+    def _chunk_starts(self, bases: dict[int, str], unit: str) -> list[str]:
+        shape, digits, bits = self._nest.shape, [], self._index_bits
+        for size in (shape[-1] // self.chunk, *shape[-2::-1])[:-1]:
+            digits.append(self._index(f"rem.u{bits}", unit, size))
+            unit = self._index(f"div.u{bits}", unit, size)
+        starts: dict[tuple[int, tuple[int, ...]], str] = {}
+        for operand in self._nest.operands:
+            if (key := (operand.pointer, operand.strides)) not in starts:
+                starts[key] = bases[operand.pointer]
+                strides = (operand.step * self.chunk, *operand.strides[-2::-1])
+                for digit, stride in zip([*digits, unit], strides, strict=True):
+                    if stride:
+                        opcode = "mad.wide.s32" if bits == 32 else "mad.lo.s64"
+                        starts[key] = self._new(
+                            "long", opcode, digit, stride * operand.dtype.itemsize, starts[key]
+                        )
+        return [starts[operand.pointer, operand.strides] for operand in self._nest.operands]
+
+    # Steps. A value has a register for each lane of the chunk.
+
+    def _compute(self, lanes: dict[Value, list[str]]) -> None:
+        for value in self._needed:
+            if value not in lanes:
+                step, count = self._nest.steps[value], 1 if value in self._same else self.chunk
+                own = [
+                    self._step(step, [lanes[each][lane] for each in step.arguments]) for lane in range(count)
+                ]
+                lanes[value] = own * (self.chunk // count)
+
+    def _step(self, step: Step, arguments: list[str]) -> str:
+        if step.opcode == "constant":
+            return self._new(_bank(step.dtype), f"mov.b{8 * step.dtype.itemsize}", hex(step.detail))
+        source = self._nest.steps[step.arguments[0]].dtype
+        if step.opcode == "convert":
+            return self._copied(f"{source}_to_{step.dtype}", step.dtype, arguments)
+        if step.opcode == "nonzero":
+            bits = 8 * source.itemsize
+            return self._nonzero(arguments[0], f"neu.f{bits}" if source.kind == "f" else f"ne.b{bits}")
+        if step.opcode in _PTX_NAMES:
+            return self._widened(self._narrowed(arguments[0], step.opcode), step.opcode)
+        return self._copied(f"{_native.OPCODES[step.opcode].enumerator}_{step.dtype}", step.dtype, arguments)
+
+    def _copied(self, function: str, dtype: DType, arguments: list[str]) -> str:
+        result = self._register(_bank(dtype))
+        self._lines.append(inlined(function, result, arguments))
+        return result
+
+    def _nonzero(self, value: str, comparison: str) -> str:
+        zero = {"f32": "0f00000000", "f64": "0d0000000000000000"}.get(comparison[-3:], "0")
+        return self._new("word", "selp.u32", 1, 0, self._new("test", f"setp.{comparison}", value, zero))
+
+    def _widened(self, half: str, dtype: str) -> str:
+        if dtype == "float16":
+            return self._new("word", "cvt.f32.f16", half)
+        return self._new("word", "shl.b32", self._new("word", "cvt.u32.u16", half), 16)
+
+    def _narrowed(self, value: str, dtype: str) -> str:
+        return self._new("half", f"cvt.rn.{_PTX_NAMES[dtype]}.f32", value)
+
+    def _accumulate(self, total: str, terms: list[str], dtype: DType, guard: str) -> None:
+        """A chunk is added in its own type first, since many cards are slow in float64."""
+        while len(terms) > 1:
+            pairs = zip(terms[::2], terms[1::2], strict=True)
+            terms = [self._new(_bank(dtype), f"add.rn.f{8 * dtype.itemsize}", *pair) for pair in pairs]
+        term = self._copied(f"{FLOAT32}_to_{FLOAT64}", FLOAT64, terms) if dtype == FLOAT32 else terms[0]
+        self._lines.append(f"{guard}add.rn.f64 {total}, {total}, {term};")
+
+    def _store_warp_total(self, total: str, thread: str) -> None:
+        for distance in (16, 8, 4, 2, 1):
+            words = [self._register("word"), self._register("word")]
+            self._lines.append(f"mov.b64 {_braced(words)}, {total};")
+            others = [
+                self._new("word", "shfl.sync.bfly.b32", word, distance, 31, "0xffffffff") for word in words
+            ]
+            total = self._new("long", "add.rn.f64", total, self._new("long", "mov.b64", _braced(others)))
+        bits = self._index_bits
+        warp, lane = (self._index(f"{opcode}.u{bits}", thread, _WARP) for opcode in ("div", "rem"))
+        opcode = "mad.wide.u32" if bits == 32 else "mad.lo.u64"
+        place = self._new("long", opcode, warp, 8, self._pointer(len(self._nest.operands)))
+        self._lines.append(
+            f"@{self._new('test', f'setp.eq.u{bits}', lane, 0)} st.global.b64 [{place}], {total};"
+        )
+
+    # Memory. Small elements that are contiguous move as whole 32-bit words.
+
+    def _accesses(self, operand: Operand, start: str) -> tuple[int, list[tuple[str, str, int]]]:
+        """The elements in a register, and for each access its type, its address and its count of registers."""
+        size = operand.dtype.itemsize
+        together = min(self.chunk, _CHUNK_BYTES // size) if operand.step == 1 else 1
+        packed = 4 // size if size < 4 <= together * size else 1
+        count = together // packed
+        kind = f"{f'v{count}.' * (count > 1)}{'u' if size * packed == 1 else 'b'}{8 * size * packed}"
+        lanes = range(0, self.chunk if operand.step else 1, together)
+        return packed, [
+            (kind, self._address(start, (operand.offset + n * operand.step) * size), count) for n in lanes
+        ]
+
+    def _address(self, start: str, offset: int) -> str:
+        return (
+            f"[{start}+{offset}]"
+            if abs(offset) < 2**31
+            else f"[{self._new('long', 'add.s64', start, offset)}]"
+        )
+
+    def _load(self, operand: Operand, start: str) -> list[str]:
+        (packed, accesses), name, values = self._accesses(operand, start), operand.dtype.name, []
+        bank = "half" if operand.dtype.itemsize * packed == 2 else _bank(operand.dtype)
+        for kind, address, count in accesses:
+            registers = [self._register(bank) for _ in range(count)]
+            self._lines.append(f"ld.global.{kind} {_braced(registers)}, {address};")
+            for register in registers:
+                values += self._unpacked(register, name, packed)
+        return values * (self.chunk // len(values))
+
+    def _unpacked(self, register: str, dtype: str, packed: int) -> list[str]:
+        if dtype == BOOL.name:
+            masked = (self._new("word", "and.b32", register, hex(0xFF << 8 * byte)) for byte in range(packed))
+            return [self._nonzero(each, "ne.b32") for each in masked]
+        if dtype not in _PTX_NAMES:
+            return [register]
+        if packed == 1:
+            return [self._widened(register, dtype)]
+        if dtype == "bfloat16":
+            return [
+                self._new("word", "shl.b32", register, 16),
+                self._new("word", "and.b32", register, "0xffff0000"),
+            ]
+        halves = [self._register("half"), self._register("half")]
+        self._lines.append(f"mov.b32 {_braced(halves)}, {register};")
+        return [self._widened(half, dtype) for half in halves]
+
+    def _store(self, operand: Operand, start: str, values: list[str], guard: str) -> None:
+        packed, accesses = self._accesses(operand, start)
+        registers = (
+            self._packed(values[at : at + packed], operand.dtype.name) for at in range(0, self.chunk, packed)
+        )
+        for kind, address, count in accesses:
+            own = _braced([next(registers) for _ in range(count)])
+            self._lines.append(f"{guard}st.global.{kind} {address}, {own};")
+
+    def _packed(self, values: list[str], dtype: str) -> str:
+        if dtype in _PTX_NAMES and values[1:]:
+            return self._new("word", f"cvt.rn.{_PTX_NAMES[dtype]}x2.f32", *values[::-1])
+        word = self._narrowed(values[0], dtype) if dtype in _PTX_NAMES else values[0]
+        for byte, value in enumerate(values[1:], 1):
+            word = self._new("word", "mad.lo.u32", value, 1 << 8 * byte, word)
+        return word
+
+    # Lines.
+
+    def _register(self, bank: str) -> str:
+        self._count += 1
+        return f"%{bank}{self._count}"
+
+    def _new(self, bank: str, opcode: str, *operands: object) -> str:
+        register = self._register(bank)
+        self._lines.append(f"{opcode} {register}, {', '.join(map(str, operands))};")
+        return register
+
+    def _index(self, opcode: str, *operands: object) -> str:
+        return self._new("word" if self._index_bits == 32 else "long", opcode, *operands)
+
+    def _special(self, name: str) -> str:
+        word = self._new("word", "mov.u32", name)
+        return word if self._index_bits == 32 else self._new("long", "cvt.u64.u32", word)
+
+    def _pointer(self, number: int) -> str:
+        generic = self._new("long", "ld.param.u64", f"[arguments+{8 * (2 + number)}]")
+        return self._new("long", "cvta.to.global.u64", generic)
+
+
+def _bank(dtype: DType) -> str:
+    return "long" if dtype.itemsize == 8 else "word"
+
+
+def _braced(registers: Iterable[str]) -> str:
+    listed = ", ".join(registers)
+    return f"{{{listed}}}" if "," in listed else listed

@@ -1,0 +1,123 @@
+"""Elementwise commands as one dataflow, for which a device generates code. Only `stage` makes these.
+
+Each value is converted and rounded just where the commands would have stored it, so no bit changes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+
+from pykernels._internal import DType, dataflow, native
+from scheduler.ir import Command, Op, View
+from scheduler.ir.geometry import Shape
+from scheduler.ir.op import Total, register
+from scheduler.ir.regions import is_same, known_number
+from scheduler.ops.checks import made_by_compile
+from scheduler.ops.elementwise import working_type
+from scheduler.ops.fused import expression_of
+
+_ALIGNMENT = 16  # Every buffer starts on a multiple of this, where that matters.
+
+
+def can_stage(command: Command) -> bool:
+    has_expression = command.row.algebra.expression is not None
+    return has_expression and dataflow.can_convert(working_type(command), command.out.dtype)
+
+
+def total_of(command: Command, shape: Shape) -> Total | None:
+    """If the command is a sum of floats that can be taken at each index of `shape`."""
+    total = command.row.algebra.total and command.row.algebra.total(command)
+    if not total or not all(dataflow.value_type(view.dtype).kind == "f" for view in total.views):
+        return None
+    views = tuple(view.reshape(shape) for view in total.views if view.size == prod(shape))
+    return total._replace(views=views) if views and all(view.placement for view in views) else None
+
+
+class _Builder:
+    def __init__(self, inputs: Sequence[View], steps: Sequence[dataflow.Step] = ()) -> None:
+        self.inputs, self.flow = list(inputs), dataflow.Dataflow(steps)
+        self.stored: list[tuple[View, dataflow.Value]] = []
+
+    def read(self, view: View, dtype: DType) -> dataflow.Value:
+        if (number := known_number(view)) is not None:
+            return self.flow.constant(number, dtype)
+        for out, value in self.stored:
+            if is_same(out, view):
+                return self.flow.convert(self.flow.rounded(value, view.dtype), dtype)
+        if not any(is_same(view, each) for each in self.inputs):
+            self.inputs.append(view)
+        number = next(number for number, each in enumerate(self.inputs) if is_same(view, each))
+        return self.flow.convert(self.flow.load(number, view.dtype), dtype)
+
+    def add(self, command: Command) -> None:
+        flow, dtype, stack = self.flow, dataflow.value_type(working_type(command)), []
+        for opcode, argument in expression_of(command):
+            if opcode == "load":
+                stack.append(self.read(command.inputs[int(argument.real)], dtype))
+            elif opcode == "constant":
+                stack.append(flow.constant(argument, dtype))
+            elif opcode == "scale":
+                stack.append(flow.apply("mul", flow.constant(argument, dtype), stack.pop()))
+            else:
+                arity = native.OPCODES[opcode].arity
+                stack[-arity:] = [flow.apply(opcode, *stack[-arity:])]
+        self.stored = [pair for pair in self.stored if not is_same(pair[0], command.out)]
+        self.stored.append((command.out, flow.convert(stack[0], command.out.dtype)))
+
+    def staging(self, shape: Shape) -> dataflow.Staging:
+        return dataflow.Staging(shape, tuple(self.flow.steps), tuple(value for _, value in self.stored))
+
+
+def staged(command: Command) -> Command:
+    builder = _Builder(command.inputs)
+    builder.add(command)
+    return replace(command, staging=builder.staging(command.out.shape))
+
+
+def joined(first: Command, second: Command, is_seen: Callable[[View], bool]) -> Command:
+    """`first` is staged, and `second` can be or is a total. Results of the first that are not seen go."""
+    assert first.staging is not None
+    builder, shape = _Builder(first.inputs, first.staging.steps), first.staging.shape
+    builder.stored = list(zip(first.outs, first.staging.stored, strict=True))
+    if total := total_of(second, shape):
+        terms = [builder.read(view, dataflow.value_type(view.dtype)) for view in total.views]
+        summed = builder.flow.apply("mul", *terms) if terms[1:] else terms[0]
+    else:
+        builder.add(second)
+    builder.stored = [pair for pair in builder.stored if pair[0] is second.out or is_seen(pair[0])]
+    staging, outs = builder.staging(shape), [out for out, _ in builder.stored]
+    if total:
+        staging, outs = staging._replace(summed=summed, factor=total.factor), [*outs, second.out]
+    members = {"members": (*first.attributes.get("members", [first]), second)}
+    command = first.replacement("staged", tuple(builder.inputs), outs[0], members)
+    return replace(command, other_outs=tuple(outs[1:]), name=first.name or second.name, staging=staging)
+
+
+def loop_nest(command: Command) -> tuple[dataflow.LoopNest, tuple[DType, float] | None]:
+    """With the type and the factor of its sum."""
+    assert command.staging is not None
+    shape, steps, stored, summed, factor = command.staging
+    operands, firsts = [], dict[object, tuple[int, int]]()
+    for number, view in enumerate(command.views[: len(command.inputs) + len(stored)]):
+        assert view.placement is not None
+        _, own_strides, offset = view.placement
+        strides = (0,) * (len(shape) - view.ndim) + own_strides
+        pointer, start = firsts.setdefault(
+            (view.buffer, strides) if view.size > 1 else number, (number, offset)
+        )
+        misalignment = offset * view.dtype.itemsize % _ALIGNMENT if view.size > 1 else 0
+        operands.append(dataflow.Operand(view.dtype, pointer, offset - start, strides, misalignment))
+    stores = tuple(enumerate(stored, len(command.inputs)))
+    nest = dataflow.LoopNest(shape, tuple(operands), steps, stores, summed).coalesced()
+    return nest, None if summed is None else (command.outs[-1].dtype, factor)
+
+
+def _formula(command: Command) -> str:
+    return "{" + "; ".join(map(repr, command.attributes["members"])) + "}"
+
+
+def _cost(command: Command) -> int:
+    return sum(member.row.cost(member) for member in command.attributes["members"])
+
+
+register(Op("staged", None, made_by_compile, None, None, None, _cost, formula=_formula))

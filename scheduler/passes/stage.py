@@ -1,0 +1,115 @@
+"""Marks the elementwise work that repays generating code, and joins neighbours of one shape into one pass.
+
+It comes last, since the code has strides and overlap built in. What it leaves is interpreted.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from pykernels._internal import native
+from scheduler.analysis import Position, Timeline
+from scheduler.ir import Command, Record, View
+from scheduler.ir.regions import covers, is_same, overlaps
+from scheduler.ops.staged import can_stage, joined, staged, total_of
+from scheduler.passes.context import Context
+
+# Elements in a run. Code saves about 20 microseconds on these, and takes about 20 milliseconds to compile.
+_LEAST_WORK = 2**15
+_ELEMENTS_A_LAUNCH = 16  # What starting a kernel costs, in each round of a loop.
+_LOOKAHEAD = 8  # The commands that may lie between two that are joined.
+_MOST_STEPS = 256  # A longer body runs out of registers, and compiles slowly.
+
+
+def stage(timeline: Timeline, context: Context) -> Iterator[Record]:
+    rounds, places = dict[int, int](), list(timeline.positions())
+    for number, at in enumerate(places):
+        if at not in timeline or (command := timeline[at]).staging:
+            continue
+        if command.row.flow.bracket == "open":
+            rounds[command.attributes["loop"]] = command.attributes["rounds"]
+        work = (command.out.size + _ELEMENTS_A_LAUNCH) * prod(rounds[loop] for loop in command.scope)
+        if work < _LEAST_WORK or not command.out.size or not can_stage(command):
+            continue
+        refusal = _why_not_together(command.inputs, command.outs) or context.device.why_no_staging()
+        if not refusal:
+            timeline.put(at, staged(command))
+            if context.runs("fuse"):
+                at = _grow(timeline, at, (places[later] for later in range(number + 1, len(places))))
+            if "members" not in timeline[at].attributes and (command.is_assignment or not command.inputs):
+                timeline.put(at, command)  # A copy or a fill has a kernel of its own.
+                continue
+        ops = ", ".join(each.op for each in timeline[at].attributes.get("members", [command]))
+        yield Record("stage", f"code is generated for {ops}", command.source, refusal)
+
+
+def _grow(timeline: Timeline, at: Position, later: Iterator[Position]) -> Position:
+    """Joins what it can to the staged command, and gives the place where that then is."""
+    between: list[Command] = []
+    for other in filter(timeline.__contains__, later):
+        group, command = timeline[at], timeline[other]
+        assert group.staging is not None
+        if command.row.flow.bracket or len(between) > _LOOKAHEAD or group.staging.summed is not None:
+            break
+        if _can_join(group, command):
+            if all(_commute(command, each) for each in between) and _join(timeline, at, other, at):
+                continue
+            if all(_commute(group, each) for each in between) and _join(timeline, at, other, other):
+                at, between = other, []
+                continue
+        between.append(command)
+    return at
+
+
+def _can_join(group: Command, command: Command) -> bool:
+    assert group.staging is not None
+    shape = group.staging.shape
+    writes: Sequence[View] = ()
+    if total := total_of(command, shape):
+        reads = total.views
+        if any(overlaps(command.out, out) for out in group.outs):
+            return False
+    elif command.out.shape == shape and can_stage(command) and not command.staging:
+        reads, writes = command.inputs, command.outs
+    else:
+        return False
+    large = {view.buffer for view in group.views if view.size == prod(shape)}
+    return (
+        any(view.buffer in large for view in (*reads, *writes))
+        and len(group.views) + len(command.views) <= native.MAX_STAGED_OPERANDS
+        and len(group.staging.steps) < _MOST_STEPS
+        and not _why_not_together((*group.views, *reads), writes)
+        and not _why_not_together(reads, group.outs)
+    )
+
+
+def _why_not_together(views: Sequence[View], writes: Sequence[View]) -> str | None:
+    """Each element must be read and written only at its own index."""
+    for out in writes:
+        for view in views:
+            if overlaps(view, out) and not is_same(view, out):
+                return f"{out} overlaps {view}, which must be copied first"
+    return None
+
+
+def _commute(first: Command, second: Command) -> bool:
+    return not any(
+        (a.can_stop and b.writes_state) or any(overlaps(out, view) for out in a.outs for view in b.views)
+        for a, b in ((first, second), (second, first))
+    )
+
+
+def _join(timeline: Timeline, first_at: Position, second_at: Position, place: Position) -> bool:
+    def is_seen(out: View) -> bool:
+        for access in timeline.after(out, first_at):
+            if access.at != second_at and not access.writes:
+                return True
+            if access.writes and access.command is not None and covers(access.view, out):
+                return timeline.may_stop_with(out, first_at, access.at)
+        return False
+
+    def edit() -> None:
+        timeline.remove(second_at if place == first_at else first_at)
+        timeline.put(place, both)
+
+    both = joined(timeline[first_at], timeline[second_at], is_seen)
+    return timeline.unless_peak_rises(edit)

@@ -1,0 +1,211 @@
+"""Generated code must give each element the bits that the interpreter gives it."""
+
+import numpy as np
+import pytest
+
+import scheduler
+from pykernels import _native
+from pykernels._codegen import map_llvm, map_ptx
+from scheduler.ir import OPS
+from scheduler.ops.staged import loop_nest
+from scheduler.program import editor_of
+from tests.support.arrays import pick, random_values
+
+TYPES = ["bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+SPECIAL = [0.0, -0.0, 0.5, -1, 1, 2, -3, 64, 1e-40, 3e7, -1e30, np.inf, -np.inf, np.nan]
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setattr("scheduler.passes.stage._LEAST_WORK", 0)
+
+
+def staged_commands(plan):
+    return [command for command in plan.commands if command.staging]
+
+
+def assert_same_bits(backend, p, inputs, **options):
+    """But for which NaN it is. It gives the staged plan."""
+    plans = [backend.compile(p, disable=off, **options) for off in ((), "stage")]
+    actual, expected = (scheduler.run(plan, {name: a.copy() for name, a in inputs.items()}) for plan in plans)
+    for name, values in expected.items():
+        with np.errstate(invalid="ignore"):
+            is_nan = values != values
+            np.testing.assert_array_equal(actual[name] != actual[name], is_nan, name)
+        bits = (each[~is_nan].view(f"u{values.itemsize}") for each in (actual[name], values))
+        np.testing.assert_array_equal(*bits, name)
+    assert staged_commands(plans[0])
+    assert not staged_commands(plans[1])
+    return plans[0]
+
+
+def values_of(rng, count, dtype):
+    drawn = rng.standard_normal(count) * 10.0 ** rng.integers(-1, 3, count)
+    with np.errstate(all="ignore"):
+        mixed = np.where(rng.random(count) < 0.4, rng.choice(SPECIAL, count), drawn)
+        return mixed > 0 if dtype == "bool" else mixed.astype(dtype)
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "float64"])
+def test_every_opcode(backend, dtype):
+    rng, p = np.random.default_rng(0), scheduler.Program()
+    inputs = {name: values_of(rng, 256 + 1, dtype) for name in "abc"}
+    views, reached = [p.input(name, array.shape, dtype) for name, array in inputs.items()], set()
+    p.output("where", p.where(p.cast(views[0], bool), *views[1:]))
+    p.output("square", np.power(views[0], 2) + views[1] - views[2])
+    for name, row in OPS.items():
+        if row.algebra.expression and row.signature and not row.signature.attributes and name != "complex":
+            (count,) = row.signature.inputs
+            try:
+                p.output(name, editor_of(p).emit(name, (views * 2)[:count]))
+            except (TypeError, ValueError):
+                continue
+    for command in staged_commands(assert_same_bits(backend, p, inputs)):
+        reached |= {step.opcode for step in command.staging.steps}
+    possible = {name for name in _native.OPCODES if _native.llvm_of(name, np.dtype(dtype))}
+    assert possible - reached <= {"quantize"}  # It gives int8, which is interpreted.
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("source", TYPES)
+def test_conversions_and_the_rounding_of_what_is_not_stored(backend, source):
+    x, p = values_of(np.random.default_rng(1), 208, source), scheduler.Program()
+    view = p.input("x", x.shape, source)
+    for target in TYPES:
+        converted = p.cast(view, target)
+        p.output(target, converted)
+        p.output(f"{target} again", p.cast(p.cast(converted, "float32") * 3, "float64"))
+    assert_same_bits(backend, p, {"x": x})
+
+
+def random_view(rng, p, name, shape, dtype, inputs, may_broadcast=True):
+    """Any strides, offset and order of axes."""
+    shape = [1 if may_broadcast and rng.random() < 0.25 else size for size in shape]
+    order = rng.permutation(len(shape)) if rng.random() < 0.2 else np.arange(len(shape))
+    cuts = [(pick(rng, 0, 0, 0, 1, 4), pick(rng, 1, 1, 1, 1, 2, -1)) for _ in shape]
+    whole = [first + shape[axis] * abs(step) for axis, (first, step) in zip(order, cuts, strict=True)]
+    inputs[name] = values_of(rng, int(np.prod(whole)), dtype).reshape(whole)
+    base = p.input(name, whole, dtype, donate=not may_broadcast)
+    view = base[tuple(slice(first, None) for first, _ in cuts)][tuple(slice(None, None, s) for _, s in cuts)]
+    return base, view.transpose(np.argsort(order))
+
+
+@pytest.mark.usefixtures("any_size")
+def test_any_shapes_strides_and_broadcasts(backend):
+    for rng in backend.generators(40):
+        shape = [*(pick(rng, 1, 2, 3, 5) for _ in range(rng.integers(4))), pick(rng, 1, 3, 8, 16, 37, 40)]
+        shape = [2, pick(rng, 2048, 4100)][-len(shape) :] if rng.random() < 0.15 else shape
+        p, inputs, dtype = scheduler.Program(), {}, pick(rng, *TYPES[1:])
+        (_, a), (_, b) = (random_view(rng, p, name, shape, dtype, inputs) for name in "ab")
+        _, mask = random_view(rng, p, "mask", shape, "bool", inputs)
+        whole, target = random_view(rng, p, "out", shape, dtype, inputs, may_broadcast=False)
+        target += p.where(mask, a * b, a)
+        p.output("whole", whole)
+        p.output("larger", np.greater(target, b))
+        assert_same_bits(backend, p, inputs)
+
+
+def adamw(p, size):
+    gradient, rate = p.input("gradient", size, "float32"), p.input("rate", (), "float32")
+    weights, mean, square = (p.state(name, np.ones(size, np.float32)) for name in ("w", "m", "v"))
+    mean[...] = mean * 0.9 + gradient * 0.1
+    square[...] = square * 0.99 + gradient * gradient * 0.01
+    weights[...] = weights * (1 - rate * 0.1) - rate * mean / (p.sqrt(square) + 1e-8)
+
+
+def test_an_update_with_three_results_is_one_pass(device):
+    gradient, p = random_values(np.random.default_rng(0), (2**15 + 3,), "float32"), scheduler.Program()
+    adamw(p, gradient.size)
+    plan = device.compile(p)
+    (command,) = (each for each in plan.commands if each.out.size > 1)
+    assert sorted(map(str, command.outs)) == ["m", "v", "w"]
+    assert plan.memory.arena <= 256
+    scheduler.run(plan, {"gradient": gradient, "rate": np.array(0.5, np.float32)})
+    mean, square = 0.9 + 0.1 * gradient.astype(float), 0.99 + 0.01 * gradient.astype(float) ** 2
+    for name, expected in {"m": mean, "v": square, "w": 0.95 - 0.5 * mean / np.sqrt(square)}.items():
+        np.testing.assert_allclose(plan.state[name], expected, atol=1e-6)
+
+
+def test_a_stencil_of_many_slices_is_one_pass(device):
+    rng, p, side = np.random.default_rng(0), scheduler.Program(), 35
+    u, weights = rng.standard_normal((side,) * 3), rng.standard_normal((3, 3, 3))
+
+    def smoothed(field):
+        cuts = (tuple(slice(at, at + side - 2) for at in index) for index in np.ndindex(3, 3, 3))
+        first, *others = (field[cut] * float(weight) for cut, weight in zip(cuts, weights.flat, strict=True))
+        return sum(others, first)
+
+    p.output("y", smoothed(p.input("u", u.shape, u.dtype)))
+    plan = assert_same_bits(device, p, {"u": u})
+    assert (len(plan.commands), plan.memory.arena) == (1, 0)
+    assert len(loop_nest(plan.commands[0])[0].pointers()) == 2
+    np.testing.assert_allclose(scheduler.run(plan, {"u": u})["y"], smoothed(u), atol=1e-13)
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("ending", ["dot", "matmul", "sum", "mean"])
+def test_an_update_may_end_in_a_sum(backend, ending, dtype):
+    for rng in backend.generators(4):
+        shape = pick(rng, (1,), (13,), (20_001,), (7, 37), (3, 4096))
+        x, y, p = *(rng.integers(-3, 4, shape).astype(dtype) for _ in range(2)), scheduler.Program()
+        r = p.input("x", shape, dtype) - p.input("y", shape, dtype) * 2
+        flat, expected = r.reshape(-1), x.astype(float) - 2 * y.astype(float)
+        p.output("r", r)
+        p.output("s", getattr(p, ending)(*[r] if ending in ("sum", "mean") else [flat, flat]))
+        plan = backend.compile(p)
+        assert [command.op for command in plan.commands] == ["staged"]
+        results = scheduler.run(plan, {"x": x, "y": y})
+        total = getattr(np, ending)(expected) if ending in ("sum", "mean") else np.sum(expected**2)
+        np.testing.assert_array_equal(results["r"].astype(float), expected)
+        np.testing.assert_allclose(float(results["s"]), float(np.array(total).astype(dtype)), rtol=1e-15)
+
+
+@pytest.mark.usefixtures("any_size")
+def test_neighbours_that_read_each_other_at_other_indices_stay_apart(device):
+    x, p = np.arange(50.0), scheduler.Program()
+    u = p.input("x", 50, "float64", donate=True)
+    step = p.exp(u[:-1] * -0.1)
+    u[1:] = step + u[1:]  # It overwrites what the first reads for the next element.
+    p.output("y", u[:-1] * step)  # It reads what the second writes for the element before.
+    plan = assert_same_bits(device, p, {"x": x})
+    assert len(plan.commands) == 3
+
+
+def test_only_work_that_repays_it_is_staged():
+    def is_staged(size, rounds):
+        p = scheduler.Program()
+        x = p.state("x", np.ones(size))
+        with p.loop(rounds):
+            x[...] = p.tanh(x) * x
+        return bool(staged_commands(scheduler.compile(p)))
+
+    assert [is_staged(100, 10), is_staged(100, 1000), is_staged(100_000, 1)] == [False, True, True]
+
+
+def test_equal_expressions_are_compiled_once_and_hold_no_name(monkeypatch):
+    p, sources = scheduler.Program(), []
+    for name, size in (('"; ret void', 2**15), ("\nsecret", 2**15), ("%v1", 2**16)):
+        x = p.input(name, size, "float32")
+        p.output(name, p.mul(p.tanh(x, name=name), x + 0.123, name=name))
+    compile_once = map_llvm.MachineCode
+    monkeypatch.setattr(
+        map_llvm, "MachineCode", lambda *given: sources.append(given[0]) or compile_once(*given)
+    )
+    plans = [scheduler.compile(p) for _ in range(2)]
+    assert (len(staged_commands(plans[1])), len(sources)) == (3, 1)
+    if _native.CUDA_VERSION:
+        sources += {map_ptx.Kernel(loop_nest(command)[0]).source() for command in plans[0].commands}
+        assert len(sources) == 2
+    assert not any("secret" in source or "ret void" in source for source in sources)
+
+
+def test_a_system_that_forbids_generated_code_gets_the_interpreter(monkeypatch):
+    monkeypatch.setattr("scheduler.devices.cpu.why_host_cannot_compile", lambda: "no executable memory")
+    x, p = np.linspace(0, 1, 2**16), scheduler.Program()
+    p.output("y", p.exp(p.input("x", x.shape, x.dtype)))
+    plan = scheduler.compile(p)
+    assert not staged_commands(plan)
+    assert "no executable memory" in plan.explain()
+    np.testing.assert_allclose(scheduler.run(plan, {"x": x})["y"], np.exp(x), rtol=1e-15)
