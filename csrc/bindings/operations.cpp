@@ -102,15 +102,28 @@ void bind_operations(py::module_& module) {
   module.def(
       "reduce",
       [](const std::string& name, double alpha, double beta) {
-        return BoundOperation{Reduce{named<ReduceKind>(name, {"sum", "mean", "max"}), alpha, beta}};
+        return BoundOperation{
+            Reduce{named<ReduceKind>(name, {"sum", "mean", "max", "min", "prod"}), alpha, beta}};
       },
       py::arg("name"), py::arg("alpha") = 1.0, py::arg("beta") = 0.0);
   module.def("moments", [] { return BoundOperation{Moments{}}; });
   module.def("max_pool", &make_max_pool);
   module.def("uniform", [] { return BoundOperation{Uniform{}}; });
   module.def("softmax", [](const std::string& name) {
-    return BoundOperation{Softmax{named<SoftmaxKind>(
-        name, {"log_softmax", "log_softmax_backward", "cross_entropy", "cross_entropy_backward"})}};
+    return BoundOperation{
+        Softmax{named<SoftmaxKind>(name, {"log_softmax", "log_softmax_backward", "cross_entropy",
+                                          "cross_entropy_backward", "softmax", "softmax_backward"})}};
+  });
+  module.def("row_norm", [](bool centres, bool backward, double epsilon) {
+    return BoundOperation{RowNorm{centres, backward, epsilon}};
+  });
+  module.def("scan", [](int axis, bool multiplies) { return BoundOperation{Scan{axis, multiplies}}; });
+  module.def("sort", [](int axis, bool descending) { return BoundOperation{Sort{axis, descending}}; });
+  module.def("arg_extreme", [](int axis, bool largest) { return BoundOperation{ArgExtreme{axis, largest}}; });
+  module.def("gather", [](int axis, bool wraps) { return BoundOperation{Gather{axis, wraps}}; });
+  module.def("scatter", [](int axis, bool wraps, const std::string& combine) {
+    return BoundOperation{
+        Scatter{axis, wraps, named<Combine>(combine, {"assign", "add", "max", "min", "mul"})}};
   });
   module.def("take_rows", [](bool backward, std::optional<int64_t> padding_index) {
     return BoundOperation{TakeRows{backward, padding_index}};

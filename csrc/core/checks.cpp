@@ -177,14 +177,24 @@ DType result_type(const char* op, DType operands, const Epilogue& epilogue, cons
                   " operands give ", usual, is_narrow(operands) ? " or float32" : "");
 }
 
+bool takes(const Reduce& reduce, DType dtype) {
+  const bool is_sum = reduce.kind == ReduceKind::Sum || reduce.kind == ReduceKind::Mean;
+  if (reduce.alpha != 1 || reduce.beta != 0) return is_float(dtype) && is_sum;
+  return is_float(dtype) || (is_integer(dtype) && reduce.kind != ReduceKind::Mean) ||
+         (is_sum || reduce.kind == ReduceKind::Prod ? is_complex(dtype) : dtype == DType::Bool);
+}
+
 bool takes(const Operation& operation, DType dtype) {
-  if (const Reduce* reduce = std::get_if<Reduce>(&operation)) {
-    if (reduce->alpha != 1 || reduce->beta != 0) return is_float(dtype) && reduce->kind != ReduceKind::Max;
-    return is_float(dtype) || (is_integer(dtype) && reduce->kind != ReduceKind::Mean) ||
-           (is_complex(dtype) && reduce->kind != ReduceKind::Max);
-  }
-  const TakeRows* take = std::get_if<TakeRows>(&operation);
-  return is_float(dtype) || (take ? !take->backward : std::holds_alternative<RoundCopy>(operation));
+  const bool is_real = is_float(dtype) || is_integer(dtype);
+  return std::visit(
+      Overloaded{[&](const Reduce& reduce) { return takes(reduce, dtype); },
+                 [&](const TakeRows& take) { return is_float(dtype) || !take.backward; },
+                 [&](const Scatter& scatter) { return is_real || scatter.combine == Combine::Assign; },
+                 [&](const Scan&) { return is_real || is_complex(dtype); },
+                 [&](const Sort&) { return !is_complex(dtype); },
+                 [&](const ArgExtreme&) { return dtype == DType::Int64; }, [](const Gather&) { return true; },
+                 [](const RoundCopy&) { return true; }, [&](const auto&) { return is_float(dtype); }},
+      operation);
 }
 
 bool overflows(double value, DType dtype) {

@@ -23,13 +23,17 @@ enum class Bool : uint8_t {};
 
 enum class Activation : uint8_t { None, Relu, Gelu };
 
-enum class ReduceKind : uint8_t { Sum, Mean, Max };
+enum class ReduceKind : uint8_t { Sum, Mean, Max, Min, Prod };
+
+enum class Combine : uint8_t { Assign, Add, Max, Min, Mul };
 
 enum class SoftmaxKind : uint8_t {
-  Log,                  // Input: x.
-  LogBackward,          // Inputs: dy, y.
-  CrossEntropy,         // Inputs: logits, labels.
-  CrossEntropyBackward  // Inputs: logits, labels, dloss.
+  Log,                   // Input: x.
+  LogBackward,           // Inputs: dy, y.
+  CrossEntropy,          // Inputs: logits, labels.
+  CrossEntropyBackward,  // Inputs: logits, labels, dloss.
+  Plain,                 // Input: x.
+  PlainBackward          // Inputs: dy, y.
 };
 
 constexpr int kMaxRank = 16;

@@ -35,8 +35,10 @@ struct MemoryError : Error {
 };
 
 // What both back ends say of an index or label that is out of range.
-inline std::string out_of_range(const char* noun, int64_t index, int64_t position, int64_t limit) {
-  return text(noun, " ", index, " at position ", position, " is outside the range [0, ", limit, ")");
+inline std::string out_of_range(const char* noun, int64_t index, int64_t position, int64_t limit,
+                                bool wraps = false) {
+  return text(noun, " ", index, " at position ", position, " is outside the range [", wraps ? -limit : 0,
+              ", ", limit, ")");
 }
 
 }  // namespace pk

@@ -8,6 +8,19 @@
 #include "core/staging.h"
 
 namespace pk {
+namespace {
+
+// Whether an input may be identical to the first result.
+bool may_be_out(const Operation& operation, size_t input) {
+  return std::visit(
+      Overloaded{[&](const RoundCopy& round) { return round.writes && input == 0; },
+                 [&](const RowNorm& norm) { return input == 0 || (norm.backward && input == 1); },
+                 [&](const Scatter&) { return input == 0; },
+                 [](const auto& op) { return kIsOneOf<std::decay_t<decltype(op)>, Map, Softmax, Scan>; }},
+      operation);
+}
+
+}  // namespace
 
 LaunchPtr prepare(const Backend& backend, const Operation& operation, const Tensors& inputs, Outs outs) {
   if (std::holds_alternative<Reserve>(operation)) return std::make_unique<NothingToDo>();
@@ -26,14 +39,13 @@ LaunchPtr prepare(const Backend& backend, const Operation& operation, const Tens
   const Map* map = std::get_if<Map>(&operation);
   const Epilogue* epilogue = epilogue_of(operation);
   const RoundCopy* round = std::get_if<RoundCopy>(&operation);
-  const bool works_in_place = map || std::holds_alternative<Softmax>(operation);
   const bool takes_misaligned = map && map->is_plain_copy(inputs, outs[0]);
   const bool stage_out = !takes_misaligned && has_misaligned_out;
   std::vector<StandIn> stand_ins;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Overlap overlap = stage_out ? Overlap::None : inputs[i].overlap;
-    const bool may_be_out = works_in_place || (round && round->writes && i == 0);
-    const bool clobbered = overlap == Overlap::Partial || (overlap == Overlap::Identical && !may_be_out);
+    const bool clobbered =
+        overlap == Overlap::Partial || (overlap == Overlap::Identical && !may_be_out(operation, i));
     // Kernels step through a scale and a bias together.
     if (epilogue && epilogue->has_scale && i >= 2 && i + epilogue->has_residual < inputs.size() &&
         !inputs[i].is_contiguous()) {

@@ -82,8 +82,8 @@ class Backend {
   virtual ~Backend() = default;
 
   // The operands have been checked. Those of a plain copy may be misaligned; all others are aligned. No input
-  // overlaps a result, except that one of a Map or Softmax may be identical to it. It is never given a
-  // RoundCopy or a Reserve.
+  // overlaps a result, except that those of a Map, Softmax or Scan, and a RowNorm's or Scatter's x or dy, may
+  // be identical to the first. It is never given a RoundCopy or a Reserve.
   virtual LaunchPtr prepare(const Operation& operation, const Tensors& inputs, Outs outs) const = 0;
   // The launch's pointers are `from`, a count for each step, and `to`. The two are apart, and not empty.
   virtual LaunchPtr prepare_moving_copy(const Tensor& from, const Tensor& to,

@@ -83,6 +83,45 @@ struct Softmax {  // Along the last axis.
   SoftmaxKind kind;
 };
 
+// Layer norm along the last axis, or RMS norm if it does not centre. Only layer norm has a bias.
+//   Forward:   x, weight and bias give y.
+//   Backward:  dy, x and weight give the gradients of x, weight and bias. It finds x's statistics again.
+struct RowNorm {
+  bool centres, backward;
+  double epsilon;
+};
+
+struct Scan {  // Running sums or products.
+  int axis;
+  bool multiplies;
+};
+
+// Two results: as many of the first values as they have room for, and their int64 positions. It is stable,
+// and NaN is the largest.
+struct Sort {
+  int axis;
+  bool descending;
+};
+
+struct ArgExtreme {  // The int64 position of the first NaN, or else of the first largest or smallest.
+  int axis;
+  bool largest;
+};
+
+// Inputs: x, and indices into `axis`, which broadcast along the others. With `wraps`, -1 is the last.
+struct Gather {
+  int axis;
+  bool wraps;
+};
+
+// Inputs: x, indices as Gather has them, and values that broadcast likewise. Out is x with the values
+// combined into it, in the indices' order. A 16-bit result is rounded once.
+struct Scatter {
+  int axis;
+  bool wraps;
+  Combine combine;
+};
+
 struct TakeRows {  // Inputs: a, indices. Backward, dy and indices, and it sums dy's rows into out.
   bool backward;
   std::optional<int64_t> padding_index;
@@ -97,7 +136,7 @@ struct RoundCopy {  // Inputs: the table. If it writes, then the part too, and o
 struct Reserve {};  // Leaves out as it is, for later writes to fill.
 
 using Operation = std::variant<Matmul, Conv, Spmv, Map, Reduce, Softmax, TakeRows, RoundCopy, Reserve,
-                               Moments, MaxPool, Uniform>;
+                               Moments, MaxPool, Uniform, RowNorm, Scan, Sort, ArgExtreme, Gather, Scatter>;
 
 template <class... Cases>
 struct Overloaded : Cases... {
@@ -115,13 +154,26 @@ inline const char* name_of(ConvKind kind) {
 inline const char* name_of(const Operation& operation) {
   if (const Conv* conv = std::get_if<Conv>(&operation)) return name_of(conv->kind);
   constexpr const char* names[] = {"matmul",    "conv2d",     "spmv",    "map",     "reduce",     "softmax",
-                                   "take_rows", "loop.index", "reserve", "moments", "max_pool2d", "uniform"};
+                                   "take_rows", "loop.index", "reserve", "moments", "max_pool2d", "uniform",
+                                   "norm",      "scan",       "sort",    "argmax",  "gather",     "scatter"};
   return names[operation.index()];
 }
 
 inline size_t result_count(const Operation& operation) {
-  return std::holds_alternative<Moments>(operation) ? 2 : 1;
+  if (const RowNorm* norm = std::get_if<RowNorm>(&operation)) return norm->backward ? 2 + norm->centres : 1;
+  return std::holds_alternative<Moments>(operation) || std::holds_alternative<Sort>(operation) ? 2 : 1;
 }
+
+template <class Op, class... Ops>
+constexpr bool kIsOneOf = (std::is_same_v<Op, Ops> || ...);
+
+// Their kernels are given every result, rather than the one.
+template <class Op>
+constexpr bool kMayHaveSeveralResults = kIsOneOf<Op, Moments, RowNorm, Sort>;
+
+// They may have indices to check, or other results to write, when out is empty.
+template <class Op>
+constexpr bool kRunsWhenEmpty = kIsOneOf<Op, Softmax, TakeRows, Gather, Scatter, RowNorm>;
 
 // Null for the operations that have none.
 inline const Epilogue* epilogue_of(const Operation& operation) {

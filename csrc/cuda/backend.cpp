@@ -9,8 +9,7 @@ LaunchPtr CudaBackend::prepare(const Operation& operation, const Tensors& inputs
   return std::visit(
       [&](const auto& op) -> LaunchPtr {
         using Op = std::decay_t<decltype(op)>;
-        constexpr bool checks_indices = std::is_same_v<Op, Softmax> || std::is_same_v<Op, TakeRows>;
-        if (!checks_indices && out.elements() == 0) return std::make_unique<NothingToDo>();
+        if (!kRunsWhenEmpty<Op> && out.elements() == 0) return std::make_unique<NothingToDo>();
         if constexpr (std::is_same_v<Op, Conv>) {
           if (op.engine == Engine::Cudnn) return prepare_cudnn(context_, op, inputs, out);
         }
@@ -20,7 +19,7 @@ LaunchPtr CudaBackend::prepare(const Operation& operation, const Tensors& inputs
           if (inputs[0].dtype == DType::Int8)
             return prepare_int8_product(context_, lower(op, inputs, out), inputs, out);
           return prepare_product(context_, preference_, operation, inputs, out);
-        } else if constexpr (std::is_same_v<Op, Moments>) {
+        } else if constexpr (kMayHaveSeveralResults<Op>) {
           return cuda::prepare(context_, op, inputs, outs);
         } else {
           return cuda::prepare(context_, op, inputs, out);

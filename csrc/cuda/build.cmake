@@ -21,7 +21,7 @@ endforeach()
 foreach(variant float16 bfloat16)
   add_image(hopper_${variant} hopper ${HOPPER} -DPK_VARIANT=${variant})
 endforeach()
-foreach(source thin int8 map copy reduce moments pool uniform softmax indices loop csr spmv)
+foreach(source thin int8 map copy reduce moments pool uniform softmax row_norm scan sort scatter indices loop csr spmv)
   add_image(${source} ${source} ${ANY_CARD})
 endforeach()
 

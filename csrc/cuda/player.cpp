@@ -192,7 +192,7 @@ void Player::raise_fault() {
   PK_CUDA(cuStreamSynchronize, stream);
   throw ValueError(std::get<Script::Call>(script_.steps().at(seen.step)).label.c_str(), ": ",
                    out_of_range(seen.reason == Halt::kBadLabel ? "label" : "index", seen.index, seen.position,
-                                seen.limit));
+                                seen.limit, seen.wraps));
 }
 
 }  // namespace pk::cuda

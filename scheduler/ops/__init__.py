@@ -6,6 +6,7 @@ from scheduler.ops import (
     elementwise,
     functions,
     fused,
+    gathering,
     indexed,
     logic,
     loops,
@@ -17,5 +18,9 @@ from scheduler.ops import (
     reductions,
     rounding,
     rounds,
+    row_norms,
+    scans,
+    softmax,
+    sorting,
     staged,
 )

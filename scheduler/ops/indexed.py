@@ -12,7 +12,7 @@ from scheduler.ir.geometry import as_integers
 from scheduler.ir.op import Algebra, Flow, Operands, Precision, Signature, register
 from scheduler.ir.regions import known_values
 from scheduler.ops.checks import elements_touched, shared_dtype
-from scheduler.ops.reductions import log_softmax
+from scheduler.ops.softmax import log_softmax
 
 
 def _take_result(call: Call) -> Result:

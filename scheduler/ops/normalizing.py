@@ -1,4 +1,4 @@
-"""What batch, layer and group norm are made of. Their gradients together pass over the values twice."""
+"""What batch and group norm are made of. Their gradients together pass over the values twice."""
 
 from functools import cache
 from math import prod

@@ -6,23 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from pykernels._internal import native
-from scheduler.ir import Backward, Call, Op, Partials, Result, View
+from pykernels._internal import native, wide_type
+from scheduler.ir import Backward, Call, Command, Op, Result, View
 from scheduler.ir.fields import COUNTS
 from scheduler.ir.geometry import as_axes
-from scheduler.ir.op import Epilogue, Operands, Signature, register
+from scheduler.ir.op import Algebra, Epilogue, Operands, Signature, Total, register
 from scheduler.ops.checks import elements_touched, shared_dtype
+
+_EXTREMES = {"max": "largest", "min": "smallest"}
 
 
 def _reduction(name: str, kinds: str, fold: Callable[..., Any], gradient: Callable[[Backward], View]) -> Op:
     def result(call: Call) -> Result:
         (a,), axes = call.inputs, call.attributes["axis"]
         axes = as_axes(name, axes, a.shape)
-        if name == "max" and any(a.shape[axis] == 0 for axis in axes):
-            raise ValueError(f"max: {a} is {a.shape}, and an empty axis has no largest element")
+        if name in _EXTREMES and any(a.shape[axis] == 0 for axis in axes):
+            raise ValueError(f"{name}: {a} is {a.shape}, and an empty axis has no {_EXTREMES[name]} element")
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(a.shape))
         return shape, shared_dtype(name, [a], kinds)
 
+    def total(command: Command) -> Total | None:
+        (a,) = command.inputs
+        if command.out.size != 1 or command.beta or not a.size:
+            return None
+        return Total((a,), command.alpha.real / (a.size if name == "mean" else 1))
+
+    is_sum = name in ("sum", "mean")
     return Op(
         name,
         Signature([1], {"axis": COUNTS}),
@@ -32,7 +41,8 @@ def _reduction(name: str, kinds: str, fold: Callable[..., Any], gradient: Callab
         lambda b: [lambda: gradient(b)],
         elements_touched,
         operands=Operands(reads_narrow=True),
-        epilogue=Epilogue(beta_kinds="" if name == "max" else "f"),  # Only passes give it a beta.
+        algebra=Algebra(total=total if is_sum else None),
+        epilogue=Epilogue(beta_kinds="f" if is_sum else ""),  # Only passes give it a beta.
     )
 
 
@@ -49,56 +59,29 @@ def _mean_gradient(b: Backward) -> View:
     return _spread(b, b.dy.size / max(b.command.inputs[0].size, 1))
 
 
-def _max_gradient(b: Backward) -> View:
+def _extreme_gradient(b: Backward) -> View:
     """Elements that tie share it equally."""
-    is_largest = b.emit("equal", b.input(0), b.output())
-    return is_largest * (b.dy / b.p.sum(is_largest, b.command.attributes["axis"], keepdims=True))
+    wins = b.emit("equal", b.input(0), b.output())
+    return wins * (b.dy / b.p.sum(wins, b.command.attributes["axis"], keepdims=True))
 
 
-def _softmax_result(call: Call) -> Result:
-    first, last = call.inputs[0], call.inputs[-1]
-    if not first.shape:
-        raise ValueError(f"{call.op}: {first} is 0-d, but needs an axis to normalise")
-    if first.shape != last.shape:
-        raise ValueError(f"{call.op}: dy is {first.shape} but y is {last.shape}; they must match")
-    return first.shape, shared_dtype(call.op, call.inputs, "f")
-
-
-def log_softmax(x: Any) -> Any:
-    shifted = x - x.max(axis=-1, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-
-
-def _log_softmax_backward_gradient(b: Backward) -> Partials:
-    weighted = b.dy * b.p.exp(b.input(1))
-    return [
-        lambda: b.dy - b.p.sum(weighted, -1, keepdims=True),
-        lambda: -weighted * b.p.sum(b.input(0), -1, keepdims=True),
-    ]
+def _prod_gradient(b: Backward) -> View:
+    """The product of those before each element, times that of those after it. So a 0 needs no care."""
+    x, axes = b.as_type(b.input(0), wide_type(b.dy.dtype)), b.command.attributes["axis"]
+    order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
+    moved = x.transpose(order)
+    rows = moved.reshape(*moved.shape[: x.ndim - len(axes)], prod(x.shape[axis] for axis in axes))
+    before, after = (b.p.fill(b.p.buffer(rows.shape, rows.dtype), 1) for _ in range(2))
+    b.emit("cumprod", rows[..., :-1], out=before[..., 1:], axis=-1)
+    b.emit("cumprod", rows[..., :0:-1], out=after[..., -2::-1], axis=-1)
+    others = (before * after).reshape(moved.shape).transpose([order.index(axis) for axis in range(x.ndim)])
+    return b.as_type(others * b.as_type(b.dy, x.dtype), b.dy.dtype)
 
 
 register(
     _reduction("sum", "ifc", np.sum, lambda b: _spread(b, 1)),
     _reduction("mean", "fc", _mean, _mean_gradient),
-    _reduction("max", "if", np.max, _max_gradient),
-    Op(
-        "log_softmax",
-        Signature([1]),
-        _softmax_result,
-        lambda c, x: log_softmax(x),
-        lambda c: native.softmax(c.op),
-        lambda b: [lambda: b.p.log_softmax_backward(b.dy, b.output())],
-        elements_touched,
-        operands=Operands(in_place=slice(None)),
-    ),
-    Op(
-        "log_softmax_backward",
-        Signature([2]),
-        _softmax_result,
-        lambda c, dy, y: dy - np.exp(y) * dy.sum(axis=-1, keepdims=True),
-        lambda c: native.softmax(c.op),
-        _log_softmax_backward_gradient,
-        elements_touched,
-        operands=Operands(in_place=slice(None)),
-    ),
+    _reduction("prod", "ifc", np.prod, _prod_gradient),
+    _reduction("max", "bif", np.max, _extreme_gradient),
+    _reduction("min", "bif", np.min, _extreme_gradient),
 )

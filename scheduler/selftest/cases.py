@@ -201,6 +201,50 @@ def _pooling_gradient(p: Program, x: View) -> View:
     return p.gradients(y, [x], seed=y)[0]
 
 
+def _row_norm(p: Program, x: View, backward: bool = False) -> View:
+    """A row of 264 is held in registers, and one of 263 is not."""
+    emit, out = editor_of(p).emit, p.copy(x)
+    for part, result in ((x[:3], out[:3]), (x[3:, 1:], out[3:, 1:])):
+        if backward:
+            emit_all = editor_of(p).emit_all
+            dx, dweight, dbias = emit_all("layer_norm_backward", (part[::-1], part, part[0]), epsilon=1)
+            p.copy(dx, out=result)
+            result[1:] = p.add(dweight, dbias, out=result[0])
+        else:
+            emit("layer_norm", (part, part[0], part[1]), result, epsilon=1)
+    return out
+
+
+def _along(op: str, p: Program, x: View, **attributes: Any) -> View:
+    """Its last result."""
+    return editor_of(p).emit_all(op, (x,), axis=1, **attributes)[-1]
+
+
+def _scattered(combine: str, p: Program, x: View) -> View:
+    indices = p.constant(np.array([[2], [0], [-1]]))
+    return editor_of(p).emit("scatter", (x, indices, x[::-1]), axis=0, wraps=True, combine=combine)
+
+
+def _row_cases() -> Iterator[Case]:
+    for dtype in FLOATS:
+        for name, backward in (("row_norm", False), ("row_norm_backward", True)):
+            build = _of_array((6, 264), dtype, partial(_row_norm, backward=backward))
+            yield Case(f"{name}_{dtype}", build, is_exact=False)
+        build = _of_array((3, 1504), dtype, lambda p, x: editor_of(p).emit("softmax", (x,)))
+        yield Case(f"softmax_{dtype}", build, is_exact=False, feature="rows in registers")
+    for dtype in NUMBERS:
+        yield Case(f"scan_{dtype}", _of_array((3, 300), dtype, partial(_along, "cumsum")))
+        if dtype.kind != "c":
+            yield Case(f"scatter_{dtype}", _of_array((3, 40), dtype, partial(_scattered, "add")))
+    yield Case("scatter_words", _of_array((3, 40), "float32", partial(_scattered, "assign")))
+    yield Case("reduce_bool", _of_array((3, 70), "bool", lambda p, x: p.max(x, 0)))
+    yield Case("arg_extreme", _of_array((3, 300), "float32", partial(_along, "argmax")))
+    for size in (4, 8):
+        for name, length in (("sort_tiles", 50), ("merge_runs", 2100)):
+            sort = partial(_along, "sort", descending=True, count=length)
+            yield Case(f"{name}_{size}", _of_array((1, length), f"float{8 * size}", sort))
+
+
 def _halved_until_small(p: Program, x: View) -> View:
     with p.loop(100) as loop:
         x *= 0.5
@@ -249,5 +293,6 @@ def cases() -> Iterator[Case]:
     for name in ("float32", "float64"):
         yield Case(f"scatter_add_{name}", _of_array((3, 150), name, _rows_gradient))
         yield Case(f"moments_{name}", _of_array((2048, 8), name, _normalization_sums))
+    yield from _row_cases()
     yield Case("copy_16", _of_array((9, 8), "float32", _running_sums), feature="loop.index")
     yield Case("loop_step", _of_array((5,), "float32", _halved_until_small))

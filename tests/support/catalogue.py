@@ -106,6 +106,68 @@ def _pooled_and_sent_back(p, x):
     return p.sum(p.gradients(y, [image], seed=y)[0], (2, 3))
 
 
+def _along(op, p, x, **attributes):
+    return p._editor.emit(op, [x], **attributes)
+
+
+def _rms_norm(p, x):
+    return p._editor.emit("rms_norm", [x, x[0]], epsilon=1)
+
+
+def _weight_gradient(p, x):
+    return p._editor.emit_all("rms_norm_backward", [x, x, x[0]], epsilon=1)[1]
+
+
+def _normalized(x):
+    return x / np.sqrt(np.mean(x * x, 1, keepdims=True) + 1)
+
+
+def _scattered(combine, p, x):
+    indices = p.constant(np.array([[2], [0], [2]]))
+    return p._editor.emit("scatter", [x, indices, x], axis=0, wraps=False, combine=combine)
+
+
+def row_cases():
+    for dtype in FLOATS:
+        yield f"norm-{dtype}", partial(plan, dtype, (3, 520), _rms_norm, lambda x: _normalized(x) * x[0])
+        yield (
+            f"norm-gradient-{dtype}",
+            partial(plan, dtype, (3, 520), _weight_gradient, lambda x: (x * _normalized(x)).sum(0)),
+        )
+    for dtype in NUMBERS:
+        yield (
+            f"scan-{dtype}",
+            partial(plan, dtype, (3, 70), partial(_along, "cumsum", axis=1), lambda x: x.cumsum(1)),
+        )
+    for dtype in NUMBERS[:-2]:
+        yield (
+            f"scatter-add-{dtype}",
+            partial(
+                plan,
+                dtype,
+                (3, 40),
+                partial(_scattered, "add"),
+                lambda x: x + np.stack([x[1], 0 * x[0], x[0] + x[2]]),
+            ),
+        )
+    yield "scatter", partial(plan, "float32", (3, 40), partial(_scattered, "assign"), lambda x: x[[1, 1, 2]])
+    for dtype in FLOATS[2:]:
+        sort = partial(_along, "sort", axis=0, descending=False, count=2100)
+        yield f"sort-{dtype}", partial(plan, dtype, (2100,), sort, np.sort)
+    argmax = partial(_along, "argmax", axis=1)
+    yield "argmax", partial(plan, "float32", (3, 70), argmax, lambda x: x.argmax(1, keepdims=True))
+    yield (
+        "any",
+        partial(
+            plan,
+            "int32",
+            (70, 2),
+            lambda p, x: p.cast(p.max(p.cast(x, "bool"), 1), "int32"),
+            lambda x: x.any(1),
+        ),
+    )
+
+
 def uniform():
     p = scheduler.Program()
     p.output("y", p._emit("uniform", (p.state("key", np.array(7)),), None, None, count=300))
@@ -206,6 +268,7 @@ def other_cases():
         yield f"bands-{dtype}", partial(banded, dtype)
         yield f"even-rows-{dtype}", partial(spmv, dtype, [9] * 70)
         yield f"skewed-rows-{dtype}", partial(spmv, dtype, [0, 3, 2500, *[1, 0, 5] * 300, 900])
+    yield from row_cases()
     yield "int8", int8
     yield "uniform", uniform
     yield "misaligned", misaligned

@@ -9,8 +9,7 @@ namespace {
 // These read their 16-bit operands many times, or add to out many times, so they work on float32 copies.
 bool wants_wide_copies(const Operation& operation) {
   const TakeRows* take = std::get_if<TakeRows>(&operation);
-  return std::holds_alternative<Spmv>(operation) || std::holds_alternative<Softmax>(operation) ||
-         (take && take->backward);
+  return std::holds_alternative<Spmv>(operation) || (take && take->backward);
 }
 
 class CpuBackend final : public Backend {
@@ -28,8 +27,7 @@ class CpuBackend final : public Backend {
     return std::visit(
         [&](const auto& op) -> LaunchPtr {
           using Op = std::decay_t<decltype(op)>;
-          constexpr bool checks_indices = std::is_same_v<Op, Softmax> || std::is_same_v<Op, TakeRows>;
-          if (!checks_indices && out.elements() == 0) return std::make_unique<NothingToDo>();
+          if (!kRunsWhenEmpty<Op> && out.elements() == 0) return std::make_unique<NothingToDo>();
           if constexpr (std::is_same_v<Op, Matmul>) {
             if (LaunchPtr dot = prepare_dot(op, inputs, out)) return dot;
           }
@@ -37,7 +35,7 @@ class CpuBackend final : public Backend {
             throw std::logic_error("a back end is not given this operation");
           } else if constexpr (std::is_same_v<Op, Matmul> || std::is_same_v<Op, Conv>) {
             return prepare_gemm(lower(op, inputs, out), inputs, out.dtype);
-          } else if constexpr (std::is_same_v<Op, Moments>) {
+          } else if constexpr (kMayHaveSeveralResults<Op>) {
             return PK_ISA::prepare(op, inputs, outs);
           } else {
             return PK_ISA::prepare(op, inputs, out);

@@ -22,15 +22,29 @@ class Indices {
   }
 
   // Called before anything is written, so that a bad index is never followed.
-  void check(const char* base, const char* noun, int64_t limit, std::optional<int64_t> exempt = {}) const {
+  void check(const char* base, const char* noun, int64_t limit, std::optional<int64_t> exempt = {},
+             bool wraps = false) const {
+    const int64_t least = wraps ? -limit : 0;
+    if (is_wide_ ? is_run_within<int64_t>(base, least, limit) : is_run_within<int32_t>(base, least, limit))
+      return;
     for (int64_t position = 0; position < size(); ++position) {
       const int64_t index = at(base, position);
-      if ((index < 0 || index >= limit) && index != exempt)
-        throw ValueError(out_of_range(noun, index, position, limit).c_str());
+      if ((index < least || index >= limit) && index != exempt)
+        throw ValueError(out_of_range(noun, index, position, limit, wraps).c_str());
     }
   }
 
  private:
+  // The usual case, in a loop that can be vectorised.
+  template <class Index>
+  bool is_run_within(const char* base, int64_t least, int64_t limit) const {
+    if (!walk_.is_contiguous(sizeof(Index))) return false;
+    const Index* const indices = reinterpret_cast<const Index*>(base);
+    int64_t outside = 0;
+    for (int64_t i = 0; i < size(); ++i) outside |= (indices[i] < least) | (indices[i] >= limit);
+    return !outside;
+  }
+
   Walk walk_;
   bool is_wide_ = false;
 };

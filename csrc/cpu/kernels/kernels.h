@@ -23,7 +23,13 @@ LaunchPtr prepare(const Reduce& reduce, const Tensors& inputs, const Tensor& out
 LaunchPtr prepare(const Moments& moments, const Tensors& inputs, Outs outs);
 LaunchPtr prepare(const MaxPool& pool, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(const Uniform& uniform, const Tensors& inputs, const Tensor& out);
-// These two also take an empty out, since they have indices to check.
+LaunchPtr prepare(const Scan& scan, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare(const Sort& sort, const Tensors& inputs, Outs outs);
+LaunchPtr prepare(const ArgExtreme& extreme, const Tensors& inputs, const Tensor& out);
+// These also take an empty out: see kRunsWhenEmpty.
+LaunchPtr prepare(const RowNorm& norm, const Tensors& inputs, Outs outs);
+LaunchPtr prepare(const Gather& gather, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare(const Scatter& scatter, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(const Softmax& softmax, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(const TakeRows& take, const Tensors& inputs, const Tensor& out);
 

@@ -1,9 +1,10 @@
-// The one reduction kernel: sum, mean and max over any axes. Sums of float32 and 16-bit floats are kept in
-// float64.
+// The one reduction kernel: sum, mean, product, max and min over any axes. Sums and products of float32 and
+// 16-bit floats are kept in float64.
 //
 // It reads in memory's order. When the innermost axis is reduced, each result is folded along a row; when
 // it is kept, a tile of results is folded down the rows. Few results over much data are cut into pieces,
 // and the pieces added in order.
+#include "cpu/kernels/folds.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/walk.h"
 #include "cpu/thread_pool.h"
@@ -14,21 +15,25 @@ namespace {
 constexpr int64_t kTile = 256;
 constexpr int kChains = 32;  // Independent totals along a row, to cover the adder's latency.
 
+// A rule is two folds with one type of total, so that they share all but their inner loops.
 template <class T>
-struct Sum {
-  using Total = std::conditional_t<
-      kIsComplex<T>, std::complex<double>,
-      std::conditional_t<std::is_integral_v<T>, typename Wrapping<T>::Type, double>>;  // See with_sum_type.
-  static constexpr Total kNothing{};
-  static Total fold(Total a, Total b) { return plus(a, b); }
+struct SumOrProduct {
+  using Total = TotalOf<T>;
+  static constexpr ReduceKind kSecond = ReduceKind::Prod;
+  static constexpr Total nothing(bool is_second) { return Total(is_second); }
+  static Total fold(bool is_second, Total a, Total b) { return is_second ? times(a, b) : plus(a, b); }
 };
 
 template <class T>
-struct Max {
+struct MaxOrMin {
   using Total = T;
-  static constexpr T kNothing =
-      std::is_integral_v<T> ? std::numeric_limits<T>::lowest() : -std::numeric_limits<T>::infinity();
-  static T fold(T a, T b) { return (b > a) | (b != b) ? b : a; }
+  using Limits = std::numeric_limits<T>;
+  static constexpr ReduceKind kSecond = ReduceKind::Min;
+  static constexpr T nothing(bool is_second) {
+    if constexpr (std::is_integral_v<T>) return is_second ? Limits::max() : Limits::lowest();
+    return is_second ? Limits::infinity() : -Limits::infinity();
+  }
+  static T fold(bool is_second, T a, T b) { return is_second ? smaller(a, b) : larger(a, b); }
 };
 
 template <class T, class Rule>
@@ -37,7 +42,7 @@ class ReduceLaunch final : public Launch {
 
  public:
   ReduceLaunch(const Reduce& reduce, const Tensor& in, const Tensor& out)
-      : reduce_(reduce), out_type_(out.dtype) {
+      : reduce_(reduce), out_type_(out.dtype), is_second_(reduce.kind == Rule::kSecond) {
     Axes kept, reduced;
     for (int axis : in.axes_by_stride()) {
       if (in.shape[axis] == 1) continue;
@@ -47,8 +52,8 @@ class ReduceLaunch final : public Launch {
     kept_ = Walk(in, kept), reduced_ = Walk(in, reduced), out_ = Walk(out, kept);
     threads_ = threads_worth(in.elements() / 4.0);
     const int64_t units = along_rows_ ? kept_.size() : ceil_div(kept_.size(), kTile);
-    is_one_run_ =
-        threads_ == 1 && kept_.size() == 1 && !is_narrow(in.dtype) && reduced_.is_contiguous(sizeof(T));
+    is_one_run_ = threads_ == 1 && out.dtype != DType::Bool && kept_.size() == 1 && !is_narrow(in.dtype) &&
+                  reduced_.is_contiguous(sizeof(T));
     pieces_ = units >= 4 * threads_ ? 1 : std::clamp<int64_t>(reduced_.size() / 16, 1, threads_);
   }
 
@@ -97,9 +102,15 @@ class ReduceLaunch final : public Launch {
   }
 
   // No __restrict: GCC 12 then reorders successive calls on one array, and gives wrong sums.
-  template <class Value>
+  template <bool IsSecond, class Value>
   static void fold_into(Total* totals, const Value* values, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) totals[i] = Rule::fold(totals[i], static_cast<Total>(values[i]));
+    for (int64_t i = 0; i < count; ++i)
+      totals[i] = Rule::fold(IsSecond, totals[i], static_cast<Total>(values[i]));
+  }
+
+  template <class Value>
+  void fold_into(Total* totals, const Value* values, int64_t count) const {
+    is_second_ ? fold_into<true>(totals, values, count) : fold_into<false>(totals, values, count);
   }
 
   // Results [first, first + count), over the reduced indices [from, to).
@@ -109,7 +120,7 @@ class ReduceLaunch final : public Launch {
       return;
     }
     T spare[kTile];
-    std::fill_n(totals, count, Rule::kNothing);
+    std::fill_n(totals, count, Rule::nothing(is_second_));
     for (int64_t row = from; row < to; ++row)
       fold_into(totals, kept_.fetch(in + reduced_.offset(row), first, count, spare), count);
   }
@@ -117,31 +128,35 @@ class ReduceLaunch final : public Launch {
   Total fold_row(char* row, int64_t from, int64_t to) const {
     if (const T* run = reduced_.contiguous<T>(row, from, to - from)) return fold_run(run, to - from);
     T spare[kTile];
-    Total total = Rule::kNothing;
+    Total total = Rule::nothing(is_second_);
     for (int64_t at = from; at < to; at += kTile) {
       const int64_t count = std::min(kTile, to - at);
-      total = Rule::fold(total, fold_run(reduced_.fetch(row, at, count, spare), count));
+      total = Rule::fold(is_second_, total, fold_run(reduced_.fetch(row, at, count, spare), count));
     }
     return total;
   }
 
-  static PK_INLINE Total fold_run(const T* values, int64_t count) {
-    int64_t i = count / kChains * kChains;
-    Total even = i ? fold_chains(values, i) : Rule::kNothing, odd = Rule::kNothing;
-#pragma GCC unroll 1
-    for (; i + 2 <= count; i += 2) {
-      even = Rule::fold(even, static_cast<Total>(values[i]));
-      odd = Rule::fold(odd, static_cast<Total>(values[i + 1]));
-    }
-    return Rule::fold(i < count ? Rule::fold(even, static_cast<Total>(values[i])) : even, odd);
+  PK_INLINE Total fold_run(const T* values, int64_t count) const {
+    return is_second_ ? fold_run<true>(values, count) : fold_run<false>(values, count);
   }
 
+  template <bool IsSecond>
+  static PK_INLINE Total fold_run(const T* values, int64_t count) {
+    const auto fold = [](Total a, auto b) { return Rule::fold(IsSecond, a, static_cast<Total>(b)); };
+    int64_t i = count / kChains * kChains;
+    Total odd = Rule::nothing(IsSecond), even = i ? fold_chains<IsSecond>(values, i) : odd;
+#pragma GCC unroll 1
+    for (; i + 2 <= count; i += 2) even = fold(even, values[i]), odd = fold(odd, values[i + 1]);
+    return fold(i < count ? fold(even, values[i]) : even, odd);
+  }
+
+  template <bool IsSecond>
   __attribute__((noinline)) static Total fold_chains(const T* values, int64_t count) {
     Total chains[kChains];
     std::copy_n(values, kChains, chains);
-    for (int64_t i = kChains; i < count; i += kChains) fold_into(chains, values + i, kChains);
+    for (int64_t i = kChains; i < count; i += kChains) fold_into<IsSecond>(chains, values + i, kChains);
     PK_UNROLL
-    for (int half = kChains / 2; half > 0; half /= 2) fold_into(chains, chains + half, half);
+    for (int half = kChains / 2; half > 0; half /= 2) fold_into<IsSecond>(chains, chains + half, half);
     return chains[0];
   }
 
@@ -170,13 +185,13 @@ class ReduceLaunch final : public Launch {
       if (out_type_ == DType::Float16) return out_.write<Float16>(out, first, count, totals);
       if (out_type_ == DType::BFloat16) return out_.write<BFloat16>(out, first, count, totals);
     }
-    out_.write<T>(out, first, count, totals);
+    out_.write<std::conditional_t<sizeof(T) == 1, Bool, T>>(out, first, count, totals);
   }
 
   Walk kept_, reduced_, out_;
   Reduce reduce_;
   DType out_type_;
-  bool along_rows_ = true, is_one_run_;
+  bool is_second_, along_rows_ = true, is_one_run_;
   int threads_;
   int64_t pieces_;
 };
@@ -184,13 +199,16 @@ class ReduceLaunch final : public Launch {
 }  // namespace
 
 LaunchPtr prepare(const Reduce& reduce, const Tensors& inputs, const Tensor& out) {
+  // The largest byte is not 0 if any is true, and the smallest if all are.
+  if (out.dtype == DType::Bool)
+    return std::make_unique<ReduceLaunch<uint8_t, MaxOrMin<uint8_t>>>(reduce, inputs[0], out);
   return with_number_type(out.dtype, [&](auto zero) -> LaunchPtr {
     using T = decltype(zero);
     if constexpr (std::is_arithmetic_v<T>) {
-      if (reduce.kind == ReduceKind::Max)
-        return std::make_unique<ReduceLaunch<T, Max<T>>>(reduce, inputs[0], out);
+      if (reduce.kind == ReduceKind::Max || reduce.kind == ReduceKind::Min)
+        return std::make_unique<ReduceLaunch<T, MaxOrMin<T>>>(reduce, inputs[0], out);
     }
-    return std::make_unique<ReduceLaunch<T, Sum<T>>>(reduce, inputs[0], out);
+    return std::make_unique<ReduceLaunch<T, SumOrProduct<T>>>(reduce, inputs[0], out);
   });
 }
 

@@ -1,77 +1,86 @@
-// log_softmax, cross-entropy and their gradients. A row is read in tiles, once for each statistic and once
-// to write, so it may be of any length and may be overwritten in place.
+// softmax, log_softmax, cross-entropy and their gradients. Each takes one exponential of each element, and
+// meanwhile prefetches the next row. A row may be overwritten in place.
 #include "cpu/kernels/indices.h"
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/rows.h"
 #include "cpu/kernels/vector_math.h"
-#include "cpu/thread_pool.h"
 
 namespace pk::cpu::PK_ISA {
 namespace {
 
-constexpr int64_t kTile = 512;
+// With no overflow to guard against, this takes half the instructions of exp. It is within 2 units in the
+// last place, and gives 0 below 1e-38. The polynomial is a minimax fit of relative error.
+PK_INLINE Vec<float> exp_of_nonpositive(Vec<float> x) {
+  constexpr float rounder = 0x1.8p23f + 127;  // Adding this leaves a biased exponent in the low bits.
+  constexpr float ln2_high = 0.693145751953125f, ln2_low = 1.42860677e-6f;
+  x = x < -88.0f ? splat(-88.0f) : x;
+  const Vec<float> shifted = multiply_add(x, splat(1.44269504f), splat(rounder)), twos = shifted - rounder;
+  const Vec<float> r = multiply_add(twos, splat(-ln2_low), multiply_add(twos, splat(-ln2_high), x));
+  const Vec<float> power = (Vec<float>)((Vec<uint32_t>)shifted << 23);
+  Vec<float> slope = multiply_add(splat(8.290297594e-3f), r, splat(4.189802145e-2f));
+  slope = multiply_add(slope, r, splat(1.666763697e-1f));
+  slope = multiply_add(slope, r, splat(4.999914885e-1f));
+  slope = multiply_add(slope, r, splat(9.999997068e-1f));
+  return multiply_add(slope, r, splat(1.0f)) * power;
+}
 
-template <class T>
-struct Row {
-  char* start;
-  const Walk& walk;
+PK_INLINE Vec<double> exp_of_nonpositive(Vec<double> x) { return exp(x); }
 
-  T& operator[](int64_t index) const { return *reinterpret_cast<T*>(start + walk.offset(index)); }
-
-  // Lanes past the end of the row hold `filler`.
-  template <class Visit>
-  void for_each_vector(T filler, const Visit& visit) const {
-    T spare[kTile];
-    for (int64_t first = 0; first < walk.size(); first += kTile) {
-      const int count = static_cast<int>(std::min(kTile, walk.size() - first));
-      const T* values = walk.fetch(start, first, count, spare);
-      for (int i = 0; i < count; i += kLanes<T>)
-        visit(load_lanes(values + i, first_lanes(std::min(kLanes<T>, count - i)), splat(filler)));
-    }
+template <class T, int Distance, int... Lane>
+PK_INLINE T largest_lane(Vec<T> vector, std::integer_sequence<int, Lane...> lanes) {
+  if constexpr (Distance == 0) {
+    return vector[0];
+  } else {
+    const Vec<T> partner = shuffle<T, (Lane ^ Distance)...>(vector, vector);
+    return largest_lane<T, Distance / 2>(partner > vector ? partner : vector, lanes);
   }
+}
 
-  // The sum of function(element), where function(filler) is 0.
-  template <class Function>
-  double sum(T filler, const Function& function) const {
-    double total = 0;
-    Vec<T> recent{};
-    int pending = 0;
-    for_each_vector(filler, [&](Vec<T> values) {
-      recent += function(values);
-      if (++pending == 32) total += sum_lanes<T>(std::exchange(recent, Vec<T>{})), pending = 0;
-    });
-    return total + sum_lanes<T>(recent);
-  }
-
-  template <class Function>
-  void assign(const Row& a, const Row& b, const Function& function) const {
-    T spare_a[kTile], spare_b[kTile], results[kTile];
-    for (int64_t first = 0; first < walk.size(); first += kTile) {
-      const int count = static_cast<int>(std::min(kTile, walk.size() - first));
-      const T* from_a = a.walk.fetch(a.start, first, count, spare_a);
-      const T* from_b = b.walk.fetch(b.start, first, count, spare_b);
-      for (int i = 0; i < count; i += kLanes<T>) {
-        const LaneMask lanes = first_lanes(std::min(kLanes<T>, count - i));
-        store(results + i, function(load_lanes(from_a + i, lanes), load_lanes(from_b + i, lanes)));
-      }
-      walk.write<T>(start, first, count, results);
-    }
-  }
-};
-
-// log_softmax(x) = (x - largest) - log_total. Keeping the two apart loses nothing when x is large.
+// softmax(x) = exp(x - largest) / total. A NaN is passed over as the largest, but reaches the total.
 template <class T>
 struct Normaliser {
+  T largest, total;
+};
+
+// The exponentials are left in `exps`, unless that is null.
+template <class T>
+PK_INLINE Normaliser<T> normaliser_of(const T* x, int64_t length, T* exps) {
+  using V = Vec<T>;
+  constexpr T nothing = -std::numeric_limits<T>::infinity();
+  const auto larger = [](V a, V b) { return b > a ? b : a; };
+  V tops[kChains] = {splat(nothing), splat(nothing), splat(nothing), splat(nothing)};
+  for_each_vector<T>(0, length,
+                     [&](auto at) { tops[at.chain] = larger(tops[at.chain], at.within(at(x), nothing)); });
+  const T largest = largest_lane<T, kLanes<T> / 2>(larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])),
+                                                   std::make_integer_sequence<int, kLanes<T>>{});
+  const T* const next = ahead_of(x, length);
+  return {largest, sum_along<T>(length, [&](auto at) {
+            at.prefetch(next);
+            const V power = exp_of_nonpositive(at(x) - largest);
+            if (exps) at.put(exps, power);
+            return power;
+          })};
+}
+
+// Gives softmax(x) * scale, less `scale` at the label if there is one.
+template <class T>
+PK_ROW_KERNEL void softmax(const T* x, int64_t length, T* exps, Target<T> out, T scale, int64_t label) {
+  if (!exps) __builtin_unreachable();
+  const T total = normaliser_of(x, length, exps).total, factor = scale / total;
+  if (label >= 0) exps[label] -= total;
+  out.fill(length, [&](auto at) { return at(exps) * factor; });
+}
+
+template <class T>
+struct LogNormaliser {
   T largest, log_total;
 
-  explicit Normaliser(const Row<T>& row) {
-    constexpr T nothing = -std::numeric_limits<T>::infinity();
-    Vec<T> top = splat(nothing);
-    row.for_each_vector(nothing, [&](Vec<T> x) { top = x > top ? x : top; });
-    largest = nothing;
-    for (int lane = 0; lane < kLanes<T>; ++lane) largest = std::max<T>(largest, top[lane]);
-    log_total = static_cast<T>(std::log(row.sum(nothing, [&](Vec<T> x) { return exp(x - largest); })));
+  PK_ROW_KERNEL LogNormaliser(const T* x, int64_t length) {
+    const Normaliser<T> found = normaliser_of<T>(x, length, nullptr);
+    largest = found.largest, log_total = std::log(found.total);
   }
 
+  // Keeping the two apart loses nothing when x is large.
   template <class Value>
   Value operator()(Value x) const {
     return (x - largest) - log_total;
@@ -79,75 +88,109 @@ struct Normaliser {
 };
 
 template <class T>
+PK_ROW_KERNEL void log_softmax(const T* x, int64_t length, Target<T> out) {
+  const LogNormaliser<T> normalise(x, length);
+  out.fill(length, [=](auto at) { return normalise(at(x)); });
+}
+
+template <class T>
+PK_ROW_KERNEL void softmax_backward(const T* dy, const T* y, int64_t length, Target<T> out) {
+  const T total = sum_along<T>(length, [&](auto at) { return at(dy) * at(y); });
+  const T *const next_dy = ahead_of(dy, length), *const next_y = ahead_of(y, length);
+  out.fill(length, [&](auto at) {
+    at.prefetch(next_dy), at.prefetch(next_y);
+    return at(y) * (at(dy) - total);
+  });
+}
+
+template <class T>
+PK_ROW_KERNEL void log_softmax_backward(const T* dy, const T* y, int64_t length, Target<T> out) {
+  const T total = sum_along<T>(length, [&](auto at) { return at(dy); });
+  const T* const next = ahead_of(dy, length);
+  out.fill(length, [&](auto at) {
+    at.prefetch(next);
+    return at(dy) - exp(at(y)) * total;
+  });
+}
+
+template <class T>
 class SoftmaxLaunch final : public Launch {
  public:
   SoftmaxLaunch(SoftmaxKind kind, const Tensors& inputs, const Tensor& out)
-      : kind_(kind), first_(inputs[0]), out_index_(static_cast<int>(inputs.size())) {
-    if (kind == SoftmaxKind::LogBackward) second_ = Rows(inputs[1]);
-    if (kind == SoftmaxKind::CrossEntropy || kind == SoftmaxKind::CrossEntropyBackward)
+      : kind_(kind), first_(inputs[0], spare_bytes_), out_index_(static_cast<int>(inputs.size())) {
+    if (kind == SoftmaxKind::CrossEntropy || kind == SoftmaxKind::CrossEntropyBackward) {
       labels_ = Indices(inputs[1]);
-    if (kind != SoftmaxKind::CrossEntropy) out_ = Rows(out);
-    threads_ = threads_worth(first_.starts.size() * (100.0 + first_.row.size() * sizeof(T) / 2));
+      scalar_ = Walk(out, {});
+    } else if (inputs.size() > 1) {
+      second_ = Rows<T>(inputs[1], spare_bytes_);
+    }
+    if (kind != SoftmaxKind::CrossEntropy) out_ = Rows<T>(out, spare_bytes_, !is_in_place(inputs));
+    parts_ = std::min<int64_t>(first_.count(),
+                               threads_worth(first_.count() * (60.0 + first_.length() * sizeof(T) / 4)));
   }
 
   void run(char* const* pointers, char* workspace, const Stream&) const override {
-    const int64_t rows = first_.starts.size();
-    if (labels_) labels_->check(pointers[1], "label", first_.row.size());
-    T* const losses = reinterpret_cast<T*>(workspace);
-    parallel_ranges(rows, threads_, [&](int64_t first, int64_t end) {
-      for (int64_t row = first; row < end; ++row) run_row(pointers, row, losses);
+    const int64_t rows = first_.count();
+    if (labels_) labels_->check(pointers[1], "label", first_.length());
+    T scale = 1;
+    if (kind_ == SoftmaxKind::CrossEntropyBackward)
+      scalar_.read_wide(pointers[2], 0, 1, &scale), scale /= rows;
+    T* const losses = reinterpret_cast<T*>(workspace + parts_ * spare_bytes_);
+    parallel_for(parts_, parts_, [&](int64_t part) {
+      for (int64_t row = share_start(rows, parts_, part), end = share_start(rows, parts_, part + 1);
+           row < end; ++row)
+        run_row(pointers, row, workspace + part * spare_bytes_, scale, losses);
+      out_.flush();
     });
     if (kind_ != SoftmaxKind::CrossEntropy) return;
     double total = 0;
     for (int64_t row = 0; row < rows; ++row) total += losses[row];
-    *reinterpret_cast<T*>(pointers[out_index_]) = static_cast<T>(total / static_cast<double>(rows));
+    const T mean = static_cast<T>(total / static_cast<double>(rows));
+    scalar_.write_wide(pointers[out_index_], 0, 1, &mean);
   }
 
   int64_t workspace_bytes() const override {
-    return kind_ == SoftmaxKind::CrossEntropy ? first_.starts.size() * sizeof(T) : 0;
+    return parts_ * spare_bytes_ + (kind_ == SoftmaxKind::CrossEntropy ? first_.count() * sizeof(T) : 0);
   }
   std::string kernel() const override { return "softmax"; }
 
  private:
-  struct Rows {
-    Walk starts, row;
-
-    Rows() = default;
-    explicit Rows(const Tensor& tensor)
-        : starts(tensor, axes_from(0, tensor.rank() - 1)), row(tensor, {tensor.rank() - 1}) {}
-    Row<T> at(char* base, int64_t index) const { return {base + starts.offset(index), row}; }
-  };
-
-  void run_row(char* const* pointers, int64_t index, T* losses) const {
-    using V = Vec<T>;
-    const Row<T> x = first_.at(pointers[0], index);
+  PK_INLINE void run_row(char* const* pointers, int64_t row, char* spares, T scale, T* losses) const {
+    const int64_t length = first_.length(), label = labels_ ? labels_->at(pointers[1], row) : -1;
+    const T* const x = first_.read(pointers[0], row, spares);
     if (kind_ == SoftmaxKind::CrossEntropy) {
-      losses[index] = -Normaliser<T>(x)(x[labels_->at(pointers[1], index)]);
+      losses[row] = -LogNormaliser<T>(x, length)(x[label]);
       return;
     }
-    const Row<T> out = out_.at(pointers[out_index_], index);
-    if (kind_ == SoftmaxKind::LogBackward) {
-      const T total = static_cast<T>(x.sum(0, [](V dy) { return dy; }));
-      return out.assign(x, second_.at(pointers[1], index), [&](V dy, V y) { return dy - exp(y) * total; });
+    const Target<T> out = out_.target(pointers[out_index_], row, spares);
+    if (kind_ == SoftmaxKind::Plain || kind_ == SoftmaxKind::CrossEntropyBackward) {
+      softmax(x, length, out_.draft(out, spares), out, scale, label);
+    } else if (kind_ == SoftmaxKind::Log) {
+      log_softmax(x, length, out);
+    } else {
+      const auto backward = kind_ == SoftmaxKind::LogBackward ? log_softmax_backward<T> : softmax_backward<T>;
+      backward(x, second_.read(pointers[1], row, spares), length, out);
     }
-    const Normaliser<T> normalise(x);
-    if (kind_ == SoftmaxKind::Log) return out.assign(x, x, [&](V logit, V) { return normalise(logit); });
-    const T scale = *reinterpret_cast<const T*>(pointers[2]) / static_cast<T>(first_.starts.size());
-    out.assign(x, x, [&](V logit, V) { return exp(normalise(logit)) * scale; });
-    out[labels_->at(pointers[1], index)] -= scale;
+    out_.finish(pointers[out_index_], row, spares);
   }
 
   SoftmaxKind kind_;
-  Rows first_, second_, out_;
+  int64_t spare_bytes_ = 0;  // Of each part.
+  Rows<T> first_, second_, out_;
   std::optional<Indices> labels_;
-  int out_index_, threads_;
+  Walk scalar_;  // The loss, or its gradient.
+  int out_index_;
+  int64_t parts_;
 };
 
 }  // namespace
 
 LaunchPtr prepare(const Softmax& softmax, const Tensors& inputs, const Tensor& out) {
-  if (out.dtype == DType::Float32) return std::make_unique<SoftmaxLaunch<float>>(softmax.kind, inputs, out);
-  return std::make_unique<SoftmaxLaunch<double>>(softmax.kind, inputs, out);
+  const bool has_labels =
+      softmax.kind == SoftmaxKind::CrossEntropy || softmax.kind == SoftmaxKind::CrossEntropyBackward;
+  if (!has_labels && out.elements() == 0) return std::make_unique<NothingToDo>();
+  if (out.dtype == DType::Float64) return std::make_unique<SoftmaxLaunch<double>>(softmax.kind, inputs, out);
+  return std::make_unique<SoftmaxLaunch<float>>(softmax.kind, inputs, out);
 }
 
 }  // namespace pk::cpu::PK_ISA

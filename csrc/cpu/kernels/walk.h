@@ -117,6 +117,15 @@ class Walk {
     read<T>(base, first, count, to);
   }
 
+  template <class T>
+  void write_wide(char* base, int64_t first, int64_t count, const T* from) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (dtype_ == DType::Float16) return write<Float16>(base, first, count, from);
+      if (dtype_ == DType::BFloat16) return write<BFloat16>(base, first, count, from);
+    }
+    write<T>(base, first, count, from);
+  }
+
   // The elements where they are, or else copied to `spare`. The tensor must be aligned.
   template <class T>
   const T* fetch(char* base, int64_t first, int64_t count, T* spare) const {

@@ -46,6 +46,7 @@ struct Halt {
   uint32_t reason;
   uint32_t unreported;  // A fault that a later launch of a caller's graph has gone on from.
   int32_t step;
+  bool wraps;  // The range starts at -limit.
   int64_t index, position, limit;
 };
 

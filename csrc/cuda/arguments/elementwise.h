@@ -30,6 +30,7 @@ struct CopyArguments {
   Shape shape;
   Strided from, to, indices;
   int64_t row_stride, padding_index;
+  int64_t wrap;  // What a negative index is raised by.
   bool has_padding, indices_are_wide;
   int shift_count;
   LoopShift shifts[kMaxRoundAxes];

@@ -24,7 +24,7 @@ struct ReduceArguments {
   Shares shares;
   int64_t piece_stride;
   double divisor, alpha, beta;
-  bool is_max;
+  Combine combine;
   DType out_dtype;
   Shape kept, reduced;
   Strides in_kept, out_kept, in_reduced;
@@ -67,20 +67,55 @@ struct PoolArguments {
   PoolImages x, dy, out;
 };
 
-struct SoftmaxOperand {
-  Strided rows;
+// An array as lines along one axis: where each starts, and the stride within one.
+struct Lines {
+  Strided starts;
   int64_t step;
+};
+
+constexpr int kMostRowLanes = 512;  // More would leave each too few registers.
+constexpr int kHeldBytes = 64;      // What a thread holds of a row, in the type that it computes in.
+
+// How threads share the rows of softmax or a norm.
+struct RowLayout {
+  int64_t rows, length;
+  uint8_t log_lanes;  // The threads that share one row.
+  bool is_held;       // Every operand's row is whole aligned chunks, and they fit those threads' registers.
+  Shape shape;
 };
 
 // For the two cross-entropy kinds `second` holds the labels. The forward one writes a double for each row.
 struct SoftmaxArguments {
   const Halt* halt;
   const char* dloss;
-  int64_t rows, row_length;
   SoftmaxKind kind;
-  bool block_per_row, labels_are_wide;
+  bool labels_are_wide;
+  RowLayout layout;
+  Lines first, second, out;
+};
+
+// Backward, a group of threads takes every `groups`-th row. It leaves its sums for the weight's gradient in
+// its own row of `sums`, and those for the bias's `groups` rows later.
+struct RowNormArguments {
+  const Halt* halt;
+  char* sums;
+  int64_t groups;
+  double epsilon, share;  // The share of one element in a mean.
+  bool centres;
+  RowLayout layout;
+  Lines x, weight, dy_or_bias, out;
+};
+
+constexpr int kScanBatch = 8;  // The neighbouring terms that a thread takes at once.
+
+// Lines in several pieces take two launches. The first only leaves each piece's total in `totals`.
+struct ScanArguments {
+  const Halt* halt;
+  char* totals;
+  Shares shares;
+  bool multiplies, only_totals;
   Shape shape;
-  SoftmaxOperand first, second, out;
+  Lines in, out;
 };
 
 struct IndexList {
@@ -95,6 +130,7 @@ struct CheckIndicesArguments {
   int64_t limit;
   uint32_t reason;
   int32_t step;
+  bool wraps;
   IndexList indices;
 };
 

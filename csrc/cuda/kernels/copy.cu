@@ -12,7 +12,9 @@ PK_DEVICE W read_word(const CopyArguments& copy, int64_t word, int64_t shift) {
   const char* const source = address_of(word, copy.shape, copy.from) + shift;
   if (!copy.indices.data) return load<W>(source);
   const int64_t index = load_integer(address_of(word, copy.shape, copy.indices), copy.indices_are_wide);
-  return copy.has_padding && index == copy.padding_index ? W{} : load<W>(source + index * copy.row_stride);
+  return copy.has_padding && index == copy.padding_index
+             ? W{}
+             : load<W>(source + (index < 0 ? index + copy.wrap : index) * copy.row_stride);
 }
 
 template <class W>

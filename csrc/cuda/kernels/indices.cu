@@ -16,10 +16,11 @@ PK_KERNEL(check_indices, kRowThreads, CheckIndicesArguments) {
   const int64_t position = thread_in_grid();
   int64_t index;
   if (is_halted(arguments.halt) || !read_index(arguments.indices, position, index)) return;
-  if (index >= 0 && index < arguments.limit) return;
+  if (index >= (arguments.wraps ? -arguments.limit : 0) && index < arguments.limit) return;
   Halt& halt = *arguments.halt;
   if (atomicCAS(&halt.reason, Halt::kRunning, arguments.reason) != Halt::kRunning) return;
   halt.step = arguments.step, halt.index = index, halt.position = position, halt.limit = arguments.limit;
+  halt.wraps = arguments.wraps;
 }
 
 // Every warp reads all the indices, and adds the rows that it owns. So each element of the table has one

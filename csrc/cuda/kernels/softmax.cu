@@ -1,84 +1,52 @@
-// log_softmax, cross-entropy and their gradients. A warp takes a short row, and a block a long one. A row is
-// read once for each statistic and once to write, from cache after the first time. A thread writes only what
-// it alone reads last, so a row may be overwritten in place.
-#include "cuda/arguments/rows.h"
-#include "cuda/primitives/indexing.cuh"
-#include "cuda/primitives/memory.cuh"
-#include "cuda/primitives/warp.cuh"
+// softmax, log_softmax, cross-entropy and their gradients, bound by memory. From 1 to 512 threads share a
+// row, and hold it in registers where they can: see row.cuh.
+#include "cuda/primitives/row.cuh"
 
 namespace pk::cuda {
 
-template <class Stored>
-class SoftmaxRow {
-  using T = Wide<Stored>;
-
- public:
-  PK_DEVICE SoftmaxRow(const SoftmaxArguments& job, int64_t row)
-      : job_(job),
-        first_(address_of(row, job.shape, job.first.rows)),
-        second_(address_of(row, job.shape, job.second.rows)),
-        out_(address_of(row, job.shape, job.out.rows)) {}
-
-  PK_DEVICE void run() const {
-    const auto add = [](T a, T b) { return a + b; };
-    if (job_.kind == SoftmaxKind::LogBackward) {
-      const T total = fold_row(0, [&](int64_t i) { return x(i); }, add);
-      return assign([&](int64_t i) {
-        return x(i) - exp(convert<T>(load<Stored>(second_ + i * job_.second.step))) * total;
-      });
+template <class Row>
+PK_DEVICE void softmax(const SoftmaxArguments& job) {
+  using T = typename Row::T;
+  using Stored = typename Row::Element;
+  const Row row(job.layout, Row::number(job.layout));
+  const auto x = row.read(job.first);
+  if (job.kind == SoftmaxKind::PlainBackward || job.kind == SoftmaxKind::LogBackward) {
+    const auto y = row.read(job.second);
+    if (job.kind == SoftmaxKind::LogBackward) {
+      const T total = sum_along(row, x);
+      return row.write(job.out, [&](auto i) { return x(i) - exp(y(i)) * total; });
     }
-    const T largest =
-        fold_row(-INFINITY, [&](int64_t i) { return x(i); }, [](T a, T b) { return fmax(a, b); });
-    const T log_total = log(fold_row(0, [&](int64_t i) { return exp(x(i) - largest); }, add));
-    // Keeping the two apart loses nothing when x is large.
-    const auto normalised = [&](int64_t i) { return (x(i) - largest) - log_total; };
-    if (job_.kind == SoftmaxKind::Log) return assign(normalised);
-
-    const int64_t label = load_integer(second_, job_.labels_are_wide);
-    if (job_.kind == SoftmaxKind::CrossEntropy) {
-      if (lane() == 0) store(out_, -static_cast<double>(normalised(label)));
-      return;
-    }
-    const T scale = convert<T>(load<Stored>(job_.dloss)) / static_cast<T>(job_.rows);
-    assign([&](int64_t i) { return exp(normalised(i)) * scale - (i == label ? scale : 0); });
+    const T total = sum_along(row, [&](auto i) { return x(i) * y(i); });
+    return row.write(job.out, [&](auto i) { return y(i) * (x(i) - total); });
   }
 
- private:
-  PK_DEVICE int lanes() const { return job_.block_per_row ? kRowThreads : kWarp; }
-  PK_DEVICE int lane() const { return threadIdx.x & (lanes() - 1); }
-  PK_DEVICE T x(int64_t i) const { return convert<T>(load<Stored>(first_ + i * job_.first.step)); }
-
-  template <class Term, class Fold>
-  PK_DEVICE T fold_row(T total, const Term& term, const Fold& fold) const {
-    constexpr int kWarps = kRowThreads / kWarp;
-    __shared__ T of_warp[kWarps];
-#pragma unroll 4
-    for (int64_t i = lane(); i < job_.row_length; i += lanes()) total = fold(total, term(i));
-    total = fold_lanes(total, kWarp, fold);
-    if (!job_.block_per_row) return total;
-    if (lane_id() == 0) of_warp[warp_id()] = total;
-    __syncthreads();
-    total = of_warp[lane_id() % kWarps];
-    __syncthreads();  // The next fold may use the same array.
-    return fold_lanes(total, kWarps, fold);
+  T largest = -INFINITY;  // It passes over a NaN, which still reaches the total.
+  row.for_each([&](auto i) { largest = fmax(largest, x(i)); });
+  largest = row.fold(largest, [](T a, T b) { return fmax(a, b); });
+  const auto power = row.keep([&](auto i) { return exp(x(i) - largest); });
+  const T total = sum_along(row, power);
+  if (!row.exists()) return;
+  if (job.kind == SoftmaxKind::Plain) {
+    const T factor = 1 / total;
+    return row.write(job.out, [&](auto i) { return power(i) * factor; });
   }
-
-  template <class Value>
-  PK_DEVICE void assign(const Value& value) const {
-    for (int64_t i = lane(); i < job_.row_length; i += lanes())
-      store(out_ + i * job_.out.step, convert<Stored>(value(i)));
+  const auto label = [&] { return load_integer(row.start_of(job.second), job.labels_are_wide); };
+  if (job.kind == SoftmaxKind::CrossEntropyBackward) {
+    const T scale = convert<T>(load<Stored>(job.dloss)) / static_cast<T>(job.layout.rows),
+            factor = scale / total;
+    const decltype(row.column(0)) wanted = label();
+    return row.write(job.out,
+                     [&](auto i) { return power(i) * factor - (row.column(i) == wanted ? scale : 0); });
   }
+  const T log_total = log(total);  // Keeping it apart from the largest loses nothing when x is large.
+  if (job.kind == SoftmaxKind::Log)
+    return row.write(job.out, [&](auto i) { return (x(i) - largest) - log_total; });
+  if (!row.is_leader()) return;
+  const T logit = convert<T>(load<Stored>(row.start_of(job.first) + label() * job.first.step));
+  store(row.start_of(job.out), -static_cast<double>((logit - largest) - log_total));
+}
 
-  const SoftmaxArguments& job_;
-  const char *first_, *second_;
-  char* out_;
-};
-
-#define PK_SOFTMAX(name, T)                                                                      \
-  PK_KERNEL(softmax_##name, kRowThreads, SoftmaxArguments) {                                     \
-    const int64_t row = arguments.block_per_row ? blockIdx.x : thread_in_grid() / kWarp;         \
-    if (!is_halted(arguments.halt) && row < arguments.rows) SoftmaxRow<T>(arguments, row).run(); \
-  }
+#define PK_SOFTMAX(name, T) PK_ROW_KERNEL(softmax_##name, softmax, T, SoftmaxArguments)
 PK_EACH_FLOAT(PK_SOFTMAX)
 
 }  // namespace pk::cuda

@@ -1,4 +1,5 @@
 // Plain copies and gathers: chooses the widest word, and whether to go through a transposing tile.
+#include "core/axes.h"
 #include "cuda/arguments/elementwise.h"
 #include "cuda/launches/launches.h"
 #include "cuda/launches/nest.h"
@@ -117,6 +118,17 @@ LaunchPtr prepare_moving_copy(Context& context, const Tensor& from, const Tensor
     arguments.shifts[arguments.shift_count++] = {nullptr, step.from, step.to};
   const Nest nest(to.shape, to.axes_by_stride(), {from.strides, to.strides});
   return copy_in_words(context, nest, from, to, arguments, false);
+}
+
+LaunchPtr prepare_gather(Context& context, const Gather& gather, const Tensor& x, const Tensor& indices,
+                         const Tensor& out) {
+  CopyArguments arguments{};
+  arguments.row_stride = x.strides[gather.axis], arguments.wrap = x.shape[gather.axis];
+  arguments.indices_are_wide = indices.dtype == DType::Int64;
+  const Nest nest(
+      out.shape, out.axes_by_stride(),
+      {with_entry(x.strides, gather.axis, 0), out.strides, indices.broadcast_to(out.shape).strides});
+  return copy_in_words(context, nest, x, out, arguments, true);
 }
 
 LaunchPtr prepare_gather(Context& context, const TakeRows& take, const Tensor& table, const Tensor& indices,

@@ -1,4 +1,4 @@
-// take_rows and its gradient, and the check that comes before any kernel that follows indices.
+// gather, take_rows and its gradient, and the check that comes before any kernel that follows indices.
 #include "core/staging.h"
 #include "cuda/arguments/rows.h"
 #include "cuda/backend.h"
@@ -100,10 +100,18 @@ LaunchPtr prepare_unchecked(Context& context, const TakeRows& take, const Tensor
 }  // namespace
 
 LaunchPtr after_checking_indices(Context& context, uint32_t reason, const Tensor& indices, int64_t limit,
-                                 std::optional<int64_t> exempt, LaunchPtr then) {
+                                 std::optional<int64_t> exempt, LaunchPtr then, bool wraps) {
   const Nest positions(indices.shape, axes_from(0, indices.rank()), {indices.strides});
-  const CheckIndicesArguments arguments{nullptr, limit, reason, 0, list_of(positions, indices.dtype, exempt)};
+  const CheckIndicesArguments arguments{nullptr, limit, reason,
+                                        0,       wraps, list_of(positions, indices.dtype, exempt)};
   return std::make_unique<CheckedLaunch>(context, arguments, std::move(then));
+}
+
+LaunchPtr prepare(Context& context, const Gather& gather, const Tensors& inputs, const Tensor& out) {
+  LaunchPtr copy = out.elements() ? prepare_gather(context, gather, inputs[0], inputs[1], out)
+                                  : std::make_unique<NothingToDo>();
+  return after_checking_indices(context, Halt::kBadIndex, inputs[1], inputs[0].shape[gather.axis], {},
+                                std::move(copy), gather.wraps);
 }
 
 LaunchPtr prepare(Context& context, const TakeRows& take, const Tensors& inputs, const Tensor& out) {

@@ -17,7 +17,13 @@ LaunchPtr prepare(Context& context, const Reduce& reduce, const Tensors& inputs,
 LaunchPtr prepare(Context& context, const Moments& moments, const Tensors& inputs, Outs outs);
 LaunchPtr prepare(Context& context, const MaxPool& pool, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Uniform& uniform, const Tensors& inputs, const Tensor& out);
-// These two also take an empty out, since they have indices to check.
+LaunchPtr prepare(Context& context, const Scan& scan, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare(Context& context, const Sort& sort, const Tensors& inputs, Outs outs);
+LaunchPtr prepare(Context& context, const ArgExtreme& extreme, const Tensors& inputs, const Tensor& out);
+// These also take an empty out: see kRunsWhenEmpty.
+LaunchPtr prepare(Context& context, const RowNorm& norm, const Tensors& inputs, Outs outs);
+LaunchPtr prepare(Context& context, const Gather& gather, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare(Context& context, const Scatter& scatter, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Softmax& softmax, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const TakeRows& take, const Tensors& inputs, const Tensor& out);
 
@@ -27,10 +33,16 @@ LaunchPtr prepare_moving_copy(Context& context, const Tensor& from, const Tensor
                               const RoundSteps& steps);
 LaunchPtr prepare_gather(Context& context, const TakeRows& take, const Tensor& table, const Tensor& indices,
                          const Tensor& out);
+LaunchPtr prepare_gather(Context& context, const Gather& gather, const Tensor& x, const Tensor& indices,
+                         const Tensor& out);
 
-// `then`, after a check that each of input 1's values is under `limit`.
+// A Sort of checked indices into an axis of `size`, in which -1 counts as size - 1.
+LaunchPtr prepare_index_sort(Context& context, int axis, int64_t size, const Tensor& indices, Outs outs);
+
+// `then`, after a check that each of input 1's values is under `limit`, and at least 0, or -limit if it
+// wraps.
 LaunchPtr after_checking_indices(Context& context, uint32_t reason, const Tensor& indices, int64_t limit,
-                                 std::optional<int64_t> exempt, LaunchPtr then);
+                                 std::optional<int64_t> exempt, LaunchPtr then, bool wraps = false);
 
 // Threads enough to hide the latency of memory on the whole card.
 inline int64_t threads_to_fill(int multiprocessors) { return int64_t{1024} * multiprocessors; }

@@ -7,7 +7,14 @@ namespace pk::cuda {
 namespace {
 
 DType total_type(DType dtype) {
-  return is_complex(dtype) ? DType::Complex128 : is_integer(dtype) ? DType::Int64 : DType::Float64;
+  return is_complex(dtype) ? DType::Complex128 : is_float(dtype) ? DType::Float64 : DType::Int64;
+}
+
+Combine combine_of(ReduceKind kind) {
+  return kind == ReduceKind::Max    ? Combine::Max
+         : kind == ReduceKind::Min  ? Combine::Min
+         : kind == ReduceKind::Prod ? Combine::Mul
+                                    : Combine::Add;
 }
 
 struct Pass {
@@ -56,7 +63,7 @@ class ReduceLaunch final : public Launch {
       totals = totals.compacted(last_type);
       ReduceArguments first =
           describe(Nest(in.shape, kept_axes, {in.strides, totals.strides}), reduced, threads, true);
-      first.is_max = reduce.kind == ReduceKind::Max;
+      first.combine = combine_of(reduce.kind);
       first.out_dtype = last_type;
       first.piece_stride = totals.span();
       workspace_bytes_ = first.shares.pieces * first.piece_stride;
@@ -64,7 +71,7 @@ class ReduceLaunch final : public Launch {
       last = describe(Nest(in.shape, kept_axes, {totals.strides, out.strides}),
                       Nest({first.shares.pieces}, {0}, {{first.piece_stride}}), threads, false);
     }
-    last.is_max = reduce.kind == ReduceKind::Max;
+    last.combine = combine_of(reduce.kind);
     last.alpha = reduce.alpha, last.beta = reduce.beta;
     last.out_dtype = out.dtype;
     if (reduce.kind == ReduceKind::Mean) last.divisor = static_cast<double>(reduced.size());

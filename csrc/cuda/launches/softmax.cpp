@@ -1,13 +1,10 @@
 // The launch of the softmax kernel. Cross-entropy leaves each row's loss in the workspace, and takes their
 // mean.
-#include "cuda/arguments/rows.h"
 #include "cuda/launches/launches.h"
-#include "cuda/launches/nest.h"
+#include "cuda/launches/rows.h"
 
 namespace pk::cuda {
 namespace {
-
-constexpr int64_t kLongestRowForWarp = 1024;
 
 bool has_labels(SoftmaxKind kind) {
   return kind == SoftmaxKind::CrossEntropy || kind == SoftmaxKind::CrossEntropyBackward;
@@ -17,21 +14,13 @@ class SoftmaxLaunch final : public Launch {
  public:
   SoftmaxLaunch(Context& context, SoftmaxKind kind, const Tensors& inputs, const Tensor& out)
       : out_index_(inputs.size()) {
-    const Tensor &first = inputs[0], &second = inputs[kind == SoftmaxKind::Log ? 0 : 1];
+    const Tensor &first = inputs[0], &second = inputs[inputs.size() > 1];
     const Tensor losses{DType::Float64, {first.shape[0]}, {sizeof(double)}};
     const Tensor& written = kind == SoftmaxKind::CrossEntropy ? losses : out;
-    const Nest rows(first.shape, axes_from(0, first.rank() - 1),
-                    {first.strides, second.strides, written.strides});
-    arguments_.rows = rows.size(), arguments_.row_length = first.shape.back();
-    arguments_.kind = kind;
-    arguments_.block_per_row = arguments_.row_length > kLongestRowForWarp;
-    arguments_.labels_are_wide = second.dtype == DType::Int64;
-    arguments_.shape = rows.shape();
-    arguments_.first = {{nullptr, rows.strides(0)}, first.strides.back()};
-    arguments_.second = {{nullptr, rows.strides(1)}, second.strides.back()};
-    arguments_.out = {{nullptr, rows.strides(2)}, written.strides.back()};
-    kernel_.emplace(context, "softmax", std::string("softmax_") + name_of(first.dtype),
-                    ceil_div(rows.size(), arguments_.block_per_row ? 1 : kRowThreads / kWarp), kRowThreads);
+    const RowPlan plan({first, second, written}, threads_to_fill(context.multiprocessors()) / 8);
+    arguments_ = {nullptr,       nullptr,       kind,          second.dtype == DType::Int64,
+                  plan.layout(), plan.lines(0), plan.lines(1), plan.lines(2)};
+    kernel_.emplace(context, "softmax", text("softmax_", first.dtype), plan.blocks(), plan.threads());
     if (kind != SoftmaxKind::CrossEntropy) return;
     mean_ = prepare(context, Reduce{ReduceKind::Mean}, {losses}, Tensor{out.dtype, {1}, {0}});
     loss_bytes_ = round_up(losses.span(), kWorkspaceAlignment);
@@ -39,10 +28,10 @@ class SoftmaxLaunch final : public Launch {
 
   void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     SoftmaxArguments arguments = arguments_;
-    arguments.first.rows.data = pointers[0];
-    arguments.second.rows.data = pointers[1];
+    arguments.first.starts.data = pointers[0];
+    arguments.second.starts.data = pointers[1];
     arguments.dloss = pointers[out_index_ - 1];
-    arguments.out.rows.data = mean_ ? workspace : pointers[out_index_];
+    arguments.out.starts.data = mean_ ? workspace : pointers[out_index_];
     kernel_->launch(arguments, stream);
     char* const pair[] = {workspace, pointers[out_index_]};
     if (mean_) mean_->run(pair, workspace + loss_bytes_, stream);
@@ -62,6 +51,7 @@ class SoftmaxLaunch final : public Launch {
 }  // namespace
 
 LaunchPtr prepare(Context& context, const Softmax& softmax, const Tensors& inputs, const Tensor& out) {
+  if (!has_labels(softmax.kind) && out.elements() == 0) return std::make_unique<NothingToDo>();
   LaunchPtr launch = std::make_unique<SoftmaxLaunch>(context, softmax.kind, inputs, out);
   if (!has_labels(softmax.kind)) return launch;
   return after_checking_indices(context, Halt::kBadLabel, inputs[1], inputs[0].shape.back(), {},

@@ -1,0 +1,81 @@
+// Layer norm, RMS norm and their gradients, bound by memory. From 1 to 512 threads share a row, and hold it
+// in registers where they can: see row.cuh.
+//
+// The variance is the corrected two-pass one: the mean of x - centre is the centre's rounding error.
+// Backward, a group of threads goes through many rows, and keeps the sums for the weight's and bias's
+// gradients beside them.
+#include "cuda/primitives/row.cuh"
+
+namespace pk::cuda {
+
+// normalized = (x - centre - error) * scale. RMS norm has no centre and no error.
+template <class T>
+struct Statistics {
+  T centre = 0, error = 0, scale;
+
+  template <class Row, class Values>
+  PK_DEVICE Statistics(const RowNormArguments& job, const Row& row, const Values& x) {
+    const T share = job.share;
+    if (job.centres) centre = sum_along(row, x) * share;
+    Complex<T> sums{};  // Only for its addition.
+    row.for_each([&](auto i) {
+      const T offset = x(i) - centre;
+      sums = {sums.real + offset, fma(offset, offset, sums.imag)};
+    });
+    sums = row.sum(sums);
+    if (job.centres) error = sums.real * share;
+    const T variance = sums.imag * share - error * error;
+    scale = 1 / sqrt((variance < 0 ? 0 : variance) + static_cast<T>(job.epsilon));
+  }
+
+  PK_DEVICE T operator()(T x) const { return ((x - centre) - error) * scale; }
+};
+
+template <class Row>
+PK_DEVICE void normalize(const RowNormArguments& job) {
+  const Row row(job.layout, Row::number(job.layout));
+  const auto x = row.read(job.x);
+  const Statistics<typename Row::T> normalized(job, row, x);
+  const auto weight = row.read(job.weight);
+  if (!job.centres) return row.write(job.out, [&](auto i) { return x(i) * normalized.scale * weight(i); });
+  const auto bias = row.read(job.dy_or_bias);
+  row.write(job.out, [&](auto i) { return fma(normalized(x(i)), weight(i), bias(i)); });
+}
+
+// With g = dy * weight and n the normalized x, dx = (g - mean(g) - n * mean(g * n)) * scale. RMS norm has no
+// mean(g).
+template <class Row>
+PK_DEVICE void send_back(const RowNormArguments& job) {
+  using T = typename Row::T;
+  const int64_t group = Row::number(job.layout);
+  const Row first(job.layout, group);
+  T* const sums = reinterpret_cast<T*>(job.sums) + group * job.layout.length;
+  typename Row::ColumnSums dweight(first, sums), dbias(first, sums + job.groups * job.layout.length);
+#pragma unroll 1
+  for (int64_t start = 0; start < job.layout.rows; start += job.groups) {
+    const Row row(job.layout, start + group);
+    const auto x = row.read(job.x);
+    const auto dy = row.read(job.dy_or_bias);
+    const Statistics<T> statistics(job, row, x);
+    const auto normalized = row.keep([&](auto i) { return statistics(x(i)); });
+    const auto weight = row.read(job.weight);
+    const auto g = row.keep([&](auto i) { return dy(i) * weight(i); });
+    Complex<T> totals{};
+    row.for_each([&](auto i) {
+      const T n = normalized(i), gradient = dy(i);
+      totals = {totals.real + g(i), fma(g(i), n, totals.imag)};
+      dweight.add(i, gradient * n), dbias.add(i, gradient);
+    });
+    totals = row.sum(totals);
+    const T share = job.share, mean_g = job.centres ? totals.real * share : 0, slope = -totals.imag * share;
+    row.write(job.out, [&](auto i) { return fma(normalized(i), slope, g(i) - mean_g) * statistics.scale; });
+  }
+  dweight.save(first), dbias.save(first);
+}
+
+#define PK_ROW_NORM(name, T)                                     \
+  PK_ROW_KERNEL(row_norm_##name, normalize, T, RowNormArguments) \
+  PK_ROW_KERNEL(row_norm_backward_##name, send_back, T, RowNormArguments)
+PK_EACH_FLOAT(PK_ROW_NORM)
+
+}  // namespace pk::cuda

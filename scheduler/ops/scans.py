@@ -1,0 +1,58 @@
+"""Running sums and products along one axis."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pykernels._internal import kind_of, native, wide_type
+from scheduler.ir import Backward, Call, Command, Op, Result, View
+from scheduler.ir.backward import zeros_like
+from scheduler.ir.op import Operands, Signature, register
+from scheduler.ops.axes import AXIS, axis_of, flipped
+from scheduler.ops.checks import elements_touched, shared_dtype
+
+
+def _scan(name: str, ufunc: np.ufunc, gradient: Callable[[Backward], View]) -> Op:
+    def result(call: Call) -> Result:
+        axis_of(call)
+        return call.inputs[0].shape, shared_dtype(name, call.inputs, "ifc")
+
+    def reference(command: Command, x: Any) -> Any:
+        working = {"f": np.float64, "c": np.complex128}.get(kind_of(x.dtype), x.dtype)
+        return ufunc.accumulate(x.astype(working), axis_of(command), working)
+
+    return Op(
+        name,
+        Signature([1], {"axis": AXIS}),
+        result,
+        reference,
+        lambda c: native.scan(axis_of(c), ufunc is np.multiply),
+        lambda b: [lambda: gradient(b)],
+        elements_touched,
+        operands=Operands(in_place=slice(None)),
+    )
+
+
+def _sums_from_end(b: Backward, view: View) -> View:
+    axis, sums = axis_of(b.command), b.p.buffer(view.shape, view.dtype)
+    b.emit("cumsum", flipped(view, axis), out=flipped(sums, axis), axis=axis)
+    return sums
+
+
+def _cumprod_gradient(b: Backward) -> View:
+    """Each later result is divided by the element. For the first 0 they are made again without it."""
+    axis = axis_of(b.command)
+    x, dy = (b.as_type(view, wide_type(b.dy.dtype)) for view in (b.input(0), b.dy))
+    y = b.output() if x.dtype == b.dy.dtype else b.emit("cumprod", x, axis=axis)
+    is_zero = b.emit("equal", x, zeros_like(b.p, x))
+    is_first_zero = is_zero * b.emit("equal", b.emit("cumsum", is_zero, axis=axis), is_zero)
+    at_zero = _sums_from_end(b, dy * b.emit("cumprod", x + is_first_zero, axis=axis))
+    elsewhere = _sums_from_end(b, dy * y) / (x + is_zero)
+    return b.as_type(b.p.where(b.p.cast(is_first_zero, "bool"), at_zero, elsewhere), b.dy.dtype)
+
+
+register(
+    _scan("cumsum", np.add, lambda b: _sums_from_end(b, b.dy)),
+    _scan("cumprod", np.multiply, _cumprod_gradient),
+)
