@@ -182,7 +182,9 @@ x.copy(), np.copy(x.T), x.astype("complex128"), x.astype(x.dtype), x.astype(bool
 np.dot(v, v), x.dot(v), np.dot(x, y[0].T), np.dot(x[0], np.swapaxes(y, 1, 2)), np.dot(v, 2), np.vdot(x, y)
 np.inner(x, y[0]), np.outer(v, y[0]), np.tensordot(x, y, 3)
 np.tensordot(x, y, ([0, 1], [2, 1])), np.kron(x[0], v)
-np.matmul(x, y[0].T), np.matmul(v, np.swapaxes(y, 1, 2)), np.vecdot(x, y), np.matvec(x, v), np.vecmat(v, y[0].T)
+np.matmul(x, y[0].T), np.matmul(v, np.swapaxes(y, 1, 2)), np.matvec(x, v), np.vecmat(v, y[0].T)
+np.vecdot(x, y), np.linalg.vecdot(x, v, axis=0)
+np.average(x), np.average(x, 0, [1, 2, 3, 4]), np.average(x, (0, 1), np.full(x.shape, 2), keepdims=True)
 np.einsum("iji->j", x), np.einsum("ijk,ljk", x, y)
 np.einsum("ij->i", x[0, :, :1]), np.einsum("...k,k,...k", x, v, y)
 np.einsum(x, [0, 1, 2], y, [0, 1, 3], [3, 2]), np.einsum("ij->ji", x[0])
@@ -225,7 +227,12 @@ np.maximum.at(x, i, v); np.minimum.at(v, i, 0)
 x // 2, 7 // (abs(x) + 1 if x.dtype != "int8" else np.maximum(x, 1)), x % 3, 2.0**x
 np.round(x), np.round(x, -1), np.ptp(x, 1)
 *np.gradient(x), np.gradient(x, 0.5, axis=1, edge_order=2), np.sinc(x), np.logaddexp.reduce(x, 1)
+np.trapezoid(x), np.trapezoid(x, v, axis=0), np.trapezoid(x, y), np.trapezoid(v, dx=0.5)
 x **= 2; y //= 2; v %= 3
+"""
+FLOATS = """
+[np.convolve(v, b, m) for b in (y[0, :, 0], y[0].ravel()) for m in ("full", "same", "valid")]
+np.round(x, 1), np.nan_to_num(x / 0 * m, nan=2), np.isclose(np.log(x), np.log(x), equal_nan=True)
 """
 INTEGERS = """
 x << 2, 1 << abs(x), x >> 1, x & y, 5 | x, x ^ 3, ~x
@@ -238,6 +245,7 @@ CASES = [
         (NOT_BOOL, TYPES[2:]),
         (ORDERED, REAL),
         (SIGNED, TYPES[2:7]),
+        (FLOATS, TYPES[5:7]),
         (INTEGERS, TYPES[1:4]),
     ]
     for line in text.strip().splitlines()

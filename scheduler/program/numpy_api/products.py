@@ -12,7 +12,7 @@ from scheduler.ir import View
 from scheduler.ir.geometry import as_axes
 from scheduler.ops import composed
 from scheduler.ops.composed import as_type
-from scheduler.program.numpy_api.dispatch import implements
+from scheduler.program.numpy_api.dispatch import implements, require
 from scheduler.program.numpy_api.promotion import as_arrays, as_number_type, promoted
 
 
@@ -97,6 +97,18 @@ def cross(a: View, b: View, *, axis: int = -1) -> Any:
     return np.stack(parts, axis)
 
 
+@implements("convolve")
+def convolve(a: View, v: View, mode: str = "full") -> View:
+    require("convolve", "mode", mode, "full", "same", "valid")
+    short, long = sorted(promoted("np.convolve", [a, v]), key=lambda x: x.size)
+    if short.ndim != 1 or long.ndim != 1 or not short.size:
+        raise ValueError(f"np.convolve: a is {a.shape} and v is {v.shape}, but they must be vectors, not empty")
+    taps, p = short.size, a.program
+    edge = {"full": taps - 1, "same": taps // 2, "valid": 0}[mode]
+    result = p.conv2d(long[None, None, None], short[None, None, None, ::-1], padding=(0, edge)).reshape(-1)
+    return result[: long.size] if mode == "same" else result
+
+
 def _matmul(*operands: Any) -> View:
     a, b = promoted("np.matmul", operands)
     if kind_of(a.dtype) == "f":
@@ -114,10 +126,16 @@ def _batched(name: str, subscripts: str, conjugates: bool, a: Any, b: Any) -> Vi
     return einsum(subscripts, _conjugate(a) if conjugates else a, b)
 
 
+def _vecdot(*operands: Any, axis: int = -1) -> View:
+    views = promoted("np.vecdot", operands)
+    a, b = (composed.moveaxis(x, as_axes("np.vecdot", axis, x.shape)[0], -1) for x in views)
+    return _batched("vecdot", "...j,...j->...", True, a, b)
+
+
 # By name, since older versions of NumPy lack some.
 UFUNCS: dict[str, Callable[..., View]] = {
     "matmul": _matmul,
-    "vecdot": partial(_batched, "vecdot", "...j,...j->...", True),
+    "vecdot": _vecdot,
     "matvec": partial(_batched, "matvec", "...ij,...j->...i", False),
     "vecmat": partial(_batched, "vecmat", "...j,...jk->...k", True),
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pykernels._internal import INT8, as_dtype, kind_of
+from pykernels._internal import INT8, as_dtype
 from scheduler.ir import View, emit, emit_all
 from scheduler.ir.geometry import Shape, as_axes
 from scheduler.ir.literals import as_integer
@@ -23,6 +23,7 @@ from scheduler.program.numpy_api.promotion import (
     promoted,
     widened,
 )
+from scheduler.program.rounds import whole_of
 
 
 def _axes(name: str, a: View, axis: Any) -> Shape:
@@ -100,6 +101,28 @@ def mean(a: View, axis: Any = None, dtype: Any = None, out: Any = None, keepdims
     return _fold("mean", _floats("mean", a, dtype), axis, keepdims)
 
 
+@implements("average")
+def average(a: View, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    x, weights = promoted("np.average", [inexact(a), *as_arrays([weights])])
+    if weights.shape != x.shape:
+        axes = _axes("average", x, axis)
+        if len(axes) != 1 or weights.shape != (x.shape[axes[0]],):
+            raise ValueError(f"np.average: weights is {weights.shape}, but must fit {x.shape}, or its one axis")
+        weights = weights.reshape(with_size((1,) * x.ndim, axes[0], len(weights)))
+    return total(x * weights, axis, keepdims=keepdims) / total(weights, axis, keepdims=keepdims)
+
+
+@implements("trapezoid")
+def trapezoid(y: View, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    y, axis = one_axis("trapezoid", y, as_integer("np.trapezoid", "axis", axis))
+    if x is not None:
+        dx = np.diff(x).reshape(with_size((1,) * y.ndim, axis, -1)) if np.ndim(x) == 1 else np.diff(x, axis=axis)
+    heights = np.add(along(y, axis, slice(1, None)), along(y, axis, slice(-1)))
+    return np.divide(np.multiply(dx, heights), 2.0).sum(axis)
+
+
 def _floats(name: str, a: View, dtype: Any) -> View:
     x = inexact(a) if dtype is None else as_type(a, as_dtype(f"np.{name}", "dtype", dtype))
     if x.dtype.kind in "bi":
@@ -167,8 +190,9 @@ def norm(x: View, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if len(axes) not in (1, 2) and not (ord is None and axis is None):
         raise ValueError(f"np.linalg.norm: {a} is {a.shape}, but a norm is along one or two axes")
     if ord is None or ord == (2 if len(axes) == 1 else "fro"):
-        is_one_dot = x.ndim == 1 and kind_of(x.dtype) == "f"
-        result = emit("sqrt", x.program.dot(x, x) if is_one_dot else _fold("sum", _squared(x), axes, True))
+        flat = x.reshape(x.size)
+        is_one_dot = len(axes) == x.ndim and x.dtype.kind == "f" and whole_of(flat).placement
+        result = emit("sqrt", x.program.dot(flat, flat) if is_one_dot else _fold("sum", _squared(x), axes, True))
     elif len(axes) == 2:
         if ord not in (1, -1, math.inf, -math.inf):
             raise TypeError(f"np.linalg.norm of a view does not take ord={ord!r} for a matrix")

@@ -81,7 +81,7 @@ def _function(
     if method == "at" and ufunc in indexing.COMBINES:
         return partial(indexing.at, name, ufunc), set()
     if method == "__call__" and ufunc.__name__ in products.UFUNCS and ufunc is getattr(np, ufunc.__name__):
-        return products.UFUNCS[ufunc.__name__], set()
+        return products.UFUNCS[ufunc.__name__], {"axis"} if ufunc.__name__ == "vecdot" else set()
     if method in ("__call__", "outer") and _key(ufunc) in _ELEMENTWISE:
         return partial(_call if method == "__call__" else _outer, name, view, ufunc), {"dtype"}
     return None, set()
