@@ -9,6 +9,7 @@ import pytest
 
 import pykernels as pk
 import scheduler
+from pykernels._internal import on_host
 from tests.support.arrays import generators, pick
 from tests.support.backends import Cpu
 from tests.support.plans import normal, ops, program_with
@@ -260,6 +261,26 @@ def test_mistakes(mistake, error, message):
     p, a = program_with(a=normal(3, 3))
     with p.loop(3) as loop, pytest.raises(error, match=message):
         mistake(p, a, loop)
+
+
+def test_the_index_may_be_computed_with_or_stand_beside_arrays(device):
+    def step(i, a, ring, picks, seen):
+        ring[i % 2] += a[i + 1]
+        seen[i] = a[i, picks[i]] + a[picks[i], :, i].T[0] * (i > 0)
+        a[i, picks[i]] = ring[(i + 1) % 2, 0, 0]
+
+    arrays = {"a": normal(4, 4, 3), "ring": normal(2, 4, 3), "picks": np.array([[0, 3, 1], [2, -1, 0], [1, 0, 2]])}
+    arrays["seen"] = np.zeros((3, 3, 3))
+    p = scheduler.Program()
+    views = [p.state(*item) for item in arrays.items()]
+    with p.loop(3) as loop:
+        step(loop.index, *views)
+    plan = device.compile(p)
+    scheduler.run(plan)
+    for i in range(3):
+        step(i, *arrays.values())
+    for name, expected in arrays.items():
+        np.testing.assert_allclose(on_host("test", name, plan.state[name]), expected, rtol=1e-12)
 
 
 def test_the_index_ends_with_its_loop():

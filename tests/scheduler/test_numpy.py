@@ -12,6 +12,7 @@ import torch
 from scipy import special
 
 import scheduler
+from pykernels._internal import on_host
 from scheduler.ir import OPS
 from scheduler.ir.views import FUNCTIONS
 from scheduler.program.numpy_api import formulas
@@ -62,7 +63,7 @@ def check(function, arrays, device="cpu", note="sums", in_loop=False):
     p = scheduler.Program()
     if in_loop:
         tables = [p.state(f"x{at}", np.stack([array] * 2)) for at, array in enumerate(arrays)]
-        kept = [p.buffer((2, *np.shape(each)), each.dtype) for each in expected]
+        kept = [p.buffer((2, *np.shape(each)), np.asarray(each).dtype) for each in expected]
         with p.loop(2) as loop:
             results = listed(function(*(table[loop.index] for table in tables)))
             for table, result in zip(kept, results, strict=True):
@@ -78,13 +79,12 @@ def check(function, arrays, device="cpu", note="sums", in_loop=False):
             is_new = isinstance(wanted, np.ndarray) and wanted.size and not np.may_share_memory(wanted, copy)
             assert not (is_new and result.buffer is view.buffer), note
     plan = scheduler.compile(p, device)
-    found = [*scheduler.run(plan).values()]
-    found += [each if device == "cpu" else each.numpy() for each in plan.state.values()]
+    found = [on_host("test", "a result", each) for each in (*scheduler.run(plan).values(), *plan.state.values())]
     found[len(expected) :] = [each[1, ...] if in_loop else each for each in found[len(expected) :]]
     floats = [array.dtype for array in arrays if array.dtype.kind in "fc"]
     coarsest = max(floats, key=lambda dtype: np.finfo(dtype).eps, default=np.float64)
     for each, wanted in zip(found, [*expected, *copies], strict=True):
-        assert_agrees(each if isinstance(each, np.ndarray) else each.numpy(), wanted, coarsest, note)
+        assert_agrees(each, wanted, coarsest, note)
 
 
 @pytest.mark.parametrize(
@@ -279,13 +279,13 @@ def test_functions(line, dtypes):
 
 @pytest.mark.gpu
 def test_functions_on_the_gpu():
-    for number, (line, dtypes) in enumerate(CASES[::6]):
+    for number, (line, dtypes) in enumerate(CASES[::2]):
         dtype = "float32" if "float32" in dtypes else "int32"
         check(function_of(line), operands(np.random.default_rng(number), dtype, dtype), "cuda")
 
 
 def random_key(rng, shape):
-    """With the positions of its integer arrays."""
+    """With the places of the arrays that are to be views."""
     common, key = tuple(rng.integers(1, 4, rng.integers(3))), []
     for size in shape:
         own = tuple(pick(rng, each, each, 1) for each in common[rng.integers(len(common) + 1) :]) or (1,)
@@ -384,7 +384,7 @@ def test_types_that_numpy_leaves_open_or_that_were_released_otherwise():
     )
 
 
-def test_a_stencil_in_numpy_is_one_command():
+def test_a_chain_of_ufuncs_with_out_is_one_command():
     p, u = program_with(u=normal(8, 8))
     p.output("y", np.maximum(np.negative(u[1:-1]), np.square(u[2:] - u[:-2]), out=p.buffer((6, 8), u.dtype)))
     assert len(ops(scheduler.compile(p))) == 1

@@ -40,8 +40,10 @@ def put(x: View, key: Any, values: View, combine: str = "assign") -> None:
             f"index: the values are {values.shape}, but must broadcast to the selection's {shape}"
         )
     before, after = own[:axis], own[axis + len(chosen.index_shape) :]
-    values = broadcast_to(values.reshape(own), (*before, *chosen.index_shape, *after))
-    values = values.reshape(*before, chosen.indices.size, *after)
+    varies = prod(own[axis : axis + len(chosen.index_shape)]) != 1
+    if varies:
+        values = broadcast_to(values.reshape(own), (*before, *chosen.index_shape, *after))
+    values = values.reshape(*before, chosen.indices.size if varies else 1, *after)
     emit("scatter", source, chosen.indices, values, out=source, axis=axis, combine=combine, wraps=True)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from scheduler.ir import View, emit
-from scheduler.ir.geometry import broadcasts
 from scheduler.ir.views import FUNCTIONS, is_index_array
 from scheduler.ops import composed
 from scheduler.ops.composed.indexing import checked_indices
@@ -125,8 +124,4 @@ def take_along_axis(arr: View, indices: Any, axis: Any = -1) -> View:
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     values = _values_for("np.put_along_axis", arr, values)
     x, indices, axis = _along_axis("put_along_axis", arr, indices, axis)
-    if not broadcasts(values.shape, shape := with_size(x.shape, axis, indices.shape[axis])):
-        raise ValueError(f"np.put_along_axis: the values are {values.shape}, but must broadcast to {shape}")
-    values = values[(None,) * (x.ndim - values.ndim)]
-    values = composed.broadcast_to(values, with_size(values.shape, axis, shape[axis]))
     emit("scatter", x, indices, values, out=x, axis=axis, combine="assign", wraps=True)

@@ -72,7 +72,7 @@ def _truth(op: str, a: View, axis: Any = None, out: Any = None, keepdims: bool =
 
 
 def _place(op: str, a: View, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> View:
-    x, along_axis = one_axis(op, as_number_type(a), axis)
+    x, along_axis = one_axis(op, a, axis)
     return emit(op, x, axis=along_axis).reshape(_shape_after(a, _axes(op, a, axis), keepdims))
 
 
@@ -83,9 +83,8 @@ def _scan(op: str, a: View, axis: Any = None, dtype: Any = None, out: Any = None
 
 def _sorted(which: int, a: View, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> View:
     """It is always stable, which every kind of sort may be."""
-    x, axis = one_axis("sort", as_number_type(a), axis)
-    result = emit_all("sort", x, axis=axis, descending=False, count=x.shape[axis])[which]
-    return result if which else as_type(result, a.dtype)
+    x, axis = one_axis("sort", a, axis)
+    return emit_all("sort", x, axis=axis, descending=False, count=x.shape[axis])[which]
 
 
 total, product = (implements(op)(partial(_total, op)) for op in ("sum", "prod"))
