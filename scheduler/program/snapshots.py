@@ -53,9 +53,9 @@ class Snapshots:
                 snapshot.outdated_by = command
                 current.remove(snapshot)
 
-    def put_back(self, copy: View, source: View) -> None:
-        """`v[i] += 1` writes the copy, but then assigns it to its source."""
-        if copy.buffer in self._written and self._copies[copy.buffer].source.buffer is source.buffer:
+    def put_back(self, copy: View, target: str) -> None:
+        """`v[i] += 1` writes the copy, but then assigns it to what it is a copy of."""
+        if copy.buffer in self._written and self._copies[copy.buffer].description == target:
             del self._written[copy.buffer]
 
     def check_end(self, outputs: list[View]) -> None:

@@ -269,7 +269,11 @@ def test_the_index_may_be_computed_with_or_stand_beside_arrays(device):
         seen[i] = a[i, picks[i]] + a[picks[i], :, i].T[0] * (i > 0)
         a[i, picks[i]] = ring[(i + 1) % 2, 0, 0]
 
-    arrays = {"a": normal(4, 4, 3), "ring": normal(2, 4, 3), "picks": np.array([[0, 3, 1], [2, -1, 0], [1, 0, 2]])}
+    arrays = {
+        "a": normal(4, 4, 3),
+        "ring": normal(2, 4, 3),
+        "picks": np.array([[0, 3, 1], [2, -1, 0], [1, 0, 2]]),
+    }
     arrays["seen"] = np.zeros((3, 3, 3))
     p = scheduler.Program()
     views = [p.state(*item) for item in arrays.items()]

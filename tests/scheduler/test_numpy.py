@@ -79,7 +79,9 @@ def check(function, arrays, device="cpu", note="sums", in_loop=False):
             is_new = isinstance(wanted, np.ndarray) and wanted.size and not np.may_share_memory(wanted, copy)
             assert not (is_new and result.buffer is view.buffer), note
     plan = scheduler.compile(p, device)
-    found = [on_host("test", "a result", each) for each in (*scheduler.run(plan).values(), *plan.state.values())]
+    found = [
+        on_host("test", "a result", each) for each in (*scheduler.run(plan).values(), *plan.state.values())
+    ]
     found[len(expected) :] = [each[1, ...] if in_loop else each for each in found[len(expected) :]]
     floats = [array.dtype for array in arrays if array.dtype.kind in "fc"]
     coarsest = max(floats, key=lambda dtype: np.finfo(dtype).eps, default=np.float64)
@@ -182,7 +184,7 @@ x.copy(), np.copy(x.T), x.astype("complex128"), x.astype(x.dtype), x.astype(bool
 np.dot(v, v), x.dot(v), np.dot(x, y[0].T), np.dot(x[0], np.swapaxes(y, 1, 2)), np.dot(v, 2), np.vdot(x, y)
 np.inner(x, y[0]), np.outer(v, y[0]), np.tensordot(x, y, 3)
 np.tensordot(x, y, ([0, 1], [2, 1])), np.kron(x[0], v)
-np.matmul(x, y[0].T), np.matmul(v, np.swapaxes(y, 1, 2)), np.matvec(x, v), np.vecmat(v, y[0].T)
+m @ m[0].T, np.matmul(m, y[0].T), np.matvec(x, v), np.vecmat(v, y[0].T)
 np.vecdot(x, y), np.linalg.vecdot(x, v, axis=0)
 np.average(x), np.average(x, 0, [1, 2, 3, 4]), np.average(x, (0, 1), np.full(x.shape, 2), keepdims=True)
 np.einsum("iji->j", x), np.einsum("ijk,ljk", x, y)
@@ -209,6 +211,7 @@ x * m, m + m, m * 2.5, np.add(x, y), np.multiply(x, np.ones(4)), np.square(x), a
 """
 NOT_BOOL = """
 np.add.at(x, i, v); np.subtract.at(x, (i, 1, i), 2); np.multiply.at(v, i, 2); np.add.at(y, slice(1), 1)
+x @ x[0].T, v @ np.swapaxes(x, 1, 2), np.matmul(x, y[0].T), np.matmul(x, np.ones(4))
 x[i] += 1; y[i[0]] *= 2; v[[0, 0]] -= v[:2]
 np.cross(x[..., :3], y[0, 0, 1:]), np.polyval(v, y[0]), np.polyval([1.0, 2, 3], x), +x, x**2, x**3
 np.sum(x, 0, out=x[0]); np.cumsum(v, out=v); np.square(y, out=y)
@@ -374,7 +377,8 @@ def test_types_that_numpy_leaves_open_or_that_were_released_otherwise():
         assert view.dtype == ml_dtypes.bfloat16
     assert np.hypot(half, half.astype("float16")).dtype == np.hypot(half, single).dtype == "float32"
     assert np.multiply(single, np.float64(2)).dtype == np.add(single, [1, 2, 3]).dtype == "float32"
-    assert np.multiply(whole, 2.0).dtype == "int32"
+    small = whole.astype("int8")
+    assert np.multiply(whole, 2.0).dtype == np.matmul(small, small).dtype == "int32"
     assert np.multiply(whole, 2.5).dtype == np.divide(whole, whole).dtype == "float64"
     assert (np.shape(half), np.ndim(half), np.size(half), np.result_type(single, 1j)) == (
         (3,),
@@ -439,6 +443,7 @@ def test_what_is_not_covered_is_named(line, error, message):
     [
         ("z.real[...] = 0", "the real part of z is a view in NumPy.*would not reach"),
         ("z[i][0] = 0", r"z\[i\] is a view in NumPy.*would not reach"),
+        ("row = z[i]; row += 1; z[i + 1] = row", "would not reach"),
         ("part = z.imag; z *= 2; p.output('y', part)", "does not see what mul at"),
         ("rows = np.broadcast_to(z[0], (5, 3)); z[0, 1] = 0; rows + 1", "does not see what fill"),
         ("part = z.real\nwith p.loop(2): part + 1; z *= 2", "the next round would not see"),

@@ -28,12 +28,16 @@ COMBINES: dict[np.ufunc, str] = {
 }
 
 
+def _described(x: View, items: tuple[Any, ...]) -> str:
+    return f"{x}[{', '.join(map(str, items))}]"
+
+
 def _get(x: View, items: tuple[Any, ...]) -> View:
     result = composed.take(x, items)
     if result.ndim and not any(
         item.ndim if isinstance(item, View) else is_index_array(item) for item in items
     ):
-        return editor_for(x).snapshots.add(f"{x}[{', '.join(map(str, items))}]", x, result)
+        return editor_for(x).snapshots.add(_described(x, items), x, result)
     return result
 
 
@@ -43,7 +47,7 @@ def _set(x: View, items: tuple[Any, ...], value: Any) -> None:
     if any(isinstance(item, View) and item.dtype == BOOL for item in items):
         _set_masked(x, items, value)
     else:
-        editor.snapshots.put_back(value, x)
+        editor.snapshots.put_back(value, _described(x, items))
         composed.put(x, items, value)
 
 

@@ -102,7 +102,9 @@ def convolve(a: View, v: View, mode: str = "full") -> View:
     require("convolve", "mode", mode, "full", "same", "valid")
     short, long = sorted(promoted("np.convolve", [a, v]), key=lambda x: x.size)
     if short.ndim != 1 or long.ndim != 1 or not short.size:
-        raise ValueError(f"np.convolve: a is {a.shape} and v is {v.shape}, but they must be vectors, not empty")
+        raise ValueError(
+            f"np.convolve: a is {a.shape} and v is {v.shape}, but they must be vectors, not empty"
+        )
     taps, p = short.size, a.program
     edge = {"full": taps - 1, "same": taps // 2, "valid": 0}[mode]
     result = p.conv2d(long[None, None, None], short[None, None, None, ::-1], padding=(0, edge)).reshape(-1)

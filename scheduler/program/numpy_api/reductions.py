@@ -108,7 +108,9 @@ def average(a: View, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     if weights.shape != x.shape:
         axes = _axes("average", x, axis)
         if len(axes) != 1 or weights.shape != (x.shape[axes[0]],):
-            raise ValueError(f"np.average: weights is {weights.shape}, but must fit {x.shape}, or its one axis")
+            raise ValueError(
+                f"np.average: weights is {weights.shape}, but must fit {x.shape}, or its one axis"
+            )
         weights = weights.reshape(with_size((1,) * x.ndim, axes[0], len(weights)))
     return total(x * weights, axis, keepdims=keepdims) / total(weights, axis, keepdims=keepdims)
 
@@ -117,7 +119,11 @@ def average(a: View, axis: Any = None, weights: Any = None, *, keepdims: bool = 
 def trapezoid(y: View, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     y, axis = one_axis("trapezoid", y, as_integer("np.trapezoid", "axis", axis))
     if x is not None:
-        dx = np.diff(x).reshape(with_size((1,) * y.ndim, axis, -1)) if np.ndim(x) == 1 else np.diff(x, axis=axis)
+        dx = (
+            np.diff(x).reshape(with_size((1,) * y.ndim, axis, -1))
+            if np.ndim(x) == 1
+            else np.diff(x, axis=axis)
+        )
     heights = np.add(along(y, axis, slice(1, None)), along(y, axis, slice(-1)))
     return np.divide(np.multiply(dx, heights), 2.0).sum(axis)
 
@@ -191,7 +197,9 @@ def norm(x: View, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if ord is None or ord == (2 if len(axes) == 1 else "fro"):
         flat = x.reshape(x.size)
         is_one_dot = len(axes) == x.ndim and x.dtype.kind == "f" and whole_of(flat).placement
-        result = emit("sqrt", x.program.dot(flat, flat) if is_one_dot else _fold("sum", _squared(x), axes, True))
+        result = emit(
+            "sqrt", x.program.dot(flat, flat) if is_one_dot else _fold("sum", _squared(x), axes, True)
+        )
     elif len(axes) == 2:
         if ord not in (1, -1, math.inf, -math.inf):
             raise TypeError(f"np.linalg.norm of a view does not take ord={ord!r} for a matrix")
