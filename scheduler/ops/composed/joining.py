@@ -1,6 +1,7 @@
 """Concatenation and padding: copies into the parts of one buffer, most of which `merge` removes."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -37,39 +38,48 @@ def pad(x: View, widths: Sequence[Sequence[int]], mode: str = "constant", value:
     """
     if mode not in PAD_MODES:
         raise TypeError(f"pad: mode is {mode!r}, but must be one of {', '.join(PAD_MODES)}")
-    sides = [
-        (max(before, 0), size, max(after, 0)) for size, (before, after) in zip(x.shape, widths, strict=True)
-    ]
-    whole = x.program.buffer([sum(side) for side in sides], x.dtype)
-    middle = [slice(before, before + size) for before, size, _ in sides]
+    added = [(max(before, 0), max(after, 0)) for before, after in widths]
+    whole = _with_border(x, added, value) if mode == "constant" else _extended(x, added, mode)
+    cuts = zip(whole.shape, widths, strict=True)
+    return whole[tuple(slice(max(-first, 0), max(size + min(last, 0), 0)) for size, (first, last) in cuts)]
+
+
+def _with_border(x: View, widths: Sequence[tuple[int, int]], value: Any) -> View:
+    middle = [slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True)]
+    whole = x.program.buffer([size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)], x.dtype)
     whole[tuple(middle)] = x
-    for axis, (before, size, after) in enumerate(sides):
-        slab = whole[(*[slice(None)] * (axis + 1), *middle[axis + 1 :])]
-        if mode != "constant" and before + after and not size:
-            raise ValueError(f"pad: {x} is {x.shape}, and an empty axis has nothing to repeat")
-        for side, (start, count) in enumerate([(0, before), (before + size, after)]):
-            if not count:
-                continue
-            border = along(slab, axis, slice(start, start + count))
-            if mode == "constant":
+    for axis, inside in enumerate(middle):
+        for side, edge in enumerate([slice(inside.start), slice(inside.stop, None)]):
+            if widths[axis][side]:
+                border = whole[(*[slice(None)] * axis, edge, *middle[axis + 1 :])]
                 border[...] = value[axis][side] if isinstance(value, list) else value
-                continue
-            sources = np.pad(np.arange(size), (before, after), mode)[start : start + count]  # type: ignore[call-overload]
-            for target, source in _runs(sources.tolist()):
-                along(border, axis, target)[...] = along(along(slab, axis, middle[axis]), axis, source)
-    ends = zip(whole.shape, widths, strict=True)
-    return whole[
-        tuple(slice(max(-before, 0), max(size + min(after, 0), 0)) for size, (before, after) in ends)
-    ]
+    return whole
 
 
-def _runs(sources: Sequence[int]) -> Iterator[tuple[slice, slice]]:
-    """Splits a list of indices into evenly spaced runs. Gives each one's place, and what it reads."""
-    start = 0
-    while start < len(sources):
+def _extended(x: View, widths: Sequence[tuple[int, int]], mode: Any) -> View:
+    """Each axis gets a buffer of its own. Copying within one would make the gradient need a second."""
+    if not any(map(any, widths)):
+        return x.program.copy(x)
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+        if not before + after:
+            continue
+        if not size:
+            raise ValueError(f"pad: {x} is {x.shape}, and an empty axis has nothing to repeat")
+        sources = np.pad(np.arange(size), (before, after), mode).tolist()
+        whole = x.program.buffer(with_size(x.shape, axis, len(sources)), x.dtype)
+        for start, end in pairwise([0, before, before + size, len(sources)]):
+            for target, source in _runs(sources, start, end):
+                along(whole, axis, target)[...] = along(x, axis, source)
+        x = whole
+    return x
+
+
+def _runs(sources: Sequence[int], start: int, last: int) -> Iterator[tuple[slice, slice]]:
+    """Splits `sources[start:last]` into evenly spaced runs. Gives each one's place, and what it reads."""
+    while start < last:
         first, end = sources[start], start + 1
-        step = sources[end] - first if end < len(sources) else 0
-        while end < len(sources) and sources[end] - sources[end - 1] == step:
+        step = sources[end] - first if end < last else 0
+        while end < last and sources[end] - sources[end - 1] == step:
             end += 1
         stop = sources[end - 1] + (step or 1)
         yield slice(start, end), slice(first, stop if stop >= 0 else None, step or 1)
