@@ -13,12 +13,14 @@ PACKING ?=
 STEPS ?=
 # For `make gpu-estimate`, such as --only=cases, --json=FILE or --pin.
 ESTIMATE_OPTIONS ?=
+# For `make test-opinfo`, such as --verbose, --again=fail or an entry's name.
+OPINFO_OPTIONS ?=
 # Empty where there is a real GPU. It is worked out when a recipe runs, after the build.
 EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arch sm_90" * (pk.devices() == ["cpu"]))')
 WAIT_FOR_BOTH = status=$$?; wait $$! && exit $$status
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-release test-install test-sanitize test-arm test-large gpu-check gpu-estimate bench bench-loops bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
+.PHONY: demo test test-release test-install test-sanitize test-arm test-large test-opinfo gpu-check gpu-estimate bench bench-loops bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/examples.installed build
@@ -31,7 +33,7 @@ test:
 	$(EMULATOR) env $(RUN) -m pytest -q -n 2 --dist worksteal $(MATRIX_OPTION)
 
 # These take too long for every change.
-test-release: test-install test-sanitize test-arm test-large
+test-release: test-install test-sanitize test-arm test-large test-opinfo
 
 test-install: | $(VENV)/pyvenv.cfg
 	BIN=$(BIN) tests/builds/install.sh
@@ -44,6 +46,9 @@ test-arm: $(VENV)/build.installed
 
 test-large: $(VENV)/test.installed build
 	$(RUN) -m pytest -q -m large
+
+test-opinfo: $(VENV)/test.installed build
+	$(RUN) -m tests.opinfo $(OPINFO_OPTIONS)
 
 # It uses the Python that it finds, and installs nothing.
 gpu-check:

@@ -7,9 +7,8 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from scheduler.frontends.graph import Graph, Node, Refusal, Source, own_line
+from scheduler.frontends.graph import Graph, Node, Refusal, Source, call_node, own_line, storage_of
 from scheduler.frontends.untraced import watching_attributes, watching_gradients
 
 
@@ -23,7 +22,7 @@ def named_tensors(module: torch.nn.Module) -> Iterator[Source]:
 
 def capture(module: torch.nn.Module, examples: Mapping[str, torch.Tensor], is_training: bool) -> Graph:
     graph, replaced = Graph({}, [], [], []), set[str]()
-    gradients = watching_gradients(module, graph.refusals) if is_training else nullcontext()
+    gradients = watching_gradients(module, graph) if is_training else nullcontext()
     try:
         with (
             torch.inference_mode(False),
@@ -71,7 +70,7 @@ def _add_sources(
             )
         if id(source.tensor) not in nodes:
             example = placeholder.meta["val"]
-            nodes[id(source.tensor)] = node = Node(source.kind, example=example, memory=_memory_of(example))
+            nodes[id(source.tensor)] = node = Node(source.kind, example=example, memory=storage_of(example))
             graph.sources[node] = source
         operands.append(nodes[id(source.tensor)])
     return operands
@@ -103,37 +102,8 @@ def _add_calls(graph: Graph, traced: Any, operands: Sequence[Any], no_grad: obje
 
 
 def _call(step: Any, positional: Sequence[Any], keywords: Mapping[str, Any], no_grad: object) -> Node:
-    example, layers = step.meta.get("val"), step.meta.get("nn_module_stack") or {"": ("", "")}
-    name, schema = getattr(step.target, "__name__", str(step.target)), getattr(step.target, "_schema", None)
-    node = Node(name, "", list(positional), example, _memory_of(example), no_grad=no_grad)
+    node = call_node(step.target, positional, keywords, step.meta.get("val"))
+    layers = step.meta.get("nn_module_stack") or {"": ("", "")}
     frames = re.findall(r'File "(.*)", line (\d+)', step.meta.get("stack_trace") or "")
-    node.layer, node.line = [*layers.values()][-1][0], own_line(frames)
-    if schema is not None:
-        node.op, node.overload = schema.name.replace("::", "."), schema.overload_name or "default"
-        node.arguments += [
-            keywords.get(each.name, each.default_value) for each in schema.arguments[len(positional) :]
-        ]
-        node.memory = next(
-            (each.memory for each in node.operands() if _shares_memory(node, each)), node.memory
-        )
-        node.op = re.sub(r"__i(and|or|xor)__", r"bitwise_\1_", node.op)
-        if node.op.endswith("_") and not node.op.endswith("__") and isinstance(target := positional[0], Node):
-            is_in_place = torch.Tag.inplace_view not in step.target.tags  # t_, say, changes only strides.
-            if is_in_place or target.op not in ("parameter", "buffer", "attribute"):
-                node.op, node.is_in_place, node.memory = node.op[:-1], is_in_place, target.memory
+    node.layer, node.line, node.no_grad = [*layers.values()][-1][0], own_line(frames), no_grad
     return node
-
-
-def _shares_memory(node: Node, operand: Node) -> bool:
-    """Dropout that drops nothing returns its input, though some versions of PyTorch trace it as a copy."""
-    if re.fullmatch(r"aten\.(feature_)?(alpha_)?dropout", node.op):
-        _, rate, is_training = node.arguments
-        return not (rate and is_training)
-    return node.memory == _memory_of(operand.example)
-
-
-def _memory_of(example: Any) -> object:
-    """The parts of a split share theirs."""
-    tensor = example[0] if isinstance(example, (list, tuple)) and example else example
-    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-    return StorageWeakRef(tensor.untyped_storage()).cdata if is_dense else object()

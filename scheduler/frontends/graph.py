@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # The state that an imported program may have beside its module's and each parameter's moments.
@@ -34,6 +36,11 @@ class Node:
     no_grad: Hashable = None  # The same for the calls of one `no_grad` block.
     layer: str = ""
     line: str = ""
+    function: Any = None  # PyTorch's overload, if it is one of its ops.
+
+    @property
+    def has_out(self) -> bool:
+        return self.function is not None and any(each.is_out for each in self.function._schema.arguments)
 
     def operands(self) -> Iterator[Node]:
         for argument in self.arguments:
@@ -42,9 +49,46 @@ class Node:
 
     def refused(self, reason: str = "") -> Refusal:
         place = " at ".join(filter(None, (self.layer or "the module itself", self.line)))
-        return Refusal(
-            self.op + "_" * self.is_in_place + " with out=" * self.overload.endswith("out"), place, reason
-        )
+        return Refusal(str(self), place, reason)
+
+    def __str__(self) -> str:
+        return self.op + "_" * self.is_in_place + " with out=" * self.has_out
+
+    def memory_of(self, result: Any) -> Hashable:
+        """Of one of its results: an operand's, if it is a view of that."""
+        own = storage_of(result)
+        return next((each.memory for each in self.operands() if storage_of(each.example) == own), own)
+
+
+def call_node(function: Any, positional: Sequence[Any], keywords: Mapping[str, Any], example: Any) -> Node:
+    node = Node(getattr(function, "__name__", str(function)), "", list(positional), example)
+    schema = getattr(function, "_schema", None)
+    if schema is not None:
+        node.op, node.overload = schema.name.replace("::", "."), schema.overload_name or "default"
+        node.function = function
+        node.arguments += [
+            keywords.get(each.name, each.default_value) for each in schema.arguments[len(positional) :]
+        ]
+    # The parts of a split share their memory.
+    node.memory = node.memory_of(example[0] if isinstance(example, (list, tuple)) and example else example)
+    target = positional[0] if positional else None
+    if schema is None or not isinstance(target, Node):
+        return node
+    # Dropout that drops nothing returns its input, though some versions of PyTorch trace it as a copy.
+    if re.fullmatch(r"aten\.(feature_)?(alpha_)?dropout", node.op) and not all(node.arguments[1:]):
+        node.memory = target.memory
+    node.op = re.sub(r"__i(and|or|xor)__", r"bitwise_\1_", node.op)
+    node.op = re.sub(r"__i([lr]shift)__", r"__\1___", node.op)
+    if node.op.endswith("_") and not re.search(r"[a-z]__$", node.op):
+        is_in_place = torch.Tag.inplace_view not in function.tags  # t_, say, changes only strides.
+        if is_in_place or target.op not in ("parameter", "buffer", "attribute"):
+            node.op, node.is_in_place, node.memory = node.op[:-1], is_in_place, target.memory
+    return node
+
+
+def storage_of(example: Any) -> Hashable:
+    is_dense = isinstance(example, torch.Tensor) and example.layout == torch.strided
+    return StorageWeakRef(example.untyped_storage()).cdata if is_dense else object()
 
 
 class Source(NamedTuple):
@@ -61,6 +105,7 @@ class Graph:
     calls: list[Node]
     results: list[Node]
     refusals: list[Refusal]
+    reached: set[str] = field(default_factory=set)  # In training, the parameters that get a gradient.
 
 
 def own_line(frames: Iterable[tuple[str, object]]) -> str:

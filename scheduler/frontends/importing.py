@@ -35,6 +35,12 @@ def import_module(
         )
     graph = capture(module, _examples(module, inputs), optimizer is not None)
     _warn_of_misplaced(module, list(inputs))
+    tensors = (each for each in inputs.values() if isinstance(each, torch.Tensor))
+    if any(
+        each.layout != torch.strided or each.storage_offset() or not each.is_contiguous() for each in tensors
+    ):
+        reason = "a program knows only its inputs' values, and one of the examples is not contiguous"
+        graph.refusals += (node.refused(reason) for node in graph.calls if "as_strided" in node.op)
     if optimizer is not None:
         taken = (
             name for name in (*inputs, *(each.name for each in named_tensors(module))) if name in OWN_STATE
@@ -61,7 +67,9 @@ def _examples(module: torch.nn.Module, inputs: Mapping[str, Array]) -> dict[str,
             raise TypeError(
                 f"from_torch: the input {name!r} is a {type(array).__name__}, but must be an array"
             )
-        dtype = getattr(torch, str(as_dtype("from_torch", f"the input {name!r}", array.dtype)))
+        dtype = array.dtype  # One of PyTorch's that programs lack is refused later, with all else.
+        if not isinstance(dtype, torch.dtype):
+            dtype = getattr(torch, str(as_dtype("from_torch", f"the input {name!r}", dtype)))
         examples[name] = torch.empty(tuple(array.shape), dtype=dtype, device=device)
     return examples
 

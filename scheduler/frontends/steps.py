@@ -30,18 +30,13 @@ def forward_pass(graph: Graph, trained: Sequence[Source]) -> Translation:
 def training_step(graph: Graph, optimizer: torch.optim.Optimizer, part: str) -> Program:
     wanted = {id(parameter): parameter for parameter in parameters_of(optimizer) if parameter.requires_grad}
     graph.refusals += (*refusals_of(optimizer), *_unfollowed([*graph.sources.values()], [*wanted.values()]))
+    # One that autograd does not reach is left as it is. One whose gradient is merely zero still decays.
+    reached = {id(each.tensor) for each in graph.sources.values() if each.name in graph.reached} & {*wanted}
     trained = [
-        each for each in graph.sources.values() if each.kind == "parameter" and id(each.tensor) in wanted
+        each for each in graph.sources.values() if each.kind == "parameter" and id(each.tensor) in reached
     ]
-    while True:  # Twice, if the loss does not depend on them all. PyTorch leaves those as they are.
-        forward = forward_pass(graph, trained)
-        gradients = _gradients(forward, trained)
-        if all(gradient is not None for gradient in gradients):
-            break
-        trained = [
-            source for source, gradient in zip(trained, gradients, strict=True) if gradient is not None
-        ]
-    p, state, found = forward.p, forward.state, [each for each in gradients if each is not None]
+    forward = forward_pass(graph, trained)
+    p, state, found = forward.p, forward.state, _gradients(forward, trained)
     if part == "update":
         p = Program()
         editor_of(p).phase = "update"
@@ -62,8 +57,7 @@ def training_step(graph: Graph, optimizer: torch.optim.Optimizer, part: str) -> 
     return p
 
 
-def _gradients(forward: Translation, trained: Sequence[Source]) -> list[View | None]:
-    """None for those that the loss does not depend on."""
+def _gradients(forward: Translation, trained: Sequence[Source]) -> list[View]:
     p, loss = forward.p, forward.results[0]
     if loss.size != 1 or kind_of(loss.dtype) != "f":
         raise ValueError(
@@ -74,9 +68,10 @@ def _gradients(forward: Translation, trained: Sequence[Source]) -> list[View | N
         raise ValueError(
             "from_torch: the loss depends on no parameter that the optimizer has and that requires grad"
         )
-    gradients = p.gradients(loss, [forward.state[source.name] for source in trained])
-    computed = {out.buffer for c in editor_of(p).commands if not c.row.algebra.constant for out in c.outs}
-    return [gradient if gradient.buffer in computed else None for gradient in gradients]
+    try:
+        return p.gradients(loss, [forward.state[source.name] for source in trained])
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"from_torch: the module cannot be trained: {error}") from error
 
 
 def _gradient_slots(p: Program, parameters: Sequence[View]) -> list[View]:
@@ -99,7 +94,7 @@ def _gradient_slots(p: Program, parameters: Sequence[View]) -> list[View]:
 def _unfollowed(sources: Sequence[Source], wanted: Sequence[torch.Tensor]) -> Iterator[Refusal]:
     """The tensors that PyTorch's step would change, but that are not parameters of their own."""
     by_storage: dict[int, list[torch.Tensor]] = {}
-    for tensor in wanted:
+    for tensor in (each for each in wanted if each.layout == torch.strided):
         by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
     for kind, name, tensor in sources:
         is_dense = tensor.layout == torch.strided and tensor.numel()

@@ -1,30 +1,23 @@
 """From a traced graph to the commands of the forward pass."""
 
-import inspect
-from collections.abc import Callable, Collection, Hashable
+import re
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
 
 from pykernels._internal import as_dtype, kind_of
-from scheduler.frontends.aten import RULES, Call, Missing
+from scheduler.frontends.aten import Missing
+from scheduler.frontends.decomposing import is_covered
 from scheduler.frontends.graph import RANDOM_KEY, Graph, Node, Refusal, Source
+from scheduler.frontends.lowering import Lowering, NoRule, has_fixed_shape
 from scheduler.frontends.writes import Writes
 from scheduler.ir import View
 from scheduler.program import Program, editor_of
 
 _UNKNOWN = Missing("")  # The result of a call that has been refused.
 # With nothing to do they return the very tensor, which then keeps its gradient even under no_grad.
-_MAY_RETURN_OPERAND = {f"aten.{op}" for op in ("to", "type_as", "contiguous", "dropout", "feature_dropout")}
-
-
-def _takes(rule: Callable[..., Any], node: Node) -> bool:
-    """Whether it is for this overload. None writes an `out`."""
-    try:
-        inspect.signature(rule).bind(None, *node.arguments)
-    except TypeError:
-        return False
-    return not node.overload.endswith("out")
+_MAY_RETURN_OPERAND = re.compile(r"aten\.(to|type_as|contiguous|resolve_\w+|positive|\w*dropout)")
 
 
 class Translation:
@@ -34,7 +27,7 @@ class Translation:
         self.p = Program()
         self.refusals = list(graph.refusals)
         self.state: dict[str, View] = {}
-        self._writes = Writes(graph)
+        self._writes = Writes(graph.sources, graph.calls, graph.results)
         self._pending: list[tuple[View, View]] = []  # State, and the copy that the forward pass writes.
         self._random_key: View | None = None
         self._draws = 0
@@ -86,68 +79,36 @@ class Translation:
         return copy
 
     def _translate(self, node: Node) -> Any:
-        rule = RULES.get(f"{node.op}.{node.overload}") or RULES.get(node.op)
-        rule = rule if rule and _takes(rule, node) else None
         missing = [value for each in node.operands() if isinstance(value := self._values[each], Missing)]
-        is_a_size = missing and isinstance(node.example, (torch.SymInt, torch.SymBool))  # Of a refused call.
-        reasons = [each.reason for each in missing if each.reason] if rule or is_a_size else [""]
-        if rule and not missing:
-            try:
-                call = Call(self.p, node.example, self._uniform)
-                return self._checked(
-                    node, call, rule(call, *(self._given(node, each) for each in node.arguments))
-                )
-            except (TypeError, ValueError) as error:
-                reasons.append(str(error))
+        try:
+            if not missing:
+                values = {each: self._given(node, each) for each in node.operands()}
+                return Lowering(self.p, self._uniform, self._writes, values).value_of(node)
+            is_a_size = isinstance(node.example, (torch.SymInt, torch.SymBool))  # Of a refused call.
+            is_known = is_a_size or is_covered(node)
+            reasons = [each.reason for each in missing if each.reason] if is_known else [""]
+        except NoRule as error:
+            reasons = ["" if str(error) == str(node) else f"it needs {error}"]
+        except (TypeError, ValueError, IndexError) as error:
+            reasons = [str(error)]
         self.refusals += map(node.refused, reasons)
         return self._stand_in(node.example)
 
-    def _given(self, node: Node, argument: Any) -> Any:
-        if isinstance(argument, (list, tuple)):
-            return [self._given(node, item) for item in argument]
-        if not isinstance(argument, Node):
-            return argument
-        value, maker = self._values[argument], self._makers[argument.memory]
+    def _given(self, node: Node, operand: Node) -> Any:
+        value, maker = self._values[operand], self._makers[operand.memory]
         is_tracked = isinstance(value, View) and kind_of(value.dtype) == "f" and maker.op != "buffer"
-        is_returned = node.op in _MAY_RETURN_OPERAND and node.memory == argument.memory
+        is_returned = _MAY_RETURN_OPERAND.fullmatch(node.op) and node.memory == operand.memory
         if node.no_grad is None or is_returned or maker.no_grad is node.no_grad or not is_tracked:
             return value
-        if node.is_in_place and argument is node.arguments[0]:
+        if node.is_in_place and operand is node.arguments[0]:
             raise ValueError("under no_grad, it changes a tensor from outside that block")
         return editor_of(self.p).emit("detach", (value,), alpha=1)
-
-    def _checked(self, node: Node, call: Call, result: Any) -> Any:
-        """Gives the result PyTorch's type, and has it share its operands' memory just where PyTorch does."""
-        if not isinstance(result, View):
-            return result
-        if result.shape != call.shape:
-            raise ValueError(f"this form of it would give {result.shape}, and not {call.shape}")
-        result = call.typed(result)
-        if node in self._writes.calls:
-            return self.p.copy(result, out=self._values[node.arguments[0]])
-        written = self._writes.memory
-        for operand in () if node.op == "getitem" else node.operands():
-            value = self._values[operand]
-            is_shared = isinstance(value, View) and value.buffer is result.buffer
-            if (
-                operand.memory == node.memory
-                and node.memory in written
-                and not (is_shared or node.is_in_place)
-            ):
-                raise ValueError("its result is a view of a tensor that is changed in place")
-            if (
-                operand.memory != node.memory
-                and is_shared
-                and not written.isdisjoint((operand.memory, node.memory))
-            ):
-                return self.p.copy(result)
-        return result
 
     def _stand_in(self, example: Any) -> Any:
         """So that the calls after a refused one are still examined."""
         if isinstance(example, (list, tuple)):
             return list(map(self._stand_in, example))
-        if not isinstance(example, torch.Tensor) or not all(type(size) is int for size in example.shape):
+        if not isinstance(example, torch.Tensor) or not has_fixed_shape(example):
             return _UNKNOWN
         try:
             return self.p.buffer(tuple(example.shape), as_dtype("", "", example.dtype))

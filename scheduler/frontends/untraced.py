@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from scheduler.frontends.graph import Refusal, own_line
+from scheduler.frontends.graph import Graph, Refusal, own_line
 
 
 @contextmanager
@@ -32,16 +32,25 @@ def watching_attributes(module: torch.nn.Module, replaced: set[str]) -> Iterator
 
 
 @contextmanager
-def watching_gradients(module: torch.nn.Module, refusals: list[Refusal]) -> Iterator[None]:
-    """Adds to `refusals` the hooks that it has, and whatever else changes the gradients of its calls."""
+def watching_gradients(module: torch.nn.Module, graph: Graph) -> Iterator[None]:
+    """Notes which parameters autograd reaches. Refuses hooks, and whatever else changes the gradients."""
+    refusals = graph.refusals
+
+    def follow(_: object, inputs: object, result: object) -> None:
+        tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        refusals.extend(_custom_functions(_steps_behind(tensors)))
+        leaves = [*tensors[:1], *(getattr(step, "variable", None) for step in _steps_behind(tensors[:1]))]
+        reached = {id(leaf) for leaf in leaves if leaf is not None and leaf.requires_grad}
+        parameters = module.named_parameters(remove_duplicate=False)
+        graph.reached.update(name for name, parameter in parameters if id(parameter) in reached)
+
     for name, layer in module.named_modules():
         if layer._backward_hooks or layer._backward_pre_hooks:
             refusals.append(Refusal("a backward hook", name or "the module itself"))
     for name, parameter in module.named_parameters():
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             refusals.append(Refusal("a hook on a gradient", name))
-    hook = module.register_forward_hook(lambda _, inputs, result: refusals.extend(_functions_behind(result)))
-    with hook, _CallWatcher(refusals):
+    with module.register_forward_hook(follow), _CallWatcher(refusals):
         yield
 
 
@@ -65,14 +74,19 @@ class _CallWatcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return function(*arguments, **keywords or {})
 
 
-def _functions_behind(result: object) -> Iterator[Refusal]:
-    pending: list[Any] = [getattr(leaf, "grad_fn", None) for leaf in torch.utils._pytree.tree_leaves(result)]
-    seen = {None}
+def _steps_behind(tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
+    """The nodes of autograd's graph that a backward pass from them would run."""
+    pending, seen = [tensor.grad_fn for tensor in tensors], {None}
     while pending:
-        if (step := pending.pop()) in seen:
-            continue
-        seen.add(step)
-        pending += [earlier for earlier, _ in step.next_functions]
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            if getattr(step, "_saved_ord", None) != 0:  # A norm of order 0 passes on no gradient at all.
+                pending += [earlier for earlier, _ in step.next_functions]
+            yield step
+
+
+def _custom_functions(steps: Iterator[Any]) -> Iterator[Refusal]:
+    for step in steps:
         function = getattr(step, "_forward_cls", None)
         if function and function.__name__ != "BackwardHookFunction":
             yield Refusal(

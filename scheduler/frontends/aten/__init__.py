@@ -1,4 +1,16 @@
-"""A rule for each of PyTorch's ops that can be imported, by its name or by its name and overload."""
+"""Rules for those of PyTorch's ops that have rows or kernels here. The rest are decomposed into them."""
 
-from scheduler.frontends.aten import comparisons, layers, losses, norms, pointwise, pools, shapes, statistics
-from scheduler.frontends.aten.call import RULES, Call, Missing
+from scheduler.frontends.aten import (
+    activations,
+    arithmetic,
+    decompositions,
+    indexing,
+    layers,
+    losses,
+    norms,
+    pools,
+    random,
+    reductions,
+    shapes,
+)
+from scheduler.frontends.aten.call import DECOMPOSITIONS, RULES, Call, Missing, find

@@ -1,30 +1,53 @@
 """What a rule works with. A rule takes a `Call` and then the op's arguments, with views for tensors.
 
-It never writes its operands, apart from running statistics. For a form that it cannot take, it raises
-`ValueError` with the reason.
+It never writes its operands, apart from running statistics. For a form that it cannot take, it returns
+`NotImplemented` to leave that to a decomposition, or raises `ValueError` with the reason. A decomposition
+of our own is written in PyTorch, and takes only the op's arguments.
 """
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Container
 from dataclasses import dataclass
-from math import prod
+from functools import partial
 from typing import Any, TypeVar
 
-from pykernels._internal import DType, as_dtype, wide_type
+import numpy as np
+
+from pykernels._internal import DType, as_dtype, kind_of, wide_type
+from scheduler.frontends.graph import Node
 from scheduler.ir import View
 from scheduler.ir.geometry import Shape
+from scheduler.ops import composed
 from scheduler.program import Program, editor_of
 
-_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Table = dict[str, Callable[..., Any]]  # By an op's name, or by its name and overload.
 
-RULES: dict[str, Callable[..., Any]] = {}
+RULES: _Table = {}
+DECOMPOSITIONS: _Table = {}
 
 
-def rule(*names: str) -> Callable[[_Rule], _Rule]:
-    def register(function: _Rule) -> _Rule:
-        RULES.update({f"aten.{name}": function for name in names})
+def rule(*names: str, table: _Table = RULES) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        for name in names:
+            if table.setdefault(f"aten.{name}", function) is not function:
+                raise ValueError(f"aten.{name} is registered twice")
         return function
 
     return register
+
+
+decomposition = partial(rule, table=DECOMPOSITIONS)
+
+
+def find(table: _Table, node: Node) -> Callable[..., Any] | None:
+    """The entry that takes this overload's arguments. None writes an `out`."""
+    found = table.get(f"{node.op}.{node.overload}") or table.get(node.op)
+    try:
+        inspect.signature(found).bind(*[None] * (table is RULES), *node.arguments)  # type: ignore[arg-type]
+    except TypeError:
+        return None
+    return None if node.has_out else found
 
 
 @dataclass(frozen=True)
@@ -38,7 +61,8 @@ class Missing:
 class Call:
     p: Program
     example: Any  # PyTorch's result, or its several results.
-    _uniform: Callable[[int], View]
+    uniform: Callable[[int], View]  # That many new random numbers on each run.
+    used: Container[int] = range(2**31)  # Which of several results something reads.
 
     @property
     def _first(self) -> Any:
@@ -52,41 +76,41 @@ class Call:
     def dtype(self) -> DType:
         return as_dtype("from_torch", "its result", self._first.dtype)
 
+    def literal(self, number: complex, dtype: DType | None = None) -> Any:
+        """Rounded or wrapped to fit that type, or else the result's."""
+        with np.errstate(all="ignore"):
+            return np.array(number).astype(dtype or self.dtype).item()
+
     def typed(self, operand: Any, dtype: DType | None = None) -> Any:
-        """A view in the result's type, as PyTorch would promote it. Anything else stays as it is."""
+        """A view or a number as a view of that type, or else of the result's. None stays None."""
         dtype = dtype or self.dtype
-        return (
-            self.p.cast(operand, dtype) if isinstance(operand, View) and operand.dtype != dtype else operand
-        )
+        if isinstance(operand, (int, float, complex)):
+            return editor_of(self.p).operands("from_torch", [dtype.type(self.literal(operand, dtype))], None)[
+                0
+            ]
+        return None if operand is None else composed.as_type(operand, dtype)
 
     def wide(self, operand: Any) -> Any:
-        return self.typed(operand, wide_type(self.dtype))
+        """In the type that the result's arithmetic is done in."""
+        return self.typed(
+            operand, np.dtype(np.int32) if kind_of(self.dtype) in "bq" else wide_type(self.dtype)
+        )
 
-    def emit(self, op: str, *operands: View, **attributes: Any) -> View:
+    def number(self, operand: Any) -> Any:
+        """For a kernel that takes the result's type as it is, unless that is bool or int8."""
+        return self.wide(operand) if kind_of(self.dtype) in "bq" else self.typed(operand)
+
+    def emit(self, op: str, *operands: Any, **attributes: Any) -> View:
         return self.emit_all(op, *operands, **attributes)[0]
 
-    def emit_all(self, op: str, *operands: View, **attributes: Any) -> tuple[View, ...]:
+    def emit_all(self, op: str, *operands: Any, **attributes: Any) -> tuple[View, ...]:
         return editor_of(self.p).emit_all(op, operands, **attributes)
+
+    def detached(self, x: View) -> View:
+        return self.emit("detach", x, alpha=1)
 
     def new(self, value: View | complex, shape: Shape | None = None, dtype: DType | None = None) -> View:
         """A buffer like the result, with `value` broadcast to it."""
         view = self.p.buffer(self.shape if shape is None else shape, dtype or self.dtype)
-        view[...] = self.typed(value, view.dtype)
+        view[...] = self.typed(value, view.dtype) if isinstance(value, View) else self.literal(value, dtype)
         return view
-
-    def uniform(self, shape: Shape) -> View:
-        """New numbers on each run. They lie channels-last, as the images that they meet do."""
-        if len(shape) not in (3, 4):
-            return self._uniform(prod(shape)).reshape(shape)
-        numbers = self._uniform(prod(shape)).reshape(shape[0], *shape[2:], shape[1])
-        return numbers.transpose(0, -1, *range(1, len(shape) - 1))
-
-
-def as_images(x: View, sides: int) -> View:
-    """With a batch axis and two sides. A sequence is an image of one row."""
-    return x.reshape(*(1,) * (sides + 2 - x.ndim), *x.shape[:-sides], *(1,) * (2 - sides), *x.shape[-sides:])
-
-
-def as_pair(given: int | Sequence[int], sides: int, for_rows: int) -> tuple[int, int]:
-    items = [given] if isinstance(given, int) else list(given)
-    return (for_rows, items[0]) if sides == 1 else (items[0], items[-1])

@@ -1,14 +1,21 @@
-"""Linear layers, convolutions and embeddings."""
+"""Products, convolutions, resizing and recurrent layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from scheduler.frontends.aten.call import Call, as_images, as_pair, rule
-from scheduler.frontends.aten.shapes import padded
+from scheduler.frontends.aten.call import Call, rule
+from scheduler.frontends.aten.random import dropout
 from scheduler.ir import View
+from scheduler.ir.geometry import Shape
+from scheduler.ops import composed
+from scheduler.ops.composed.sequences import recurrent_layer
+from scheduler.program import editor_of
+from scheduler.program.autodiff.sweep import differentiate
+
+rule("matmul", "mm", "bmm", "mv", "dot")(lambda c, a, b: a @ b)
+rule("einsum")(lambda c, subscripts, views, path: composed.einsum(subscripts, *views))
 
 
 @rule("linear")
@@ -18,89 +25,97 @@ def linear(c: Call, x: View, weight: View, bias: View | None) -> View:
     return x @ weight.T + bias
 
 
-@rule("matmul", "mm", "bmm", "mv", "dot")
-def matmul(c: Call, a: View, b: View) -> View:
-    return a @ b
+@rule("bilinear")
+def bilinear(c: Call, a: View, b: View, weight: View, bias: View | None) -> View:
+    y = composed.einsum("...i,oij,...j->...o", a, weight, b)
+    return y if bias is None else y + bias
 
 
-@rule("addmm")
+@rule("addmm", "addmv", "baddbmm")
 def addmm(c: Call, term: View, a: View, b: View, beta: float, alpha: float) -> View:
     product = c.p.matmul(a, b, alpha=alpha)
     return c.p.add(product, term, beta) if beta else product
 
 
-def _channels_last_copy(c: Call, x: View) -> View:
-    """Layout cannot choose an input's strides, and windows over it repay the copy."""
-    stored = c.p.buffer(x.transpose(0, 2, 3, 1).shape, x.dtype, contiguous=True)
-    return c.p.copy(x, out=stored.transpose(0, 3, 1, 2))
+def as_images(x: View, sides: int) -> View:
+    """With a batch axis and two sides. A sequence is an image of one row."""
+    return x.reshape(*(1,) * (sides + 2 - x.ndim), *x.shape[:-sides], *(1,) * (2 - sides), *x.shape[-sides:])
 
 
-def _convolution(
-    sides: int,
-    c: Call,
-    x: View,
-    weight: View,
-    bias: View | None,
-    stride: Sequence[int],
-    padding: Sequence[int] | str,
-    dilation: Sequence[int],
-    groups: int,
-) -> View:
-    x, weight, gaps = as_images(x, sides), as_images(weight, sides), as_pair(dilation, sides, 1)
-    if x.buffer.role == "input" and x.shape[1] > 1 and weight[:1, :1].size > 1:
-        x = _channels_last_copy(c, x)
-    if isinstance(padding, str):
-        tall, wide = (
-            gap * (taps - 1) * (padding == "same") for gap, taps in zip(gaps, weight.shape[2:], strict=True)
+def per_side(given: Sequence[int], sides: int) -> Shape:
+    return (*given,) * (sides // len(given))
+
+
+@rule("convolution", "_convolution")
+def convolution(c: Call, x: View, weight: View, bias: View | None, *options: Any) -> View:
+    (is_transposed, _, groups), sides = options[3:6], x.ndim - 2
+    stride, padding, dilation, extra = (per_side(options[at], sides) for at in (0, 1, 2, 4))
+    if sides == 3 and is_transposed:
+        return composed.conv_transpose3d(x, weight, bias, stride, padding, extra, dilation, groups)
+    if sides == 3:
+        return composed.conv3d(x, weight, bias, stride, padding, dilation, groups)
+    if is_transposed and any(more := [room // step for room, step in zip(extra, stride, strict=True)]):
+        x = composed.pad(x, [(0, count) for count in (0, 0, *more)])  # There is room for more inputs.
+    x, weight = as_images(x, sides), as_images(weight, sides)
+    geometry: dict[str, Any] = {"stride": (1, *stride)[-2:], "padding": (0, *padding)[-2:]}
+    geometry |= {"dilation": (1, *dilation)[-2:], "groups": groups}
+    if is_transposed:
+        y = c.p.conv2d_backward_data(
+            x, weight, input_shape=(*c.shape[:2], *(1, *c.shape[2:])[-2:]), **geometry
         )
-        x, border = padded(c, x, [0, wide % 2, 0, tall % 2]), (tall // 2, wide // 2)
-    else:
-        border = as_pair(padding, sides, 0)
-    y = c.p.conv2d(
-        x, weight, bias=bias, stride=as_pair(stride, sides, 1), padding=border, dilation=gaps, groups=groups
-    )
-    return y.reshape(c.shape)
+        return (y if bias is None else y + bias.reshape(-1, 1, 1)).reshape(c.shape)
+    if x.buffer.role == "input" and x.shape[1] > 1 and weight[:1, :1].size > 1:
+        # Layout cannot choose an input's strides, and windows over it repay a channels-last copy.
+        stored = c.p.buffer(x.transpose(0, 2, 3, 1).shape, x.dtype, contiguous=True)
+        x = c.p.copy(x, out=stored.transpose(0, 3, 1, 2))
+    return c.p.conv2d(x, weight, bias=bias, **geometry).reshape(c.shape)
 
 
-def _transposed_convolution(
-    sides: int,
-    c: Call,
-    x: View,
-    weight: View,
-    bias: View | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    output_padding: object,
-    groups: int,
-    dilation: Sequence[int],
-) -> View:
-    x = as_images(x, sides)
-    y = c.p.conv2d_backward_data(
-        x,
-        as_images(weight, sides),
-        input_shape=(len(x), c.shape[-sides - 1], *as_pair(c.shape[-sides:], sides, 1)),
-        stride=as_pair(stride, sides, 1),
-        padding=as_pair(padding, sides, 0),
-        dilation=as_pair(dilation, sides, 1),
-        groups=groups,
-    )
-    return (y if bias is None else y + bias.reshape(-1, 1, 1)).reshape(c.shape)
+def gradients(forward: Callable[..., View], c: Call, dy: View, wrt: Sequence[View], *rest: Any) -> list[View]:
+    """For an op that is the gradient of a rule, whose first arguments are `wrt`."""
+    wrt = [c.p.copy(each) for each in wrt]
+    return differentiate(editor_of(c.p), forward(replace(c, example=dy), *wrt, *rest), wrt, dy)
 
 
-for _sides in (1, 2):
-    rule(f"conv{_sides}d")(partial(_convolution, _sides))
-    rule(f"conv_transpose{_sides}d")(partial(_transposed_convolution, _sides))
+@rule("convolution_backward")
+def convolution_backward(
+    c: Call, dy: View, x: View, weight: View, bias_shape: Any, *options: Any
+) -> list[View]:
+    return gradients(convolution, c, dy, [x, weight, c.new(0, dy.shape[1:2], dy.dtype)], *options)
 
 
-@rule("embedding")
-def embedding(
-    c: Call, table: View, indices: View, padding_index: int, by_frequency: Any, sparse: Any
-) -> View:
-    """The padding row is read as any other, but is not trained."""
-    if by_frequency or sparse:
-        raise ValueError("it has scale_grad_by_freq or sparse")
-    rows = c.p.take_rows(table, indices)
-    if padding_index < 0:
-        return rows
-    is_padding = c.p.take_rows(np.arange(len(table))[:, None] == padding_index, indices)
-    return c.p.where(is_padding, c.emit("detach", rows, alpha=1), rows)
+def _resized(mode: str, c: Call, x: View, size: object, *options: Any) -> View:
+    *align_corners, scales = options
+    return composed.resize(x, c.shape[2:], mode, any(align_corners), scales)
+
+
+for _sides, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    rule(f"upsample_nearest{_sides}d.vec")(partial(_resized, "nearest"))
+    rule(f"_upsample_nearest_exact{_sides}d.vec")(partial(_resized, "nearest-exact"))
+    rule(f"upsample_{_linear}{_sides}d.vec")(partial(_resized, "linear"))
+rule("upsample_bicubic2d.vec")(partial(_resized, "cubic"))
+
+
+def _recurrent(cell: Any, c: Call, x: View, first: Any, parameters: list[Any], *options: Any) -> list[View]:
+    has_bias, layers, chance, is_training, is_bidirectional, is_batch_first = options
+    first, x = first if isinstance(first, list) else [first], x.transpose(1, 0, 2) if is_batch_first else x
+    count, directions, last = len(parameters) // len(first[0]), 1 + is_bidirectional, []
+    weights = [parameters[at : at + count] for at in range(0, len(parameters), count)]
+    weights = [each if has_bias else [*each[:2], None, None, *each[2:]] for each in weights]
+    for layer in range(layers):
+        own, x = (
+            slice(layer * directions, (layer + 1) * directions),
+            dropout(c, x, chance, is_training and layer > 0),
+        )
+        x, states = recurrent_layer(cell, x, [each[own] for each in first], weights[own])
+        last.append(states)
+    return [
+        x.transpose(1, 0, 2) if is_batch_first else x,
+        *map(composed.concatenate, zip(*last, strict=True)),
+    ]
+
+
+rule("lstm.input")(partial(_recurrent, composed.lstm_cell))
+rule("gru.input")(partial(_recurrent, composed.gru_cell))
+for _name in ("tanh", "relu"):
+    rule(f"rnn_{_name}.input")(partial(_recurrent, partial(composed.rnn_cell, activation=_name)))

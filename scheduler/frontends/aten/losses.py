@@ -4,7 +4,6 @@ import numpy as np
 
 from pykernels._internal import kind_of
 from scheduler.frontends.aten.call import Call, rule
-from scheduler.frontends.aten.pointwise import absolute, log_sigmoids
 from scheduler.ir import View
 
 _NONE, _MEAN, _SUM = range(3)  # PyTorch's numbers for a reduction.
@@ -51,27 +50,17 @@ def cross_entropy(
     return _reduced(c, -c.p.sum(logs * (shares if weight is None else shares * weight), -1), reduction)
 
 
-@rule("broadcast_tensors")
-def broadcast_tensors(c: Call, views: list[View]) -> list[View]:
-    return [view if view.shape == c.shape else c.new(view, dtype=view.dtype) for view in views]
-
-
 @rule("mse_loss")
 def mse_loss(c: Call, x: View, target: View, reduction: int) -> View:
     error = c.wide(x) - c.wide(target)
     return _reduced(c, error * error, reduction)
 
 
-@rule("l1_loss")
-def l1_loss(c: Call, x: View, target: View, reduction: int) -> View:
-    return _reduced(c, absolute(c, c.wide(x) - c.wide(target)), reduction)
-
-
 @rule("binary_cross_entropy_with_logits")
 def binary_cross_entropy_with_logits(
     c: Call, x: View, target: View, weight: View | None, positive_weight: View | None, reduction: int
 ) -> View:
-    (if_one, if_zero), target = log_sigmoids(c, x), c.wide(target)
+    x, target = c.wide(x), c.wide(target)
     positive = target if positive_weight is None else target * c.wide(positive_weight)
-    losses = -(positive * if_one + (1 - target) * if_zero)
+    losses = positive * c.emit("softplus", -x) + (1 - target) * c.emit("softplus", x)
     return _reduced(c, losses if weight is None else losses * c.wide(weight), reduction)

@@ -1,99 +1,33 @@
-"""Batch, instance, layer and group norm. They work in float32 at least."""
+"""Batch, instance, group, layer and RMS norm."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
+from pykernels._internal import epsilon_of, wide_type
 from scheduler.frontends.aten.call import Call, rule
 from scheduler.ir import View
+from scheduler.ops.composed.norms import group_norm, norm_with_running_statistics, row_norm
 
 
-def _normalized(
-    c: Call,
-    x: View,
-    mean: View,
-    variance: View,
-    epsilon: float,
-    weight: View | None = None,
-    bias: View | None = None,
-) -> View:
-    scale = (1 if weight is None else weight) / c.p.sqrt(variance + epsilon)
-    if bias is None or bias.shape != mean.shape:
-        bias = c.new(0 if bias is None else bias, mean.shape, x.dtype)
-    return c.emit("normalize", x, mean, scale, bias)
+def _batch_norm(x: View, *options: Any) -> tuple[View, View, View]:
+    return norm_with_running_statistics(x, (0, *range(2, x.ndim)), *options[:7])
 
 
-def _by_channel(c: Call, x: View, values: View | None) -> View | None:
-    return None if values is None else c.wide(values).reshape(1, -1, *(1,) * (x.ndim - 2))
+rule("batch_norm")(lambda c, x, *options: _batch_norm(x, *options)[0])
+rule("instance_norm")(lambda c, x, *rest: norm_with_running_statistics(x, (*range(2, x.ndim),), *rest[:7])[0])
+rule("group_norm")(lambda c, x, *options: group_norm(x, *options[:4]))
+rule("layer_norm")(lambda c, x, shape, w, b, epsilon, _: row_norm("layer_norm", x, len(shape), epsilon, w, b))
 
 
-def _with_running_statistics(
-    c: Call,
-    axes: tuple[int, ...],
-    x: View,
-    weight: View | None,
-    bias: View | None,
-    running_mean: View | None,
-    running_variance: View | None,
-    uses_own: bool,
-    momentum: float,
-    epsilon: float,
-    *ignored: object,
-) -> View:
-    x = c.wide(x)
-    if uses_own:
-        mean, variance = c.emit_all("moments", x, axis=axes)
-        count = prod(x.shape[axis] for axis in axes)
-        for running, own, unbiasing in (
-            (running_mean, mean, 1),
-            (running_variance, variance, count / max(count - 1, 1)),
-        ):
-            if running is not None:
-                latest = c.emit("detach", (own if len(own) == 1 else c.p.mean(own, 0)).reshape(-1), alpha=1)
-                updated = c.p.add(c.wide(running) * (1 - momentum), latest, momentum * unbiasing)
-                running[...] = c.typed(updated, running.dtype)
-    else:
-        mean, variance = (_by_channel(c, x, each) for each in (running_mean, running_variance))  # type: ignore[assignment]
-    return _normalized(c, x, mean, variance, epsilon, _by_channel(c, x, weight), _by_channel(c, x, bias))
+@rule("native_batch_norm", "_native_batch_norm_legit")
+def native_batch_norm(c: Call, x: View, weight: Any, bias: Any, *rest: Any) -> list[View]:
+    """One overload has no running statistics. In evaluation, what it saves for the gradient is empty."""
+    y, mean, variance = _batch_norm(x, weight, bias, *(None, None, *rest)[-5:])
+    saved = (each.reshape(-1)[: len(c.example[1])] for each in (mean, 1 / c.p.sqrt(variance + rest[-1])))
+    return [y, *map(c.detached, saved)]
 
 
-@rule("batch_norm")
-def batch_norm(c: Call, x: View, *rest: Any) -> View:
-    return _with_running_statistics(c, (0, *range(2, x.ndim)), x, *rest)
-
-
-@rule("instance_norm")
-def instance_norm(c: Call, x: View, *rest: Any) -> View:
-    return _with_running_statistics(c, tuple(range(2, x.ndim)), x, *rest)
-
-
-def _standardized(c: Call, x: View, first_axis: int, epsilon: float) -> View:
-    x = c.wide(x)
-    mean, variance = c.emit_all("moments", x, axis=tuple(range(first_axis, x.ndim)))
-    return _normalized(c, x, mean, variance, epsilon)
-
-
-def _affine(y: View, weight: View | None, bias: View | None) -> View:
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
-
-
-@rule("layer_norm")
-def layer_norm(
-    c: Call,
-    x: View,
-    shape: Sequence[int],
-    weight: View | None,
-    bias: View | None,
-    epsilon: float,
-    *ignored: object,
-) -> View:
-    return _affine(_standardized(c, x, x.ndim - len(shape), epsilon), c.wide(weight), c.wide(bias))
-
-
-@rule("group_norm")
-def group_norm(
-    c: Call, x: View, groups: int, weight: View | None, bias: View | None, epsilon: float, *ignored: object
-) -> View:
-    y = _standardized(c, x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:]), 2, epsilon)
-    return _affine(y.reshape(x.shape), _by_channel(c, x, weight), _by_channel(c, x, bias))
+@rule("rms_norm")
+def rms_norm(c: Call, x: View, shape: Sequence[int], weight: View | None, epsilon: float | None) -> View:
+    epsilon = epsilon_of(wide_type(x.dtype)) if epsilon is None else epsilon
+    return row_norm("rms_norm", x, len(shape), epsilon, weight)

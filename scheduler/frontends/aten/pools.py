@@ -1,105 +1,56 @@
-"""Pooling, over one side or two."""
+"""Pooling."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from scheduler.frontends.aten.call import Call, Missing, as_images, as_pair, rule
-from scheduler.frontends.aten.shapes import along, padded
+from scheduler.frontends.aten.call import Call, rule
+from scheduler.frontends.aten.layers import as_images, gradients, per_side
 from scheduler.ir import View
+from scheduler.ops.composed import pooling
 
 
-def _max_pool(
-    sides: int,
-    c: Call,
-    x: View,
-    window: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,
-) -> View:
-    y = c.emit(
-        "max_pool2d",
-        as_images(x, sides),
-        window=as_pair(window, sides, 1),
-        stride=as_pair(stride or window, sides, 1),
-        padding=as_pair(padding, sides, 0),
-        dilation=as_pair(dilation, sides, 1),
-        ceil_mode=ceil_mode,
+def _max_pool(sides: int, c: Call, x: View, window: Any, stride: Any, *options: Any) -> View:
+    given = zip(
+        ("window", "stride", "padding", "dilation"), (window, stride or window, *options[:2]), strict=True
     )
-    return y.reshape(c.shape)
+    geometry = {name: (int(name != "padding"), *per_side(value, sides))[-2:] for name, value in given}
+    return c.emit("max_pool2d", as_images(x, sides), **geometry, ceil_mode=options[2]).reshape(c.shape)
+
+
+def _max_pool_with_indices(
+    sides: int, c: Call, x: View, window: Any, stride: Any, *options: Any
+) -> list[View]:
+    geometry = (per_side(each, sides) for each in (window, stride or window, *options[:2]))
+    return pooling.max_pool_with_indices(x, c.shape[-sides:], *geometry)
+
+
+def _adaptive_max_pool(sides: int, c: Call, x: View, sizes: Sequence[int]) -> Sequence[View | None]:
+    if 1 not in c.used and sides < 3 and (window := pooling.even_window(x, c.shape[-sides:])):
+        return _max_pool(sides, c, x, window, window, [0], [1], False), None
+    return pooling.adaptive_max_pool_with_indices(x, c.shape[-sides:])
 
 
 def _average_pool(
-    sides: int,
-    c: Call,
-    x: View,
-    window: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    ceil_mode: bool = False,
-    counts_padding: bool = True,
-    divisor: int | None = None,
+    sides: int, c: Call, x: View, window: Any, stride: Any, padding: Any, *options: Any
 ) -> View:
-    """A depthwise convolution with ones."""
-    x, taps, border = as_images(x, sides), as_pair(window, sides, 1), as_pair(padding, sides, 0)
-    steps, pooled = as_pair(stride or window, sides, 1), as_pair(c.shape[-sides:], sides, 1)
-    counts: list[NDArray[Any]] = []
-    overhang = []
-    for size, count, width, step, edge in zip(x.shape[2:], pooled, taps, steps, border, strict=True):
-        starts, counted = np.arange(count) * step - edge, edge * counts_padding
-        counts.append(np.minimum(starts + width, size + counted) - np.maximum(starts, -counted))
-        overhang.append(max(int(starts[-1]) + width - size - edge, 0))
-    shares = np.array(1 / divisor) if divisor else 1 / np.outer(*counts)
-    is_even = np.ptp(shares) == 0
-    sums = c.p.conv2d(
-        padded(c, x, [0, overhang[1], 0, overhang[0]]),
-        np.ones((x.shape[1], 1, *taps), x.dtype),
-        stride=steps,
-        padding=border,
-        groups=x.shape[1],
-        alpha=shares.flat[0] if is_even else 1,
-    )
-    return (sums if is_even else sums * shares.astype(x.dtype)).reshape(c.shape)
+    geometry: list[Any] = [per_side(each, sides) for each in (window, stride or window, padding)]
+    return pooling.average_pool(x, c.shape[-sides:], *geometry, *options[1:])
 
 
-def _adaptive(sides: int, c: Call, x: View, fold: Any) -> View:
-    """One side at a time, and one bin at a time."""
-    for axis in range(-sides, 0):
-        size, count = x.shape[axis], c.shape[axis]
-        pooled = c.p.buffer((*x.shape[:axis], count, *x.shape[axis:][1:]), x.dtype)
-        for at in range(count):
-            bin_ = along(x, axis, slice(at * size // count, -(-(at + 1) * size // count)))
-            fold(bin_, axis, True, out=along(pooled, axis, slice(at, at + 1)))
-        x = pooled
-    return x
+def _adaptive_average_pool(sides: int, c: Call, x: View, *ignored: object) -> View:
+    return pooling.adaptive_average_pool(x, c.shape[-sides:])
 
 
-def _even_window(sides: int, c: Call, x: View) -> list[int] | None:
-    sizes = [divmod(x.shape[axis], c.shape[axis]) for axis in range(-sides, 0)]
-    return None if any(left for _, left in sizes) else [window for window, _ in sizes]
+def _backward(pool: Any, c: Call, dy: View, x: View, *options: Any) -> View:
+    return gradients(pool, c, dy, [x], *options)[0]
 
 
-def _adaptive_average_pool(sides: int, c: Call, x: View, sizes: Sequence[int]) -> View:
-    if set(sizes) == {1}:
-        return c.p.mean(x, range(-sides, 0), keepdims=True)
-    window = _even_window(sides, c, x)
-    return _average_pool(sides, c, x, window) if window else _adaptive(sides, c, x, c.p.mean)
-
-
-def _adaptive_max_pool(sides: int, c: Call, x: View, sizes: Sequence[int]) -> list[View | Missing]:
-    window = _even_window(sides, c, x)
-    if window is None:
-        raise ValueError(f"the sizes {sizes} do not divide those of {x.shape}")
-    return [_max_pool(sides, c, x, window), Missing("it needs the indices of an adaptive max pool")]
-
-
-for _sides in (1, 2):
-    rule(f"max_pool{_sides}d")(partial(_max_pool, _sides))
-    rule(f"avg_pool{_sides}d")(partial(_average_pool, _sides))
-    rule(f"adaptive_avg_pool{_sides}d")(partial(_adaptive_average_pool, _sides))
+for _sides in (2, 3):
+    rule(f"max_pool{_sides - 1}d")(partial(_max_pool, _sides - 1))
+    rule(f"max_pool{_sides}d_with_indices")(partial(_max_pool_with_indices, _sides))
+    for _name, _pool in (("avg_pool", _average_pool), ("_adaptive_avg_pool", _adaptive_average_pool)):
+        rule(*{f"{_name}{_sides}d", f"{_name.lstrip('_')}{_sides}d"})(partial(_pool, _sides))
+        rule(f"{_name}{_sides}d_backward")(partial(_backward, partial(_pool, _sides)))
+for _sides in (1, 2, 3):
     rule(f"adaptive_max_pool{_sides}d")(partial(_adaptive_max_pool, _sides))

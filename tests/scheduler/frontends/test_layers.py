@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import scheduler
-from scheduler.frontends.aten import RULES
+from scheduler.frontends.aten import DECOMPOSITIONS, RULES
 from tests.support.networks import Function, check_training, used
 
 IMAGES, FRAMES, ROWS = (2, 4, 7, 6), (2, 4, 9), (3, 4)
@@ -260,7 +260,7 @@ def test_results_and_gradients(device, name):
 
 
 def test_each_rule_is_for_an_op_that_pytorch_has():
-    for name in RULES.keys() - {"getitem"}:
+    for name in {*RULES, *DECOMPOSITIONS} - {"getitem"}:
         _, op, *overload = name.split(".")
         forms = [getattr(torch.ops.aten, op), getattr(torch.ops.aten, f"{op}_", None)]
         assert {*overload} <= {each for form in forms if form for each in form.overloads()}

@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 import scheduler
 from tests.support.networks import Function, assert_same_state, plain_sgd
@@ -31,14 +30,13 @@ def refusal(module, **options):
 
 
 def test_every_unsupported_op_is_listed_with_each_of_its_places():
-    head = Function(lambda m, x: (x.cumsum(1) ** 99).sort()[0].nonzero().float().digamma())
-    message = refusal(
-        nn.Sequential(nn.Hardshrink(), nn.Conv2d(4, 4, 1), nn.Sequential(nn.ReLU(), nn.Hardshrink()), head)
-    )
-    assert re.search(r"aten\.hardshrink, in 0\b.*; 2\.1\b", message)
-    for op in ("cumsum", r"pow \(the exponent is 99.*\)", "sort", "nonzero", "digamma"):
+    head = Function(lambda m, x: x.cumsum(1).inverse().median(0)[0].nonzero().float().digamma())
+    first, second = (nn.FractionalMaxPool2d(1, 4, _random_samples=torch.zeros(2, 4, 2)) for _ in range(2))
+    message = refusal(nn.Sequential(first, nn.Conv2d(4, 4, 1), nn.Sequential(nn.ReLU(), second), head))
+    assert re.search(r"aten\.fractional_max_pool2d, in 0\b.*; 2\.1\b", message)
+    for op in (r"inverse \(it needs aten\.linalg_inv_ex\)", "median", r"nonzero \(the shape .*\)", "digamma"):
         assert re.search(rf"aten\.{op}, in 3 at networks.py:\d+", message)
-    assert len(message.splitlines()) == 7
+    assert len(message.splitlines()) == 6
 
 
 def test_gradients_that_the_graph_does_not_show_are_refused_only_in_training():
@@ -64,7 +62,7 @@ def test_gradients_that_the_graph_does_not_show_are_refused_only_in_training():
         (lambda m, x: x if x.sum() > 0 else -x, "could not trace"),
         (lambda m, x: m.plain.add_(1) + x, "register it as a buffer"),
         (lambda m, x: [(y := x * 2).detach().add_(1), y][1], "changed in place"),
-        (lambda m, x: functional.adaptive_max_pool2d(x, 1, return_indices=True), "indices"),
+        (lambda m, x: torch.embedding_bag(x[0, 0], *[torch.arange(2)] * 2), "only PyTorch's gradient"),
         (lambda m, x: x.view(torch.int32), "reads the bits"),
         (lambda m, x: x.to(torch.uint8), "uint8"),
         (lambda m, x: setattr(m, "plain", m.plain + 1) or x + m.plain, "replacing the attribute"),

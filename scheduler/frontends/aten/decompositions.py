@@ -1,0 +1,163 @@
+"""Decompositions where PyTorch has none, or where its own gives another gradient or follows a bad index."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from scheduler.frontends.aten.arithmetic import SPLITS_TIES
+from scheduler.frontends.aten.call import Missing, decomposition
+
+_aten = torch.ops.aten
+
+
+def _spread(indices: Any, axis: int, like: Any) -> Any:
+    """A vector of indices along that axis, as `scatter` takes them."""
+    shape = [-1 if at == axis % like.ndim else 1 for at in range(like.ndim)]
+    return indices.reshape(shape).expand(like.shape)
+
+
+def _ignoring_nan(extreme: Any, is_first: Any, a: Any, b: Any) -> Any:
+    y = extreme(a, b) if SPLITS_TIES else torch.where(is_first(a, b), a, b)
+    return torch.where(b.isnan(), a, torch.where(a.isnan(), b, y))
+
+
+decomposition("fmax")(partial(_ignoring_nan, torch.maximum, torch.ge))
+decomposition("fmin")(partial(_ignoring_nan, torch.minimum, torch.le))
+decomposition("sinc")(lambda x: torch.where(x == 0, 1, (y := math.pi * x.masked_fill(x == 0, 1)).sin() / y))
+decomposition("take")(lambda x, indices: _aten.index(x.flatten(), [indices]))
+decomposition("index_copy")(lambda x, axis, at, values: x.scatter(axis, _spread(at, axis, values), values))
+
+
+@decomposition("index_add")
+def index_add(x: Any, axis: int, indices: Any, values: Any, alpha: float) -> Any:
+    return x.scatter_add(axis, _spread(indices, axis, values), values if alpha == 1 else values * alpha)
+
+
+@decomposition("index_reduce")
+def index_reduce(x: Any, axis: int, indices: Any, values: Any, how: str, with_x: bool) -> Any:
+    return x.scatter_reduce(axis, _spread(indices, axis, values), values, how, include_self=with_x)
+
+
+@decomposition("index_fill")
+def index_fill(x: Any, axis: int, indices: Any, value: Any) -> Any:
+    chosen = x.new_zeros(x.shape[axis] if x.ndim else 1, dtype=torch.bool)
+    chosen = chosen.index_put([indices.flatten()], chosen.new_ones(()))
+    return x.masked_fill(_spread(chosen, axis, x), value)
+
+
+@decomposition("masked_scatter")
+def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    x, mask = torch.broadcast_tensors(x, mask)
+    padded = functional.pad(source.flatten(), (1, 0))  # A mask that needs more than the source is an error.
+    return torch.where(mask, padded.index_select(0, mask.flatten().cumsum(0)).view(x.shape), x)
+
+
+@decomposition("max_unpool2d", "max_unpool3d")
+def unpool(x: Any, indices: Any, size: list[int], *ignored: object) -> Any:
+    planes = x.new_zeros(*x.shape[: -len(size)], math.prod(size))
+    return planes.scatter(-1, indices.flatten(-len(size)), x.flatten(-len(size))).unflatten(-1, size)
+
+
+@decomposition("unfold")
+def unfold(x: Any, axis: int, size: int, step: int) -> Any:
+    if not x.ndim:
+        return x[None][:size]
+    axis, places = axis % x.ndim, _places(0, [(x.shape[axis] - size) // step + 1, size], [step, 1], x.device)
+    return x[(*[slice(None)] * axis, places)].movedim(axis + 1, -1)
+
+
+@decomposition("as_strided")
+def as_strided(x: Any, shape: list[int], strides: list[int], offset: int | None) -> Any:
+    stored = x.permute(sorted(range(x.ndim), key=lambda axis: -x.stride(axis)))
+    first = 0 if offset is None else offset - x.storage_offset()
+    last = first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if not stored.is_contiguous() or first < 0 or last >= x.numel():
+        raise ValueError("it reads memory that is not its operand's")
+    return stored.take(_places(first, shape, strides, x.device))
+
+
+def _places(first: int, shape: list[int], strides: list[int], device: Any) -> Any:
+    places = torch.full((), first, device=device)
+    for size, stride in zip(shape, strides, strict=True):
+        places = places[..., None] + torch.arange(size, device=device) * stride
+    return places
+
+
+@decomposition("resize")
+def resize(x: Any, shape: list[int], memory_format: object) -> Any:
+    if not x.is_contiguous() or math.prod(shape) > x.numel() or memory_format:
+        raise ValueError("its result holds memory that is not its operand's")
+    return x.flatten()[: math.prod(shape)].view(shape)
+
+
+def _with_part(view: Any, x: Any, part: Any, *options: Any) -> Any:
+    view(y := x.clone(), *options).copy_(part)
+    return y
+
+
+for _name in ("slice", "select", "diagonal"):
+    decomposition(f"{_name}_scatter")(partial(_with_part, getattr(_aten, _name)))
+decomposition("_cdist_forward")(lambda a, b, order, _: _length(a[..., None, :] - b[..., None, :, :], order))
+
+
+@decomposition("_pdist_forward")
+def pair_distances(x: Any, order: float) -> Any:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return _length(x[first] - x[second], order)
+
+
+def _length(x: Any, order: float) -> Any:
+    """Unlike a norm, a distance gives its whole gradient to each of the largest that tie."""
+    length = torch.linalg.vector_norm(x, order, -1) if x.shape[-1] else x.sum(-1)
+    largest = (x.abs() * (x.abs() == length[..., None])).sum(-1)
+    return length.detach() + (largest - largest.detach()) if order == math.inf else length
+
+
+@decomposition("_euclidean_dist")
+def euclidean_distances(a: Any, b: Any) -> Any:
+    return ((a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :] - 2 * a @ b.mT).relu().sqrt()
+
+
+@decomposition("binary_cross_entropy")
+def binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> Any:
+    """Its gradient is finite at 0 and 1."""
+    known = x.detach()
+    losses = (target - 1) * (-known).log1p().clamp(-100) - target * known.log().clamp(-100)
+    losses = losses + (x - known) * (known - target.detach()) / (known * (1 - known)).clamp(1e-12)
+    losses = losses if weight is None else losses * weight
+    return (torch.clone, torch.mean, torch.sum)[reduction](losses)
+
+
+@decomposition("native_layer_norm")
+def layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, epsilon: float) -> Any:
+    variance, mean = torch.var_mean(x.detach(), [*range(-len(shape), 0)], correction=0, keepdim=True)
+    return functional.layer_norm(x, shape, weight, bias, epsilon), mean, (variance + epsilon).rsqrt()
+
+
+@decomposition("_safe_softmax")
+def safe_softmax(x: Any, axis: int, dtype: Any) -> Any:
+    is_masked = (x == -math.inf).all(axis, keepdim=True)
+    return x.masked_fill(is_masked, 0).softmax(axis, dtype).masked_fill(is_masked, 0)
+
+
+@decomposition("scaled_dot_product_attention")
+def attention(q: Any, k: Any, v: Any, mask: Any, *options: Any) -> Any:
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -math.inf)
+    keywords = dict(zip(("dropout_p", "is_causal", "scale", "enable_gqa"), options, strict=True))
+    return _aten._scaled_dot_product_attention_math(q, k, v, mask, **keywords)[0]
+
+
+@decomposition("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(table: Any, indices: Any, offsets: Any, *options: Any) -> Any:
+    by_frequency, mode, sparse, weights, has_last, padding = options
+    rows = functional.embedding(indices, table, scale_grad_by_freq=by_frequency, sparse=sparse)
+    rows, count = rows if weights is None else rows * weights[:, None], len(offsets) - has_last
+    starts = offsets.new_zeros(len(indices) + 1).index_add(0, offsets, torch.ones_like(offsets))
+    bags = (starts.cumsum(0)[:-1] - 1).masked_fill(indices == padding, count)  # The spare bag is dropped.
+    y = rows.new_zeros(count + 1, rows.shape[1])
+    y = y.index_reduce(0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
+    return y[:count], *[Missing("it needs a result that only PyTorch's gradient uses")] * 3
