@@ -189,7 +189,12 @@ bool takes(const Operation& operation, DType dtype) {
   return std::visit(
       Overloaded{[&](const Reduce& reduce) { return takes(reduce, dtype); },
                  [&](const TakeRows& take) { return is_float(dtype) || !take.backward; },
-                 [&](const Scatter& scatter) { return is_real || scatter.combine == Combine::Assign; },
+                 [&](const Scatter& scatter) {
+                   const bool is_arithmetic =
+                       scatter.combine == Combine::Add || scatter.combine == Combine::Mul;
+                   return is_real || scatter.combine == Combine::Assign ||
+                          (is_arithmetic && is_complex(dtype));
+                 },
                  [&](const Scan&) { return is_real || is_complex(dtype); },
                  [&](const Sort&) { return !is_complex(dtype); },
                  [&](const ArgExtreme&) { return dtype == DType::Int64; }, [](const Gather&) { return true; },

@@ -17,7 +17,8 @@ from scheduler.ops.axes import AXIS, axis_of, resized
 from scheduler.ops.checks import shared_dtype
 
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "max": np.maximum, "min": np.minimum, "mul": np.multiply}
-_COMBINES = ("assign", *_UFUNCS)
+_KINDS = {"assign": "bqifc", "add": "ifc", "max": "if", "min": "if", "mul": "ifc"}
+_COMBINES = tuple(_KINDS)
 
 
 def _indexed_shape(call: Call | Command) -> Shape:
@@ -45,7 +46,7 @@ def _scatter_result(call: Call) -> Result:
         raise ValueError(f"scatter: combine is {combine!r}, but must be one of {_COMBINES}")
     if not _broadcasts(values.shape, shape):
         raise ValueError(f"scatter: the values are {values.shape}, but the indices pick {shape} of {x}")
-    return x.shape, shared_dtype("scatter", [x, values], "bqifc" if combine == "assign" else "if")
+    return x.shape, shared_dtype("scatter", [x, values], _KINDS[combine])
 
 
 def _places(command: Command, indices: Any) -> tuple[Any, ...]:

@@ -234,8 +234,7 @@ def _row_cases() -> Iterator[Case]:
         yield Case(f"softmax_{dtype}", build, is_exact=False, feature="rows in registers")
     for dtype in NUMBERS:
         yield Case(f"scan_{dtype}", _of_array((3, 300), dtype, partial(_along, "cumsum")))
-        if dtype.kind != "c":
-            yield Case(f"scatter_{dtype}", _of_array((3, 40), dtype, partial(_scattered, "add")))
+        yield Case(f"scatter_{dtype}", _of_array((3, 40), dtype, partial(_scattered, "add")))
     yield Case("scatter_words", _of_array((3, 40), "float32", partial(_scattered, "assign")))
     yield Case("reduce_bool", _of_array((3, 70), "bool", lambda p, x: p.max(x, 0)))
     yield Case("arg_extreme", _of_array((3, 300), "float32", partial(_along, "argmax")))
@@ -291,7 +290,7 @@ def cases() -> Iterator[Case]:
         if 2 <= size <= 8:
             yield Case(f"transpose_{size}", _of_array((45, 70), name, lambda p, x: x.T))
     for name in ("float32", "float64"):
-        yield Case(f"scatter_add_{name}", _of_array((3, 150), name, _rows_gradient))
+        yield Case(f"scatter_{name}", _of_array((3, 150), name, _rows_gradient), feature="single elements")
         yield Case(f"moments_{name}", _of_array((2048, 8), name, _normalization_sums))
     yield from _row_cases()
     yield Case("copy_16", _of_array((9, 8), "float32", _running_sums), feature="loop.index")

@@ -51,7 +51,7 @@ def rows_gradient(p):
         pytest.param(product(130, 4100, 70), "add_parts", 0.1, id="split k"),
         pytest.param(convolution(64, 64), "hopper", 0.03, id="convolution"),
         pytest.param(convolution(16, 16, groups=16), "depthwise", 0.03, id="depthwise"),
-        pytest.param(rows_gradient, "scatter_add", 0.03, id="random indices"),
+        pytest.param(rows_gradient, "scatter", 0.03, id="random indices"),
     ],
 )
 def test_a_sample_agrees_with_every_block(build, family, tolerance):

@@ -98,7 +98,9 @@ def scattered(x, indices, values, axis, combine):
 def test_scatter_has_the_bits_of_a_loop_over_the_indices(backend):
     for rng in backend.generators(160):
         combine = pick(rng, "assign", "assign", "add", "add", "max", "min", "mul")
-        dtype = pick(rng, *(ORDERED + COMPLEX if combine == "assign" else REALS))
+        dtype = pick(
+            rng, *(ORDERED if combine == "assign" else REALS), *COMPLEX * (combine not in ("max", "min"))
+        )
         x, indices, options = indexing(rng, dtype)
         shape = [pick(rng, 1, *[size] * 5) for size in np.take_along_axis(x, indices, options["axis"]).shape]
         values = values_of(rng, shape[pick(rng, 0, 0, 0, 1) :] or [1], dtype, 0.02)
@@ -106,6 +108,9 @@ def test_scatter_has_the_bits_of_a_loop_over_the_indices(backend):
             backend, rng, "scatter", [x, indices, values], pick(rng, 0, None), combine=combine, **options
         )
         expected = scattered(x, indices, values, options["axis"], combine)
+        if combine == "mul" and dtype in COMPLEX:  # NumPy may fuse a multiply and an add.
+            np.testing.assert_allclose(actual, expected, rtol=32 * epsilon(dtype))
+            continue
         if combine in ("max", "min"):  # Either zero will do.
             actual, expected = actual + x.dtype.type(0), expected + x.dtype.type(0)
         assert_same(actual, expected)
@@ -138,6 +143,18 @@ def test_a_bad_index_is_an_error_and_nothing_is_written(device, op, wraps, bad, 
     ):
         run_to_end(plan, {"indices": np.array([[0], [1], [bad], [3]])})
     np.testing.assert_array_equal(np.asarray(plan.state["x"]), before)
+
+
+def test_the_gradient_of_take_rows_has_the_bits_of_a_scatter(device):
+    for rng in device.generators(60):
+        shape, row = ([pick(rng, 0, 1, 3, 3, 8, 8) for _ in range(rng.integers(3))] for _ in range(2))
+        dy, padding = random_values(rng, shape + row, pick(rng, *FLOATS)), pick(rng, None, -1, 2, 9)
+        indices = np.asarray(
+            rng.choice([0, 1, 2, 3, 3 if padding is None else padding], shape), pick(rng, "int32", "int64")
+        )
+        (actual,) = run_op(device, rng, "take_rows_backward", [dy, indices], rows=4, padding_index=padding)
+        real, zeros = indices != padding, np.zeros((4, *row), dy.dtype)
+        assert_same(actual, scattered(zeros, indices[real].reshape(-1, *[1] * len(row)), dy[real], 0, "add"))
 
 
 def cache_write(backend, length):
@@ -303,6 +320,16 @@ def test_norms_and_their_gradients(backend):
         )
         for actual, expected in zip(found, norm_by_torch(op, dy, x, *vectors), strict=True):
             assert_near(actual, expected, dtype, max(10, np.abs(expected).max(initial=0)))
+
+
+def test_layer_norm_of_a_row_that_starts_far_from_its_mean(backend):
+    rng = np.random.default_rng(2)
+    x, ones = rng.standard_normal((2, 8000), np.float32), np.ones(8000, np.float32)
+    x[:, :16] += 1000
+    (y,) = run_op(backend, rng, "layer_norm", [x, ones, ones], epsilon=0.01)
+    np.testing.assert_allclose(
+        y, norm_by_torch("layer_norm", x, x, ones, ones)[0], rtol=4 * epsilon("float32")
+    )
 
 
 @pytest.mark.parametrize("length", [776, 777])

@@ -139,7 +139,6 @@ def row_cases():
             f"scan-{dtype}",
             partial(plan, dtype, (3, 70), partial(_along, "cumsum", axis=1), lambda x: x.cumsum(1)),
         )
-    for dtype in NUMBERS[:-2]:
         yield (
             f"scatter-add-{dtype}",
             partial(

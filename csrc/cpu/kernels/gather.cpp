@@ -81,26 +81,23 @@ Follow mover(int64_t bytes, bool takes) {
 }
 
 // Calls `function` with `how` as a constant. It is not Assign.
-template <class Function>
+template <class T, class Function>
 auto with_combine(Combine how, const Function& function) {
-  return how == Combine::Add   ? function(std::integral_constant<Combine, Combine::Add>{})
-         : how == Combine::Max ? function(std::integral_constant<Combine, Combine::Max>{})
-         : how == Combine::Min ? function(std::integral_constant<Combine, Combine::Min>{})
-                               : function(std::integral_constant<Combine, Combine::Mul>{});
-}
-
-template <class T>
-Follow combiner(Combine how) {
-  return with_combine(
-      how, [](auto known) -> Follow { return follow<combine<decltype(known)::value, T>, sizeof(T)>; });
+  if constexpr (!kIsComplex<T>) {
+    if (how == Combine::Max) return function(std::integral_constant<Combine, Combine::Max>{});
+    if (how == Combine::Min) return function(std::integral_constant<Combine, Combine::Min>{});
+  }
+  if (how == Combine::Add) return function(std::integral_constant<Combine, Combine::Add>{});
+  return function(std::integral_constant<Combine, Combine::Mul>{});
 }
 
 Follow scatterer(Combine how, DType dtype) {
-  return how == Combine::Assign    ? mover(size_of(dtype), false)
-         : dtype == DType::Float32 ? combiner<float>(how)
-         : dtype == DType::Float64 ? combiner<double>(how)
-         : dtype == DType::Int32   ? combiner<int32_t>(how)
-                                   : combiner<int64_t>(how);
+  if (how == Combine::Assign) return mover(size_of(dtype), false);
+  return with_number_type(dtype, [&](auto zero) {
+    using T = decltype(zero);
+    return with_combine<T>(
+        how, [](auto known) -> Follow { return follow<combine<decltype(known)::value, T>, sizeof(T)>; });
+  });
 }
 
 double cycles_to_follow(const Tensor& list, const Tensor& indices) {
@@ -149,8 +146,8 @@ class ScatterLaunch final : public Launch {
     const Dims shape = with_entry(out.shape, axis, inputs[1].shape[axis]);
     const Tensor indices = inputs[1].broadcast_to(shape), values = inputs[2].broadcast_to(shape);
     if (is_narrow(out.dtype) && scatter.combine != Combine::Assign) {
-      combine_floats_ = with_combine(scatter.combine,
-                                     [](auto how) -> Work { return combine<decltype(how)::value, float>; });
+      combine_floats_ = with_combine<float>(
+          scatter.combine, [](auto how) -> Work { return combine<decltype(how)::value, float>; });
       count_ = shape[axis], value_step_ = values.strides[axis], index_step_ = indices.strides[axis];
     } else {
       follow_ = scatterer(scatter.combine, out.dtype);

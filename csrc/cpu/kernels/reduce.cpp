@@ -109,12 +109,13 @@ class ReduceLaunch final : public Launch {
   }
 
   template <class Value>
-  void fold_into(Total* totals, const Value* values, int64_t count) const {
+  __attribute__((noinline)) void fold_into(Total* totals, const Value* values, int64_t count) const {
     is_second_ ? fold_into<true>(totals, values, count) : fold_into<false>(totals, values, count);
   }
 
   // Results [first, first + count), over the reduced indices [from, to).
-  void fold(char* in, int64_t first, int64_t count, int64_t from, int64_t to, Total* totals) const {
+  __attribute__((noinline)) void fold(char* in, int64_t first, int64_t count, int64_t from, int64_t to,
+                                      Total* totals) const {
     if (along_rows_) {
       for (int64_t i = 0; i < count; ++i) totals[i] = fold_row(in + kept_.offset(first + i), from, to);
       return;
@@ -171,7 +172,7 @@ class ReduceLaunch final : public Launch {
     }
   }
 
-  void finish(char* out, int64_t first, int64_t count, Total* totals) const {
+  __attribute__((noinline)) void finish(char* out, int64_t first, int64_t count, Total* totals) const {
     scale(totals, count);
     if constexpr (std::is_floating_point_v<T>) {
       T spare[kTile];

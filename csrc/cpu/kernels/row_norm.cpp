@@ -1,9 +1,9 @@
 // Layer norm, RMS norm and their gradients. A row may be overwritten in place.
 //
-// The variance is the corrected two-pass one. The first pass gives a centre, and the second the sums of
-// x - centre and of its square. The first of those is the centre's rounding error, so a row far from zero
-// loses nothing. For the weight's and bias's gradients each thread sums its own rows, and those are added in
-// order.
+// One pass sums x - centre and its square, where the centre is the mean of the first vector. The first sum
+// gives the centre's error. If that is over a standard deviation, digits would cancel, so the pass is
+// repeated from the true mean. For the weight's and bias's gradients each thread sums its own rows, and those
+// are added in order.
 #include <cmath>
 
 #include "cpu/kernels/kernels.h"
@@ -22,27 +22,37 @@ struct Norm {
   T share, epsilon;  // The share of one element in a mean.
   const T *weight, *bias;
 
-  T centre_of(const T* x) const {
-    return share * sum_along<T>(length, [&](auto at) { return at(x); });
-  }
+  T scale_of(T variance) const { return 1 / std::sqrt((variance < 0 ? 0 : variance) + epsilon); }
 
-  // From the means of x - centre and of its square.
-  T scale_of(T error, T square) const {
-    const T variance = square - error * error;
-    return 1 / std::sqrt((variance < 0 ? 0 : variance) + epsilon);
+  // normalized = (x - centre - error) * scale. `sums` are those of `more(at, x - centre, sums)`, from [2] on.
+  template <int Count>
+  struct Statistics {
+    T centre, error, scale;
+    std::array<T, Count> sums;
+  };
+
+  template <int Count, class More>
+  Statistics<Count> statistics_of(const T* x, bool centres, const More& more) const {
+    T centre = !centres ? 0 : length < kLanes<T> ? x[0] : sum_lanes<T>(load(x)) / kLanes<T>;
+    for (bool may_repeat = true;; may_repeat = false) {
+      const auto sums = sums_along<T, Count>(length, [&](auto at, V* sums) {
+        const V offset = at.within(at(x) - centre);
+        sums[0] += offset, sums[1] = multiply_add(offset, offset, sums[1]);
+        more(at, offset, sums);
+      });
+      const T error = centres ? sums[0] * share : 0, variance = sums[1] * share - error * error;
+      if (!(may_repeat && error * error > variance)) return {centre, error, scale_of(variance), sums};
+      centre += error;
+    }
   }
 
   PK_ROW_KERNEL static void layer(const Norm& given, const T* x, Target<T> out) {
     const Norm norm = given;  // A copy, which no store can alias.
-    const T centre = norm.centre_of(x), *const next = ahead_of(x, norm.length);
-    const auto [errors, squares] = sums_along<T, 2>(norm.length, [&](auto at, V* sums) {
-      const V offset = at.within(at(x) - centre);
-      sums[0] += offset, sums[1] = multiply_add(offset, offset, sums[1]);
-    });
-    const T error = errors * norm.share, scale = norm.scale_of(error, squares * norm.share);
+    const auto row = norm.template statistics_of<2>(x, true, [](auto, V, V*) {});
+    const T* const next = ahead_of(x, norm.length);
     out.fill(norm.length, [&](auto at) {
       at.prefetch(next);
-      return multiply_add(((at(x) - centre) - error) * scale, at(norm.weight), at(norm.bias));
+      return multiply_add(((at(x) - row.centre) - row.error) * row.scale, at(norm.weight), at(norm.bias));
     });
   }
 
@@ -50,7 +60,7 @@ struct Norm {
     const Norm norm = given;
     const T squares = sums_along<T, 1>(
         norm.length, [&](auto at, V* sums) { sums[0] = multiply_add(at(x), at(x), sums[0]); })[0];
-    const T scale = norm.scale_of(0, squares * norm.share), *const next = ahead_of(x, norm.length);
+    const T scale = norm.scale_of(squares * norm.share), *const next = ahead_of(x, norm.length);
     out.fill(norm.length, [&](auto at) {
       at.prefetch(next);
       return at(x) * scale * at(norm.weight);
@@ -62,15 +72,13 @@ struct Norm {
   PK_ROW_KERNEL static void backward(const Norm& given, const T* dy, const T* x, Target<T> out, T* dweight,
                                      T* dbias) {
     const Norm norm = given;
-    const T centre = dbias ? norm.centre_of(x) : 0;
-    const auto sums = sums_along<T, 4>(norm.length, [&](auto at, V* sums) {
-      const V offset = at.within(at(x) - centre), g = at(dy) * at(norm.weight);
-      sums[0] += offset, sums[1] = multiply_add(offset, offset, sums[1]);
+    const auto row = norm.template statistics_of<4>(x, dbias, [&](auto at, V offset, V* sums) {
+      const V g = at(dy) * at(norm.weight);
       sums[2] += g, sums[3] = multiply_add(g, offset, sums[3]);
     });
-    const T error = dbias ? sums[0] * norm.share : 0, mean_g = dbias ? sums[2] * norm.share : 0;
-    const T scale = norm.scale_of(error, sums[1] * norm.share);
-    const T slope = (error * mean_g - sums[3] * norm.share) * scale;
+    const T centre = row.centre, error = row.error, scale = row.scale,
+            mean_g = dbias ? row.sums[2] * norm.share : 0;
+    const T slope = (error * mean_g - row.sums[3] * norm.share) * scale;
     const T *const next_dy = ahead_of(dy, norm.length), *const next_x = ahead_of(x, norm.length);
     out.fill(norm.length, [&](auto at) {
       at.prefetch(next_dy), at.prefetch(next_x);

@@ -83,21 +83,20 @@ PK_INLINE void for_each_vector(int64_t first, int64_t end, const Visit& visit) {
 }
 
 // `add(at, sums)` adds one vector's terms to each of Count sums. Blocks of terms are added in float64.
-template <class T, int Count, class Add>
+template <class T, int Count, int Chains = (Count > 2 ? 2 : kChains), class Add>
 PK_INLINE std::array<T, Count> sums_along(int64_t length, const Add& add) {
   constexpr int64_t kBlock = 2048;
-  constexpr int kOwnChains = Count > 2 ? 2 : kChains;
   std::array<double, Count> totals;
   std::array<T, Count> results;
   int64_t first = 0;
   do {
-    Vec<T> sums[kOwnChains][Count] = {};
-    for_each_vector<T, kOwnChains>(first, std::min(length, first + kBlock),
-                                   [&](auto at) { add(at, sums[at.chain]); });
+    Vec<T> sums[Chains][Count] = {};
+    for_each_vector<T, Chains>(first, std::min(length, first + kBlock),
+                               [&](auto at) { add(at, sums[at.chain]); });
     PK_UNROLL
     for (int i = 0; i < Count; ++i) {
       Vec<T> sum = sums[0][i] + sums[1][i];
-      if constexpr (kOwnChains == 4) sum += sums[2][i] + sums[3][i];
+      if constexpr (Chains == 4) sum += sums[2][i] + sums[3][i];
       results[i] = sum_lanes<T>(sum);
       totals[i] = first ? totals[i] + results[i] : results[i];
     }
@@ -106,9 +105,9 @@ PK_INLINE std::array<T, Count> sums_along(int64_t length, const Add& add) {
   return results;
 }
 
-template <class T, class Term>
+template <class T, int Chains = kChains, class Term>
 PK_INLINE T sum_along(int64_t length, const Term& term) {
-  return sums_along<T, 1>(length, [&](auto at, Vec<T>* sums) { sums[0] += at.within(term(at)); })[0];
+  return sums_along<T, 1, Chains>(length, [&](auto at, Vec<T>* sums) { sums[0] += at.within(term(at)); })[0];
 }
 
 // Where a row's results go.
@@ -117,15 +116,23 @@ struct Target {
   T* row;
   bool streams;
 
+  // The column at which whole vectors must start.
+  int64_t head() const {
+    return kCanStream && streams ? -reinterpret_cast<uintptr_t>(row) % kStreamAlignment / sizeof(T) : 0;
+  }
+
+  template <bool IsWhole>
+  void put(const At<T, IsWhole>& at, Vec<T> vector) const {
+    kCanStream && IsWhole && streams ? stream(row + at.column, vector) : at.put(row, vector);
+  }
+
   template <class Value>
   PK_INLINE void fill(int64_t length, const Value& value) const {
-    const int64_t head = streams ? -reinterpret_cast<uintptr_t>(row) % kStreamAlignment / sizeof(T) : 0;
-    const auto visit = [&, row = row, streams = kCanStream && streams](auto at) {
-      const Vec<T> vector = value(at);
-      streams && !at.lanes ? stream(row + at.column, vector) : at.put(row, vector);
-    };
-    if (kCanStream && head) visit(At<T, false>{0, 0, first_lanes(head)});
-    for_each_vector < T, kVectorBytes<kLineBytes ? 2 : 1>(head, length, visit);
+    int64_t first = 0, end = head() ? head() : length;
+    do {
+      for_each_vector<T, (kVectorBytes < kLineBytes ? 2 : 1)>(
+          first, end, [&, out = *this](auto at) { out.put(at, value(at)); });
+    } while ((first = std::exchange(end, length)) < length);
   }
 };
 
@@ -152,7 +159,7 @@ class Rows {
   const T* read(const char* base, int64_t index, char* spares) const {
     const char* const start = base + starts_.offset(index);
     if (is_direct_) return reinterpret_cast<const T*>(start);
-    copy_in(start, spare(spares));
+    row_.read_wide(start, 0, length(), spare(spares));
     return spare(spares);
   }
 
@@ -160,12 +167,12 @@ class Rows {
     return {is_direct_ ? reinterpret_cast<T*>(base + starts_.offset(index)) : spare(spares), streams_};
   }
 
-  // For values on their way to the target, which may be that very row.
-  T* draft(const Target<T>& target, char* spares) const { return streams_ ? spare(spares) : target.row; }
+  // If it streams, it also has a spare row for values on their way.
+  T* spare(char* spares) const { return reinterpret_cast<T*>(spares + spare_at_); }
 
   // After a row's target is filled.
   void finish(char* base, int64_t index, char* spares) const {
-    if (!is_direct_) copy_out(base + starts_.offset(index), spare(spares));
+    if (!is_direct_) row_.write_wide(base + starts_.offset(index), 0, length(), spare(spares));
   }
 
   // After a thread's last row.
@@ -174,14 +181,6 @@ class Rows {
   }
 
  private:
-  T* spare(char* spares) const { return reinterpret_cast<T*>(spares + spare_at_); }
-  __attribute__((noinline)) void copy_in(const char* start, T* to) const {
-    row_.read_wide(start, 0, length(), to);
-  }
-  __attribute__((noinline)) void copy_out(char* start, const T* from) const {
-    row_.write_wide(start, 0, length(), from);
-  }
-
   Walk starts_, row_;
   int64_t spare_at_ = 0;
   bool is_direct_ = true, streams_ = false;

@@ -94,7 +94,7 @@ class ScanLaunch final : public Launch {
 }  // namespace
 
 LaunchPtr prepare(const Scan& scan, const Tensors& inputs, const Tensor& out) {
-  return with_sum_type(out.dtype, [&](auto zero) -> LaunchPtr {
+  return with_number_type(out.dtype, [&](auto zero) -> LaunchPtr {
     return std::make_unique<ScanLaunch<decltype(zero)>>(scan, inputs[0], out);
   });
 }

@@ -1,5 +1,6 @@
-// softmax, log_softmax, cross-entropy and their gradients. Each takes one exponential of each element, and
-// meanwhile prefetches the next row. A row may be overwritten in place.
+// softmax, log_softmax, cross-entropy and their gradients. Each takes one exponential of each element. That
+// is most of the arithmetic, so its loop also prefetches the next row, and streams out the last one's
+// results. A row may be overwritten in place.
 #include "cpu/kernels/indices.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
@@ -8,12 +9,13 @@
 namespace pk::cpu::PK_ISA {
 namespace {
 
-// With no overflow to guard against, this takes half the instructions of exp. It is within 2 units in the
-// last place, and gives 0 below 1e-38. The polynomial is a minimax fit of relative error.
+constexpr int kExpChains = 2;  // The sum is no longer what the loop waits for, and registers are short.
+
+// For x from -88 to 0, where it takes half the instructions of exp. It is within 2 units in the last place,
+// and gives 0 below 1e-38. The polynomial is a minimax fit of relative error.
 PK_INLINE Vec<float> exp_of_nonpositive(Vec<float> x) {
   constexpr float rounder = 0x1.8p23f + 127;  // Adding this leaves a biased exponent in the low bits.
   constexpr float ln2_high = 0.693145751953125f, ln2_low = 1.42860677e-6f;
-  x = x < -88.0f ? splat(-88.0f) : x;
   const Vec<float> shifted = multiply_add(x, splat(1.44269504f), splat(rounder)), twos = shifted - rounder;
   const Vec<float> r = multiply_add(twos, splat(-ln2_low), multiply_add(twos, splat(-ln2_high), x));
   const Vec<float> power = (Vec<float>)((Vec<uint32_t>)shifted << 23);
@@ -24,7 +26,11 @@ PK_INLINE Vec<float> exp_of_nonpositive(Vec<float> x) {
   return multiply_add(slope, r, splat(1.0f)) * power;
 }
 
-PK_INLINE Vec<double> exp_of_nonpositive(Vec<double> x) { return exp(x); }
+// Out of line, since it is long.
+template <class V>
+__attribute__((noinline)) V full_exp(V x) {
+  return exp(x);
+}
 
 template <class T, int Distance, int... Lane>
 PK_INLINE T largest_lane(Vec<T> vector, std::integer_sequence<int, Lane...> lanes) {
@@ -36,49 +42,90 @@ PK_INLINE T largest_lane(Vec<T> vector, std::integer_sequence<int, Lane...> lane
   }
 }
 
-// softmax(x) = exp(x - largest) / total. A NaN is passed over as the largest, but reaches the total.
+// It passes over a NaN, which still reaches the sum of the exponentials.
 template <class T>
-struct Normaliser {
-  T largest, total;
-};
-
-// The exponentials are left in `exps`, unless that is null.
-template <class T>
-PK_INLINE Normaliser<T> normaliser_of(const T* x, int64_t length, T* exps) {
+PK_INLINE T largest_of(const T* x, int64_t length) {
   using V = Vec<T>;
   constexpr T nothing = -std::numeric_limits<T>::infinity();
   const auto larger = [](V a, V b) { return b > a ? b : a; };
   V tops[kChains] = {splat(nothing), splat(nothing), splat(nothing), splat(nothing)};
   for_each_vector<T>(0, length,
                      [&](auto at) { tops[at.chain] = larger(tops[at.chain], at.within(at(x), nothing)); });
-  const T largest = largest_lane<T, kLanes<T> / 2>(larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])),
-                                                   std::make_integer_sequence<int, kLanes<T>>{});
-  const T* const next = ahead_of(x, length);
-  return {largest, sum_along<T>(length, [&](auto at) {
-            at.prefetch(next);
-            const V power = exp_of_nonpositive(at(x) - largest);
-            if (exps) at.put(exps, power);
-            return power;
-          })};
+  return largest_lane<T, kLanes<T> / 2>(larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])),
+                                        std::make_integer_sequence<int, kLanes<T>>{});
 }
 
-// Gives softmax(x) * scale, less `scale` at the label if there is one.
+// The sum of exp(x - largest). `use(at, power)` is shown each of them.
+template <class T, class Use>
+PK_INLINE T sum_of_powers(const T* x, int64_t length, T largest, const Use& use) {
+  static const volatile T kFloor =
+      -88;  // Against a constant, GCC would compare and blend rather than take a maximum.
+  const Vec<T> floor = splat<T>(kFloor);
+  const T* const next = ahead_of(x, length);
+  const auto term = [&](auto at) {
+    at.prefetch(next);
+    Vec<T> power = at(x) - largest;
+    if constexpr (std::is_same_v<T, float>) {
+      power = exp_of_nonpositive(power < floor ? floor : power);
+    } else {
+      power = full_exp(power);
+    }
+    use(at, power);
+    return power;
+  };
+  return sum_along<T, kExpChains>(length, term);
+}
+
+// A row's softmax times `scale`, less `scale` at the label if there is one, is `powers` times `factor`.
 template <class T>
-PK_ROW_KERNEL void softmax(const T* x, int64_t length, T* exps, Target<T> out, T scale, int64_t label) {
-  if (!exps) __builtin_unreachable();
-  const T total = normaliser_of(x, length, exps).total, factor = scale / total;
-  if (label >= 0) exps[label] -= total;
-  out.fill(length, [&](auto at) { return at(exps) * factor; });
+struct Unscaled {
+  T* powers;
+  T factor;
+  Target<T> out;
+
+  void settle(T total, T scale, int64_t label) {
+    factor = scale / total;
+    if (label >= 0) powers[label] -= total;
+  }
+
+  void write(int64_t length) const {
+    out.fill(length, [powers = powers, factor = factor](auto at) { return at(powers) * factor; });
+  }
+};
+
+template <class T>
+PK_ROW_KERNEL void softmax(const T* x, int64_t length, Target<T> out, T scale, int64_t label) {
+  Unscaled<T> row{out.row, 0, {out.row, false}};
+  row.settle(
+      sum_of_powers(x, length, largest_of(x, length), [&](auto at, Vec<T> power) { at.put(out.row, power); }),
+      scale, label);
+  row.write(length);
+}
+
+// Writes the last row, if there was one, while this one takes its place.
+template <class T>
+PK_ROW_KERNEL void softmax_behind(const T* x, int64_t length, Target<T> out, T scale, int64_t label,
+                                  Unscaled<T>& last) {
+  const T factor = last.factor;
+  T *const powers = last.powers, *const to = last.out.row;
+  const int64_t head = last.out.head(), streamed = to ? (length - head) / kLanes<T> * kLanes<T> : 0;
+  for (int64_t i = 0; i < head; ++i) to[i] = powers[i] * factor;
+  for (int64_t i = head + streamed; to && i < length; ++i) to[i] = powers[i] * factor;
+  const auto replace = [&](auto at, Vec<T> power) {
+    if (at.column < streamed) stream(to + head + at.column, load(powers + head + at.column) * factor);
+    at.put(powers, power);
+  };
+  last.settle(sum_of_powers(x, length, largest_of(x, length), replace), scale, label);
+  last.out = out;
 }
 
 template <class T>
 struct LogNormaliser {
   T largest, log_total;
 
-  PK_ROW_KERNEL LogNormaliser(const T* x, int64_t length) {
-    const Normaliser<T> found = normaliser_of<T>(x, length, nullptr);
-    largest = found.largest, log_total = std::log(found.total);
-  }
+  PK_ROW_KERNEL LogNormaliser(const T* x, int64_t length)
+      : largest(largest_of(x, length)),
+        log_total(std::log(sum_of_powers(x, length, largest, [](auto, Vec<T>) {}))) {}
 
   // Keeping the two apart loses nothing when x is large.
   template <class Value>
@@ -109,7 +156,7 @@ PK_ROW_KERNEL void log_softmax_backward(const T* dy, const T* y, int64_t length,
   const T* const next = ahead_of(dy, length);
   out.fill(length, [&](auto at) {
     at.prefetch(next);
-    return at(dy) - exp(at(y)) * total;
+    return at(dy) - (sizeof(T) == 4 ? exp(at(y)) : full_exp(at(y))) * total;
   });
 }
 
@@ -137,9 +184,12 @@ class SoftmaxLaunch final : public Launch {
       scalar_.read_wide(pointers[2], 0, 1, &scale), scale /= rows;
     T* const losses = reinterpret_cast<T*>(workspace + parts_ * spare_bytes_);
     parallel_for(parts_, parts_, [&](int64_t part) {
+      char* const spares = workspace + part * spare_bytes_;
+      Unscaled<T> last{out_.spare(spares), 0, {}};
       for (int64_t row = share_start(rows, parts_, part), end = share_start(rows, parts_, part + 1);
            row < end; ++row)
-        run_row(pointers, row, workspace + part * spare_bytes_, scale, losses);
+        run_row(pointers, row, spares, scale, losses, last);
+      if (last.out.row) last.write(first_.length());
       out_.flush();
     });
     if (kind_ != SoftmaxKind::CrossEntropy) return;
@@ -155,7 +205,8 @@ class SoftmaxLaunch final : public Launch {
   std::string kernel() const override { return "softmax"; }
 
  private:
-  PK_INLINE void run_row(char* const* pointers, int64_t row, char* spares, T scale, T* losses) const {
+  PK_INLINE void run_row(char* const* pointers, int64_t row, char* spares, T scale, T* losses,
+                         Unscaled<T>& last) const {
     const int64_t length = first_.length(), label = labels_ ? labels_->at(pointers[1], row) : -1;
     const T* const x = first_.read(pointers[0], row, spares);
     if (kind_ == SoftmaxKind::CrossEntropy) {
@@ -164,7 +215,8 @@ class SoftmaxLaunch final : public Launch {
     }
     const Target<T> out = out_.target(pointers[out_index_], row, spares);
     if (kind_ == SoftmaxKind::Plain || kind_ == SoftmaxKind::CrossEntropyBackward) {
-      softmax(x, length, out_.draft(out, spares), out, scale, label);
+      out.streams ? softmax_behind(x, length, out, scale, label, last)
+                  : softmax(x, length, out, scale, label);
     } else if (kind_ == SoftmaxKind::Log) {
       log_softmax(x, length, out);
     } else {

@@ -107,24 +107,11 @@ class Walk {
     });
   }
 
-  // The tensor is of type T, or of a 16-bit type if T is float.
+  // For these two the tensor is of type T, or of a 16-bit type if T is float.
   template <class T>
-  void read_wide(const char* base, int64_t first, int64_t count, T* to) const {
-    if constexpr (std::is_same_v<T, float>) {
-      if (dtype_ == DType::Float16) return read<Float16>(base, first, count, to);
-      if (dtype_ == DType::BFloat16) return read<BFloat16>(base, first, count, to);
-    }
-    read<T>(base, first, count, to);
-  }
-
+  void read_wide(const char* base, int64_t first, int64_t count, T* to) const;
   template <class T>
-  void write_wide(char* base, int64_t first, int64_t count, const T* from) const {
-    if constexpr (std::is_same_v<T, float>) {
-      if (dtype_ == DType::Float16) return write<Float16>(base, first, count, from);
-      if (dtype_ == DType::BFloat16) return write<BFloat16>(base, first, count, from);
-    }
-    write<T>(base, first, count, from);
-  }
+  void write_wide(char* base, int64_t first, int64_t count, const T* from) const;
 
   // The elements where they are, or else copied to `spare`. The tensor must be aligned.
   template <class T>
@@ -174,5 +161,31 @@ class Walk {
   int64_t size_ = 1;
   DType dtype_ = DType::Float32;
 };
+
+template <class T>
+void Walk::read_wide(const char* base, int64_t first, int64_t count, T* to) const {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype_ == DType::Float16) return read<Float16>(base, first, count, to);
+    if (dtype_ == DType::BFloat16) return read<BFloat16>(base, first, count, to);
+  }
+  read<T>(base, first, count, to);
+}
+
+template <class T>
+void Walk::write_wide(char* base, int64_t first, int64_t count, const T* from) const {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype_ == DType::Float16) return write<Float16>(base, first, count, from);
+    if (dtype_ == DType::BFloat16) return write<BFloat16>(base, first, count, from);
+  }
+  write<T>(base, first, count, from);
+}
+
+// Many kernels use these, and they are slow to compile, so walk.cpp has the only copies.
+#define PK_EXTERN_WIDE_WALKS(T)                                                  \
+  extern template void Walk::read_wide(const char*, int64_t, int64_t, T*) const; \
+  extern template void Walk::write_wide(char*, int64_t, int64_t, const T*) const;
+PK_EACH_INEXACT_TYPE(PK_EXTERN_WIDE_WALKS)
+PK_EXTERN_WIDE_WALKS(int32_t)
+PK_EXTERN_WIDE_WALKS(int64_t)
 
 }  // namespace pk::cpu::PK_ISA

@@ -134,19 +134,6 @@ struct CheckIndicesArguments {
   IndexList indices;
 };
 
-constexpr int kScatterColumnsPerLane = 4;
-
-// A warp owns the table rows that are equal modulo `owners`, a power of two, in one strip of columns.
-struct ScatterArguments {
-  const Halt* halt;
-  int64_t columns, table_stride;
-  uint32_t owners;
-  IndexList indices;
-  Shape row;
-  Strided table, terms;
-  Strides term_rows;
-};
-
 enum class LoopPhase : uint8_t { Begin, EndRound, End, Resume };
 
 struct LoopArguments {

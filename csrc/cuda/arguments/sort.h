@@ -9,12 +9,22 @@ namespace pk::cuda {
 constexpr int kSortThreads = 512;
 constexpr int kLogSortTile = 11;  // So many of the widest items fill 32 KiB of shared memory.
 
+// What a checked index into an axis of `size` means. A negative one counts from the end, and padding is
+// `size`.
+struct IndexRule {
+  int64_t size, padding;
+  bool has_padding;
+
+  constexpr int64_t operator()(int64_t index) const {
+    return has_padding && index == padding ? size : index < 0 ? index + size : index;
+  }
+};
+
 struct KeyedInput {
   Lines lines;
   SortKey key;
-  int bytes;  // Of an element.
-  int64_t
-      index_size;  // If not 0, the elements are indices into an axis of this size, and are their own keys.
+  int bytes;          // Of an element.
+  IndexRule indices;  // If its size is not 0, the elements are indices, and this gives their keys.
 };
 
 // Sorted runs in the workspace. Each covers 1 << log_length of a line's elements, and keeps its first `kept`
@@ -48,12 +58,13 @@ struct ArgExtremeArguments {
 };
 
 // A thread has one word of one entry of the sorted indices. Entries are counted in elements.
-struct SortedScatterArguments {
+struct ScatterArguments {
   const Halt* halt;
   const char* indices;
   const int64_t* positions;  // Null if a line has one index, which needs no sort.
   int64_t threads, count;
-  int64_t size, out_step, value_step, entry_step;  // Along the indexed axis.
+  IndexRule rule;
+  int64_t out_step, value_step, entry_step;  // Along the indexed axis.
   int word_bytes;
   bool indices_are_wide;
   Combine combine;

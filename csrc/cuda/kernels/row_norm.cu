@@ -36,10 +36,11 @@ PK_DEVICE void normalize(const RowNormArguments& job) {
   const Row row(job.layout, Row::number(job.layout));
   const auto x = row.read(job.x);
   const Statistics<typename Row::T> normalized(job, row, x);
-  const auto weight = row.read(job.weight);
-  if (!job.centres) return row.write(job.out, [&](auto i) { return x(i) * normalized.scale * weight(i); });
-  const auto bias = row.read(job.dy_or_bias);
-  row.write(job.out, [&](auto i) { return fma(normalized(x(i)), weight(i), bias(i)); });
+  if (!job.centres)
+    return row.write(
+        job.out, [&](auto i, auto weight) { return x(i) * normalized.scale * weight; }, job.weight);
+  const auto affine = [&](auto i, auto weight, auto bias) { return fma(normalized(x(i)), weight, bias); };
+  row.write(job.out, affine, job.weight, job.dy_or_bias);
 }
 
 // With g = dy * weight and n the normalized x, dx = (g - mean(g) - n * mean(g * n)) * scale. RMS norm has no
@@ -73,9 +74,9 @@ PK_DEVICE void send_back(const RowNormArguments& job) {
   dweight.save(first), dbias.save(first);
 }
 
-#define PK_ROW_NORM(name, T)                                     \
-  PK_ROW_KERNEL(row_norm_##name, normalize, T, RowNormArguments) \
-  PK_ROW_KERNEL(row_norm_backward_##name, send_back, T, RowNormArguments)
+#define PK_ROW_NORM(name, T)                                                             \
+  PK_ROW_KERNEL(row_norm_##name, normalize, T, RowNormArguments, sizeof(T) == 8 ? 1 : 2) \
+  PK_ROW_KERNEL(row_norm_backward_##name, send_back, T, RowNormArguments, 1)
 PK_EACH_FLOAT(PK_ROW_NORM)
 
 }  // namespace pk::cuda

@@ -12,7 +12,7 @@ namespace pk::cuda {
 // A thread's entry among the sorted indices. Its neighbours are named by their distance from it.
 class Entry {
  public:
-  PK_DEVICE explicit Entry(const SortedScatterArguments& job)
+  PK_DEVICE explicit Entry(const ScatterArguments& job)
       : job_(job), out_(job.out.data), values_(job.values.data) {
     uint64_t rest = thread_in_grid();
 #pragma unroll 1
@@ -28,6 +28,7 @@ class Entry {
     return static_cast<uint64_t>(rank_ + distance) < job_.count && index_at(distance) == index_;
   }
 
+  PK_DEVICE bool is_padding() const { return index_ == job_.rule.size; }
   PK_DEVICE char* target() const { return out_ + index_ * job_.out_step; }
   PK_DEVICE const char* value_at(int64_t distance) const {
     return job_.positions ? values_ + job_.positions[entry_ + distance * job_.entry_step] * job_.value_step
@@ -37,20 +38,19 @@ class Entry {
  private:
   PK_DEVICE int64_t index_at(int64_t distance) const {
     const bool is_wide = job_.indices_are_wide;
-    const int64_t index =
-        load_integer(job_.indices + (entry_ + distance * job_.entry_step) * (is_wide ? 8 : 4), is_wide);
-    return index < 0 ? index + job_.size : index;
+    const char* const at = job_.indices + (entry_ + distance * job_.entry_step) * (is_wide ? 8 : 4);
+    return job_.rule(load_integer(at, is_wide));
   }
 
-  const SortedScatterArguments& job_;
+  const ScatterArguments& job_;
   char *out_, *values_;
   int64_t entry_ = 0, rank_ = 0, index_;
 };
 
-PK_KERNEL(scatter_words, kRowThreads, SortedScatterArguments) {
+PK_KERNEL(scatter_words, kRowThreads, ScatterArguments) {
   if (is_halted(arguments.halt) || thread_in_grid() >= arguments.threads) return;
   const Entry entry(arguments);
-  if (entry.has_equal_at(1)) return;
+  if (entry.is_padding() || entry.has_equal_at(1)) return;
   const char* const value = entry.value_at(0);
   const auto copy = [&](auto word) { store(entry.target(), load<decltype(word)>(value)); };
   const int bytes = arguments.word_bytes;
@@ -84,15 +84,13 @@ PK_DEVICE void fold_group(const Entry& entry, Combine combine) {
 }
 
 #define PK_SCATTER(name, T)                                                                      \
-  PK_KERNEL(scatter_##name, kRowThreads, SortedScatterArguments) {                               \
+  PK_KERNEL(scatter_##name, kRowThreads, ScatterArguments) {                                     \
     if (is_halted(arguments.halt) || thread_in_grid() >= arguments.threads) return;              \
     const Entry entry(arguments);                                                                \
-    if (entry.has_equal_at(-1)) return;                                                          \
+    if (entry.is_padding() || entry.has_equal_at(-1)) return;                                    \
     arguments.word_bytes == kChunkBytes ? fold_group<T, kChunkSize<T>>(entry, arguments.combine) \
                                         : fold_group<T, 1>(entry, arguments.combine);            \
   }
-PK_EACH_FLOAT(PK_SCATTER)
-PK_SCATTER(int32, int32_t)
-PK_SCATTER(int64, int64_t)
+PK_EACH_NUMBER(PK_SCATTER)
 
 }  // namespace pk::cuda

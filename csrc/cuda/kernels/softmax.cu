@@ -46,7 +46,8 @@ PK_DEVICE void softmax(const SoftmaxArguments& job) {
   store(row.start_of(job.out), -static_cast<double>((logit - largest) - log_total));
 }
 
-#define PK_SOFTMAX(name, T) PK_ROW_KERNEL(softmax_##name, softmax, T, SoftmaxArguments)
+#define PK_SOFTMAX(name, T) \
+  PK_ROW_KERNEL(softmax_##name, softmax, T, SoftmaxArguments, sizeof(T) == 8 ? 1 : 2)
 PK_EACH_FLOAT(PK_SOFTMAX)
 
 }  // namespace pk::cuda

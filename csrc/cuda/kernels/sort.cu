@@ -13,10 +13,7 @@ namespace pk::cuda {
 
 template <class Key>
 PK_DEVICE Key key_at(const KeyedInput& in, const char* at) {
-  if (in.index_size) {
-    const int64_t index = load_integer(at, in.bytes == 8);
-    return index < 0 ? index + in.index_size : index;
-  }
+  if (in.indices.size) return in.indices(load_integer(at, in.bytes == 8));
   if (sizeof(Key) == 8 && in.bytes == 8) return in.key(static_cast<Key>(load<uint64_t>(at)));
   return in.key(in.bytes == 4   ? load<uint32_t>(at)
                 : in.bytes == 2 ? load<uint16_t>(at)

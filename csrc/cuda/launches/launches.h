@@ -36,8 +36,13 @@ LaunchPtr prepare_gather(Context& context, const TakeRows& take, const Tensor& t
 LaunchPtr prepare_gather(Context& context, const Gather& gather, const Tensor& x, const Tensor& indices,
                          const Tensor& out);
 
-// A Sort of checked indices into an axis of `size`, in which -1 counts as size - 1.
-LaunchPtr prepare_index_sort(Context& context, int axis, int64_t size, const Tensor& indices, Outs outs);
+struct IndexRule;
+// An ascending Sort of checked indices, by the places that they pick.
+LaunchPtr prepare_index_sort(Context& context, int axis, const IndexRule& rule, const Tensor& indices,
+                             Outs outs);
+// The gradient of take_rows, without the check.
+LaunchPtr prepare_adding_rows(Context& context, const TakeRows& take, const Tensors& inputs,
+                              const Tensor& out);
 
 // `then`, after a check that each of input 1's values is under `limit`, and at least 0, or -limit if it
 // wraps.

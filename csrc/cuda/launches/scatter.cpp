@@ -1,6 +1,9 @@
 // The launch of a scatter: a copy of x unless it works in place, a sort of the indices, and the kernel.
+// The gradient of take_rows is a scatter onto zeros.
 #include "core/axes.h"
+#include "core/staging.h"
 #include "cuda/arguments/sort.h"
+#include "cuda/backend.h"
 #include "cuda/launches/launches.h"
 #include "cuda/launches/nest.h"
 
@@ -11,8 +14,10 @@ enum Array { kOut, kValues, kEntries, kRanks };
 
 class ScatterLaunch final : public Launch {
  public:
-  ScatterLaunch(Context& context, const Scatter& scatter, const Tensors& inputs, const Tensor& out) {
+  ScatterLaunch(Context& context, const Scatter& scatter, const Tensors& inputs, const Tensor& out,
+                std::optional<int64_t> padding = {}) {
     const int axis = scatter.axis;
+    const IndexRule rule{out.shape[axis], padding.value_or(0), padding.has_value()};
     const Tensor& indices = inputs[1];
     const int64_t count = indices.shape[axis];
     if (inputs[0].overlap != Overlap::Identical) copy_ = prepare_copy(context, inputs[0], out);
@@ -20,7 +25,7 @@ class ScatterLaunch final : public Launch {
     if (count > 1) {
       sorted = indices.compacted();
       const Tensor positions = indices.compacted(DType::Int64);
-      sort_ = prepare_index_sort(context, axis, out.shape[axis], indices, Tensors{sorted, positions});
+      sort_ = prepare_index_sort(context, axis, rule, indices, Tensors{sorted, positions});
       positions_at_ = round_up(sorted.span(), kWorkspaceAlignment);
       sort_at_ = positions_at_ + round_up(positions.span(), kWorkspaceAlignment);
     }
@@ -39,7 +44,7 @@ class ScatterLaunch final : public Launch {
                   nullptr,
                   nest.size(),
                   count,
-                  out.shape[axis],
+                  rule,
                   out.strides[axis],
                   values.strides[axis],
                   entries[axis],
@@ -60,7 +65,7 @@ class ScatterLaunch final : public Launch {
                                                                          workspace + positions_at_};
     if (copy_) copy_->run(pair, nullptr, stream);
     if (sort_) sort_->run(sorting, workspace + sort_at_, stream);
-    SortedScatterArguments job = arguments_;
+    ScatterArguments job = arguments_;
     job.indices = sorting[sort_ ? 1 : 0];
     job.positions = sort_ ? reinterpret_cast<const int64_t*>(sorting[2]) : nullptr;
     job.values.data = pointers[2], job.out.data = pointers[3];
@@ -89,12 +94,62 @@ class ScatterLaunch final : public Launch {
   }
 
   LaunchPtr copy_, sort_;
-  SortedScatterArguments arguments_;
+  ScatterArguments arguments_;
   std::optional<Kernel> kernel_;
   int64_t positions_at_ = 0, sort_at_ = 0;
 };
 
+// The indices, and the axes of dy that they span, are one evenly spaced run.
+class AddRowsLaunch final : public Launch {
+ public:
+  AddRowsLaunch(Context& context, const TakeRows& take, const Tensor& dy, const Tensor& indices, Tensor out)
+      : zeroing_(prepare(context, Map::filled(out.dtype, Scalar::of(0)), {}, out)) {
+    const Nest positions(indices.shape, axes_from(0, indices.rank()), {indices.strides, dy.strides});
+    const Nest::Level run = positions[0];
+    if (positions.rank() > 1 && positions.size() > 0) throw std::logic_error("the indices are not one run");
+    Tensor list = indices, values = dy;
+    list.shape = values.shape = {positions.size()};
+    list.strides = {run.strides[0]}, values.strides = {run.strides[1]};
+    for (int axis = indices.rank(); axis < dy.rank(); ++axis) {
+      list.shape.push_back(1), list.strides.push_back(0);
+      values.shape.push_back(dy.shape[axis]), values.strides.push_back(dy.strides[axis]);
+    }
+    out.overlap = Overlap::Identical;
+    scatter_.emplace(context, Scatter{0, false, Combine::Add}, Tensors{out, list, values}, out,
+                     take.padding_index);
+  }
+
+  void run(char* const* pointers, char* workspace, const Stream& stream) const override {
+    char* const operands[] = {pointers[2], pointers[1], pointers[0], pointers[2]};
+    zeroing_->run(operands, nullptr, stream);
+    scatter_->run(operands, workspace, stream);
+  }
+
+  int64_t workspace_bytes() const override { return scatter_->workspace_bytes(); }
+  std::string kernel() const override { return scatter_->kernel(); }
+
+ private:
+  LaunchPtr zeroing_;
+  std::optional<ScatterLaunch> scatter_;
+};
+
 }  // namespace
+
+LaunchPtr prepare_adding_rows(Context& context, const TakeRows& take, const Tensors& inputs,
+                              const Tensor& out) {
+  const auto add_rows = [&](const Tensors& in, Outs to) -> LaunchPtr {
+    return std::make_unique<AddRowsLaunch>(context, take, in[0], in[1], to[0]);
+  };
+  std::vector<StandIn> stand_ins;
+  const Axes spanned = axes_from(0, inputs[1].rank());
+  for (int i = 0; i < 2; ++i) {
+    const Tensor& input = inputs[i];
+    if (input.elements() > 0 && Nest(input.shape, spanned, {input.strides}).rank() > 1)
+      stand_ins.push_back({i, input.laid_out(input.dtype, axes_from(0, input.rank()))});
+  }
+  return stand_ins.empty() ? add_rows(inputs, out)
+                           : stage(CudaBackend(context), take, inputs, out, stand_ins, add_rows);
+}
 
 LaunchPtr prepare(Context& context, const Scatter& scatter, const Tensors& inputs, const Tensor& out) {
   LaunchPtr launch = std::make_unique<NothingToDo>();

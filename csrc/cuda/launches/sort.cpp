@@ -14,7 +14,7 @@ Lines lines_of(const Nest& starts, int array, const Tensor& tensor, int axis) {
 
 KeyedInput keyed(const Nest& starts, const Tensor& in, int axis, bool descending, bool nan_comes_first) {
   const int bytes = size_of(in.dtype);
-  return {lines_of(starts, 0, in, axis), SortKey(in.dtype, bytes, descending, nan_comes_first), bytes, 0};
+  return {lines_of(starts, 0, in, axis), SortKey(in.dtype, bytes, descending, nan_comes_first), bytes, {}};
 }
 
 Runs runs_of(int log_length, int64_t length, int64_t wanted) {
@@ -27,7 +27,7 @@ Runs runs_of(int log_length, int64_t length, int64_t wanted) {
 
 class SortLaunch final : public Launch {
  public:
-  SortLaunch(Context& context, const Sort& sort, int64_t index_size, const Tensor& in, Outs outs) {
+  SortLaunch(Context& context, const Sort& sort, const IndexRule& rule, const Tensor& in, Outs outs) {
     const int axis = sort.axis;
     const Nest starts(in.shape, axes_beside(in, axis), {in.strides, outs[0].strides, outs[1].strides});
     const int64_t lines = starts.size(), length = in.shape[axis], wanted = outs[0].shape[axis];
@@ -41,8 +41,8 @@ class SortLaunch final : public Launch {
                   keyed(starts, in, axis, sort.descending, sort.descending),
                   lines_of(starts, 1, outs[0], axis),
                   lines_of(starts, 2, outs[1], axis)};
-    arguments_.in.index_size = index_size;
-    const int64_t key_bytes = (index_size ? index_size > UINT32_MAX : size_of(in.dtype) == 8) ? 8 : 4;
+    arguments_.in.indices = rule;
+    const int64_t key_bytes = (rule.size ? rule.size > UINT32_MAX : size_of(in.dtype) == 8) ? 8 : 4;
 
     Runs runs = runs_of(std::min(log_ceiling(length), kLogSortTile), length, wanted);
     const int64_t tiles = ceil_div(lines * runs.count.value << runs.log_length, 1 << kLogSortTile);
@@ -127,11 +127,12 @@ class ArgExtremeLaunch final : public Launch {
 }  // namespace
 
 LaunchPtr prepare(Context& context, const Sort& sort, const Tensors& inputs, Outs outs) {
-  return std::make_unique<SortLaunch>(context, sort, 0, inputs[0], outs);
+  return std::make_unique<SortLaunch>(context, sort, IndexRule{}, inputs[0], outs);
 }
 
-LaunchPtr prepare_index_sort(Context& context, int axis, int64_t size, const Tensor& indices, Outs outs) {
-  return std::make_unique<SortLaunch>(context, Sort{axis, false}, size, indices, outs);
+LaunchPtr prepare_index_sort(Context& context, int axis, const IndexRule& rule, const Tensor& indices,
+                             Outs outs) {
+  return std::make_unique<SortLaunch>(context, Sort{axis, false}, rule, indices, outs);
 }
 
 LaunchPtr prepare(Context& context, const ArgExtreme& extreme, const Tensors& inputs, const Tensor& out) {

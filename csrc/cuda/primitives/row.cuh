@@ -80,11 +80,7 @@ class HeldRow : public RowGroup {
     const Stored* const start = reinterpret_cast<const Stored*>(start_of(lines));
     Vector<uint4, kSlots / kSize> chunks = {};
     for_each_chunk([&](int first) { chunks[first / kSize] = load<uint4>(start + column(first)); });
-    return [chunks](int slot) {
-      Chunk<Stored> chunk;
-      memcpy(&chunk, &chunks[slot / kSize], sizeof chunk);
-      return convert<T>(chunk[slot % kSize]);
-    };
+    return [chunks](int slot) { return element(chunks[slot / kSize], slot); };
   }
 
   // The same function, computed once.
@@ -95,22 +91,14 @@ class HeldRow : public RowGroup {
     return [values](int slot) { return values[slot]; };
   }
 
-  template <class Value>
-  PK_DEVICE void write(const Lines& lines, const Value& value) const {
+  // Writes value(slot, an element of each vector...). All rows share the vectors, and they are loaded only a
+  // chunk at a time, which spares registers.
+  template <class Value, class... Vectors>
+  PK_DEVICE void write(const Lines& lines, const Value& value, const Vectors&... vectors) const {
     Stored* const start = reinterpret_cast<Stored*>(start_of(lines));
     for_each_chunk([&](int first) {
-      if constexpr (kIsNarrow<Stored>) {
-        Chunk<uint32_t> pairs;
-#pragma unroll
-        for (int i = 0; i < kSize; i += 2)
-          pairs[i / 2] = pack<Stored>(value(first + i), value(first + i + 1));
-        store(start + column(first), pairs);
-      } else {
-        Chunk<T> chunk;
-#pragma unroll
-        for (int i = 0; i < kSize; ++i) chunk[i] = value(first + i);
-        store(start + column(first), chunk);
-      }
+      store(start + column(first),
+            chunk_of(first, value, load<uint4>(vectors.starts.data + column(first) * sizeof(Stored))...));
     });
   }
 
@@ -135,6 +123,27 @@ class HeldRow : public RowGroup {
 
  private:
   static constexpr int kSize = kChunkSize<Stored>, kSlots = kHeldBytes / sizeof(T);
+
+  PK_DEVICE static T element(uint4 words, int slot) {
+    Chunk<Stored> chunk;
+    memcpy(&chunk, &words, sizeof chunk);
+    return convert<T>(chunk[slot % kSize]);
+  }
+
+  template <class Value, class... Words>
+  PK_DEVICE static auto chunk_of(int first, const Value& value, Words... words) {
+    const auto at = [&](int i) { return value(first + i, element(words, i)...); };
+    Chunk<std::conditional_t<kIsNarrow<Stored>, uint32_t, T>> chunk;
+#pragma unroll
+    for (int i = 0; i < kSize; i += 1 + kIsNarrow<Stored>) {
+      if constexpr (kIsNarrow<Stored>) {
+        chunk[i / 2] = pack<Stored>(at(i), at(i + 1));
+      } else {
+        chunk[i] = at(i);
+      }
+    }
+    return chunk;
+  }
 
   template <class Visit>
   PK_DEVICE void for_each_chunk(const Visit& visit) const {
@@ -172,15 +181,17 @@ class StreamedRow : public RowGroup {
     return value;
   }
 
-  template <class Value>
-  PK_DEVICE void write(const Lines& lines, const Value& value) const {
+  template <class Value, class... Vectors>
+  PK_DEVICE void write(const Lines& lines, const Value& value, const Vectors&... vectors) const {
     char* const start = start_of(lines);
 #pragma unroll 1
     for (int64_t first = lane_; first < length_; first += kBatch * lanes_) {
       T values[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        values[i] = value(first + i * lanes_ < length_ ? first + i * lanes_ : first);
+      for (int i = 0; i < kBatch; ++i) {
+        const int64_t slot = first + i * lanes_ < length_ ? first + i * lanes_ : first;
+        values[i] = value(slot, convert<T>(load<Stored>(vectors.starts.data + slot * vectors.step))...);
+      }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
         if (first + i * lanes_ < length_)
@@ -213,9 +224,10 @@ PK_DEVICE auto sum_along(const Row& row, const Term& term) {
   return row.sum(total);
 }
 
-// A kernel that calls function<Row>(arguments) with the kind of row that its layout has.
-#define PK_ROW_KERNEL(name, function, Stored, Arguments)                 \
-  PK_KERNEL(name, kMostRowLanes, Arguments) {                            \
+// A kernel that calls function<Row>(arguments) with the kind of row that its layout has. It is given
+// registers for so many of the largest blocks at once.
+#define PK_ROW_KERNEL(name, function, Stored, Arguments, blocks)         \
+  PK_BOUNDED_KERNEL(name, (kMostRowLanes, blocks), Arguments) {          \
     if (is_halted(arguments.halt)) return;                               \
     arguments.layout.is_held ? function<HeldRow<Stored>>(arguments)      \
                              : function<StreamedRow<Stored>>(arguments); \
