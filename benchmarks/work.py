@@ -8,6 +8,8 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 import torch
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy.spatial import Delaunay
 
 from examples.conjugate_gradients import laplacian
 
@@ -110,6 +112,17 @@ def small_matrices(folder: Path | None) -> Iterator[tuple[str, scipy.sparse.csr_
 def large_matrices(small: bool) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
     yield "Laplacian", prepared(laplacian(30 if small else 1000))
     yield "power-law graph", prepared(power_law_graph(1000 if small else 1_000_000))
+
+
+def meshes(small: bool) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
+    """Which nodes are neighbours, in a 3-D grid and among triangles that are numbered for a narrow band."""
+    side, nodes = (10, 1000) if small else (100, 500_000)
+    line = scipy.sparse.eye_array(side, k=1)
+    yield "3-D grid", prepared(scipy.sparse.kronsum(scipy.sparse.kronsum(line, line), line))
+    starts, others = Delaunay(np.random.default_rng(0).random((nodes, 2))).vertex_neighbor_vertices
+    links = scipy.sparse.csr_array((np.ones(len(others)), others, starts))
+    order = reverse_cuthill_mckee(links, symmetric_mode=True)
+    yield "triangles", prepared(links[order][:, order])
 
 
 def matrices(small: bool, folder: Path | None) -> Iterator[tuple[str, scipy.sparse.csr_array]]:

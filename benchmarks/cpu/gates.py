@@ -64,3 +64,10 @@ FMA_PEAK = Gate("large matmul's share of the FMA peak", Bar(0.9, 0.9), Bar(0.7, 
 COPY_BANDWIDTH = Gate("large spmv's share of copy bandwidth", Bar(0.85, 0.85), Bar(0.45, 0.3))
 BETA = Gate("beta=1 against beta=0 on 3x3 layers", Bar(0.952, 0.952), Bar(0.952, 0.85))
 BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0, 1.0), Bar(0.95, 0.6))
+
+ELEMENTWISE_IN_CACHE = Gate("elementwise work in cache", Bar(1.0, 1.0))
+ELEMENTWISE_OUT_OF_CACHE = Gate("elementwise work out of cache", Bar(1.0, 1.0))
+ELEMENTWISE_BANDWIDTH = Gate("elementwise work's share of copy bandwidth", Bar(0.8, 0.8))
+OTHER_CHAINS = Gate("other functions and chains", Bar(1.0))
+WAVE = Gate("wave stencil", Bar(0.9, 0.9))
+SOLVER = Gate("conjugate gradients against Numba", Bar(1.0, 1.0))

@@ -1,7 +1,8 @@
 """A loop nest as PTX. Each opcode's lines come from the interpreter's own arithmetic (`ptx_library`).
 
-A unit of work is a chunk of a row: as many elements as one 16-byte access moves, or fewer if the operands are
-not aligned for that. A thread with short chunks takes several, a block's width apart. It uses no shared memory.
+A unit of work is a chunk of a row: as many elements as one 16-byte access moves, or fewer if the operands
+are not aligned for that. A thread with short chunks takes several, a block's width apart. The kernel uses no
+shared memory.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from pykernels._dtypes import FLOAT32, DType
 
 _CHUNK_BYTES, _LONGEST_CHUNK = 16, 8
 _LEAST_ELEMENTS = 4  # For a thread, to keep enough loads in flight.
+_MOST_FOR_32_BITS = 2**30  # It leaves room for the threads past the end.
 _WARP = 32
 _PTX_NAMES = {"float16": "f16", "bfloat16": "bf16"}
 
@@ -74,7 +76,7 @@ class Kernel:
         self.chunk = _chunk_of(nest)
         self.units_a_thread = max(1, _LEAST_ELEMENTS // self.chunk)
         strides = (abs(s) * each.dtype.itemsize * self.chunk for each in nest.operands for s in each.strides)
-        self._index_bits = 32 if max(nest.size, *strides) < 2**30 else 64
+        self._index_bits = 32 if max(nest.size, *strides) <= _MOST_FOR_32_BITS else 64
         self._lines: list[str] = []
         self._count = 0
 
@@ -130,8 +132,8 @@ class Kernel:
     def _chunk_starts(self, bases: dict[int, str], unit: str) -> list[str]:
         shape, digits, bits = self._nest.shape, [], self._index_bits
         for size in (shape[-1] // self.chunk, *shape[-2::-1])[:-1]:
-            digits.append(self._index(f"rem.u{bits}", unit, size))
-            unit = self._index(f"div.u{bits}", unit, size)
+            unit, digit = self._divided(unit, size)
+            digits.append(digit)
         starts: dict[tuple[int, tuple[int, ...]], str] = {}
         for operand in self._nest.operands:
             if (key := (operand.pointer, operand.strides)) not in starts:
@@ -203,7 +205,7 @@ class Kernel:
             ]
             total = self._new("long", "add.rn.f64", total, self._new("long", "mov.b64", _braced(others)))
         bits = self._index_bits
-        warp, lane = (self._index(f"{opcode}.u{bits}", thread, _WARP) for opcode in ("div", "rem"))
+        warp, lane = self._divided(thread, _WARP)
         opcode = "mad.wide.u32" if bits == 32 else "mad.lo.u64"
         place = self._new("long", opcode, warp, 8, self._pointer(len(self._nest.operands)))
         self._lines.append(
@@ -213,7 +215,7 @@ class Kernel:
     # Memory. Small elements that are contiguous move as whole 32-bit words.
 
     def _accesses(self, operand: Operand, start: str) -> tuple[int, list[tuple[str, str, int]]]:
-        """The elements in a register, and for each access its type, its address and its count of registers."""
+        """The elements in a register, and the type, address and count of registers of each access."""
         size = operand.dtype.itemsize
         together = min(self.chunk, _CHUNK_BYTES // size) if operand.step == 1 else 1
         packed = 4 // size if size < 4 <= together * size else 1
@@ -288,6 +290,15 @@ class Kernel:
 
     def _index(self, opcode: str, *operands: object) -> str:
         return self._new("word" if self._index_bits == 32 else "long", opcode, *operands)
+
+    def _divided(self, index: str, size: int) -> tuple[str, str]:
+        """ptxas would divide at run time, even by a constant. The index's top bit is clear."""
+        bits, shift = self._index_bits, (size - 1).bit_length()
+        if size == 1 << shift:
+            return self._index(f"shr.u{bits}", index, shift), self._index(f"and.b{bits}", index, size - 1)
+        high = self._index(f"mul.hi.u{bits}", index, 2 ** (bits - 1 + shift) // size + 1)
+        quotient = self._index(f"shr.u{bits}", high, shift - 1)
+        return quotient, self._index(f"mad.lo.s{bits}", quotient, -size, index)
 
     def _special(self, name: str) -> str:
         word = self._new("word", "mov.u32", name)

@@ -1,4 +1,4 @@
-"""The PTX that nvcc made of each opcode (csrc/cuda/kernels/opcode_library.cu), ready to copy into a kernel."""
+"""The PTX of each opcode (from csrc/cuda/kernels/opcode_library.cu), ready to copy into a kernel."""
 
 import re
 from collections.abc import Sequence

@@ -112,4 +112,6 @@ def _join(timeline: Timeline, first_at: Position, second_at: Position, place: Po
         timeline.put(place, both)
 
     both = joined(timeline[first_at], timeline[second_at], is_seen)
-    return timeline.unless_peak_rises(edit)
+    # A sum's one number is now alive beside all the operands, which is no reason for another pass over them.
+    slack = both.outs[-1].nbytes if both.staging and both.staging.summed is not None else 0
+    return timeline.unless_peak_rises(edit, allowed=timeline.occupancy.peak().arena + slack)

@@ -8,12 +8,14 @@ from torch.nn import functional, grad
 import pykernels as pk
 import scheduler
 from scheduler.ir import OPS
+from tests.scheduler import row_cases
 from tests.support.arrays import FLOATS, epsilon, pick, random_values, wide
 from tests.support.interpreter import Interpreter
 
 ROWS, LABELS = np.array([[4, 0, -1], [4, 2, 4]]), np.array([2, 0, 0, 6, 1], np.int32)
 SPARSE = np.array([[0, 2.0, 0], [0, 0, 0], [1, 0, -3], [0, 4, 0]])
 CONV = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "groups": 2}
+ROUNDINGS = ("floor", "ceil", "trunc", "round")
 X, W, Y = (2, 4, 6, 5), (6, 2, 3, 2), (2, 6, 3, 7)
 
 
@@ -33,6 +35,7 @@ def batch_norm(p, x, weight, bias):
 
 # Name: ours, PyTorch's, and the shapes of the operands.
 CASES = {
+    **row_cases.CASES,
     "copy": (
         lambda p, a: p.copy(a, -2, out=p.buffer((3, 2, 5), a.dtype)),
         lambda a: -2 * a.expand(3, 2, 5),
@@ -49,7 +52,19 @@ CASES = {
     "log": (lambda p, a: p.log(a * a + 0.1), lambda a: (a * a + 0.1).log(), (67,)),
     **{
         name: (lambda p, a, name=name: emit(p, name, a), getattr(torch, name), (67,))
-        for name in "abs sign floor ceil trunc round exp2 expm1 atan sinh cosh asinh erf erfc".split()
+        for name in (
+            *ROUNDINGS,
+            "abs",
+            "sign",
+            "exp2",
+            "expm1",
+            "atan",
+            "sinh",
+            "cosh",
+            "asinh",
+            "erf",
+            "erfc",
+        )
     },
     **{
         name: (

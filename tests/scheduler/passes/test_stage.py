@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
+import pykernels as pk
 import scheduler
+from examples.conjugate_gradients import laplacian, solver_program
 from pykernels import _native
 from pykernels._codegen import map_llvm, map_ptx
-from scheduler.ir import OPS
 from scheduler.ops.staged import loop_nest
-from scheduler.program import editor_of
 from tests.support.arrays import pick, random_values
+from tests.support.elementwise import every_elementwise_op
 
 TYPES = ["bool", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
 SPECIAL = [0.0, -0.0, 0.5, -1, 1, 2, -3, 64, 1e-40, 3e7, -1e30, np.inf, -np.inf, np.nan]
@@ -49,20 +50,10 @@ def values_of(rng, count, dtype):
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "float64"])
 def test_every_opcode(backend, dtype):
-    rng, p = np.random.default_rng(0), scheduler.Program()
+    rng = np.random.default_rng(0)
     inputs = {name: values_of(rng, 256 + 1, dtype) for name in "abc"}
-    views, reached = [p.input(name, array.shape, dtype) for name, array in inputs.items()], set()
-    p.output("where", p.where(p.cast(views[0], bool), *views[1:]))
-    p.output("square", np.power(views[0], 2) + views[1] - views[2])
-    for name, row in OPS.items():
-        if row.algebra.expression and row.signature and not row.signature.attributes and name != "complex":
-            (count,) = row.signature.inputs
-            try:
-                p.output(name, editor_of(p).emit(name, (views * 2)[:count]))
-            except (TypeError, ValueError):
-                continue
-    for command in staged_commands(assert_same_bits(backend, p, inputs)):
-        reached |= {step.opcode for step in command.staging.steps}
+    plan = assert_same_bits(backend, every_elementwise_op((256 + 1,), dtype), inputs)
+    reached = {step.opcode for command in staged_commands(plan) for step in command.staging.steps}
     possible = {name for name in _native.OPCODES if _native.llvm_of(name, np.dtype(dtype))}
     assert possible - reached <= {"quantize"}  # It gives int8, which is interpreted.
 
@@ -92,8 +83,9 @@ def random_view(rng, p, name, shape, dtype, inputs, may_broadcast=True):
 
 
 @pytest.mark.usefixtures("any_size")
-def test_any_shapes_strides_and_broadcasts(backend):
+def test_any_shapes_strides_and_broadcasts(backend, monkeypatch):
     for rng in backend.generators(40):
+        monkeypatch.setattr(map_ptx, "_MOST_FOR_32_BITS", pick(rng, 0, 2**30, 2**30))
         shape = [*(pick(rng, 1, 2, 3, 5) for _ in range(rng.integers(4))), pick(rng, 1, 3, 8, 16, 37, 40)]
         shape = [2, pick(rng, 2048, 4100)][-len(shape) :] if rng.random() < 0.15 else shape
         p, inputs, dtype = scheduler.Program(), {}, pick(rng, *TYPES[1:])
@@ -146,8 +138,9 @@ def test_a_stencil_of_many_slices_is_one_pass(device):
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("ending", ["dot", "matmul", "sum", "mean"])
-def test_an_update_may_end_in_a_sum(backend, ending, dtype):
-    for rng in backend.generators(4):
+def test_an_update_may_end_in_a_sum(backend, ending, dtype, monkeypatch):
+    for rng in backend.generators(3):
+        monkeypatch.setattr(map_ptx, "_MOST_FOR_32_BITS", pick(rng, 0, 2**30, 2**30))
         shape = pick(rng, (1,), (13,), (20_001,), (7, 37), (3, 4096))
         x, y, p = *(rng.integers(-3, 4, shape).astype(dtype) for _ in range(2)), scheduler.Program()
         r = p.input("x", shape, dtype) - p.input("y", shape, dtype) * 2
@@ -160,6 +153,12 @@ def test_an_update_may_end_in_a_sum(backend, ending, dtype):
         total = getattr(np, ending)(expected) if ending in ("sum", "mean") else np.sum(expected**2)
         np.testing.assert_array_equal(results["r"].astype(float), expected)
         np.testing.assert_allclose(float(results["s"]), float(np.array(total).astype(dtype)), rtol=1e-15)
+
+
+def test_conjugate_gradients_take_the_residuals_norm_as_they_update_it():
+    plan = scheduler.compile(solver_program(pk.SparseMatrix(laplacian(30))))
+    passes = [command.op for command in plan.commands if command.scope and command.row.cost(command) > 100]
+    assert passes == ["spmv", "dot", "staged", "staged"]
 
 
 @pytest.mark.usefixtures("any_size")
