@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -173,3 +174,28 @@ def test_a_comparison_fuses_with_the_choice_that_it_makes(device, name):
     assert len(plan.commands) == 2
     expected = np.where(getattr(operator, name)(x, y), x, 2 * y)
     np.testing.assert_array_equal(scheduler.run(plan, {"x": x, "y": y})["z"], expected)
+
+
+def test_a_plan_that_was_saved_with_these_ops_keeps_opening(device):
+    """Never write this file again. Each output is named after its op, whose operands are states."""
+    plan = scheduler.load(Path(__file__).with_name("format_1_elementwise.plan"), device.device)
+    x, y, m, n = (np.asarray(plan.state[name]) for name in "xymn")
+    expected = {
+        "acosh": np.arccosh(x + 1),
+        "erf": special.erf(x),
+        "erfc": special.erfc(x),
+        "lgamma": special.gammaln(x),
+        "softplus": np.logaddexp(0, x),
+        "trunc_divide": np.trunc(m / n),
+        "complex": x + 1j * y,
+        "real": x,
+        "imag": y,
+        "conj": x - 1j * y,
+    }
+    results = scheduler.run(plan)
+    for name in results.keys() - expected.keys():
+        ufunc = OPS[name].ufunc
+        expected[name] = ufunc(*((m, n) if name.startswith("bitwise") else (x, y))[: ufunc.nin])
+    assert len(results) == len(expected) == 52
+    for name, values in expected.items():
+        np.testing.assert_allclose(results[name], values, rtol=1e-14, err_msg=name)
