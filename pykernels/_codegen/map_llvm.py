@@ -15,11 +15,11 @@ from pykernels._codegen.dataflow import BOOL, FLOAT64, LoopNest, Operand, Step, 
 from pykernels._codegen.jit import MachineCode
 from pykernels._dtypes import DType
 
-_SEGMENT = (
-    2048  # Elements. It is long enough to hide a unit's set-up, and short enough to share among threads.
-)
-_VECTOR_BYTES = {"avx512": 64, "avx2": 32}
-_VECTORS_AT_ONCE = 2  # To cover the latency of a polynomial, or of a running sum.
+_SEGMENT = 2048  # Elements: enough to hide a unit's set-up, and few enough to share among threads.
+_X86_VECTOR_BYTES = {"avx512": 64, "avx2": 32}
+_LONG_ROW, _FEW_STEPS = 1024, 12
+_LEAST_UNCACHED_BYTES = 16 << 20  # With its input, such a result fills a last-level cache.
+_LINE_BYTES, _PREFETCH_BYTES = 64, 1024
 _BYTES_A_CYCLE, _LINES_A_CYCLE = 32, 2
 _TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}
 _STORED = _TYPES | {"bool": "i8", "float16": "half", "bfloat16": "i16"}
@@ -44,7 +44,17 @@ class _Function:
     def __init__(self, nest: LoopNest) -> None:
         self._nest, self._needed = nest, nest.needed()
         widest = max(nest.steps[value].dtype.itemsize for value in self._needed)
-        self._width = _VECTORS_AT_ONCE * _VECTOR_BYTES.get(_native.current_isa(), 16) // widest
+        x86_bytes, is_long = _X86_VECTOR_BYTES.get(_native.current_isa()), nest.shape[-1] >= _LONG_ROW
+        # Several vectors at once cover the latency of a polynomial or a sum, until the registers run out.
+        self._vectors = 4 if is_long and len(self._needed) <= _FEW_STEPS and nest.summed is None else 2
+        self._width = self._vectors * (x86_bytes or 16) // widest
+        self._uncached = {
+            each
+            for each in nest.operands
+            if x86_bytes and is_long and each.step == 1 and 0 not in each.strides
+            if nest.size * each.dtype.itemsize >= _LEAST_UNCACHED_BYTES
+        }
+        self._loaded = {nest.operands[step.detail] for step in nest.steps if step.opcode == "load"}
         self._rest = nest.shape[-1] % self._width
         self.segments = max(1, -((self._rest - nest.shape[-1]) // _SEGMENT))
         self.lines_an_element = 0.0
@@ -95,6 +105,8 @@ class _Function:
             "br i1 %more_units, label %unit, label %done",
             "done:",
         ]
+        if self._uncached - self._loaded:
+            self._add("call void @llvm.x86.sse.sfence()")
         total = "0.0" if nest.summed is None else self._lane_total("%unit_sums")
         return "\n".join([*self._lines, f"ret double {total}", "}"])
 
@@ -127,7 +139,7 @@ class _Function:
         ]
         first_line = len(self._lines)
         latest = self._elements(rows, "%column", "%running")
-        self.lines_an_element = (len(self._lines) - first_line) * _VECTORS_AT_ONCE / self._width
+        self.lines_an_element = (len(self._lines) - first_line) * self._vectors / self._width
         self._lines += [
             "br label %vector_end",
             "vector_end:",
@@ -241,6 +253,7 @@ class _Function:
         places, kind = self._places(operand, row, column)
         if operand.step == 1:
             vector = self._new(f"load <# x {kind}>, ptr {places[0]}, align {operand.dtype.itemsize}")
+            self._prefetch(operand, places[0])
         else:
             vector = "poison"
             for lane, place in enumerate(places):
@@ -251,13 +264,33 @@ class _Function:
 
     def _store(self, operand: Operand, row: str, column: str, value: str) -> None:
         (places, kind), vector = self._places(operand, row, column), self._narrowed(value, operand.dtype.name)
-        if operand.step == 1:
-            self._add(f"store <# x {kind}> {vector}, ptr {places[0]}, align {operand.dtype.itemsize}")
-            return
-        for lane, place in enumerate(places):
-            self._add(
-                f"store {kind} {self._new(f'extractelement <# x {kind}> {vector}, i32 {lane}')}, ptr {place}"
-            )
+        store = f"store <# x {kind}> {vector}, ptr {places[0]}, align"
+        if operand in self._uncached - self._loaded and self._lanes == self._width:
+            self._stream(store, places[0], operand.dtype.itemsize)
+        elif operand.step == 1:
+            self._add(f"{store} {operand.dtype.itemsize}")
+        else:
+            for lane, place in enumerate(places):
+                element = self._new(f"extractelement <# x {kind}> {vector}, i32 {lane}")
+                self._add(f"store {kind} {element}, ptr {place}")
+
+    def _prefetch(self, operand: Operand, place: str) -> None:
+        """A long body fills the processor's window, which then has too few loads in flight."""
+        foremost = max(each.offset for each in self._nest.operands if each.pointer == operand.pointer)
+        if operand in self._uncached and operand.offset == foremost:
+            for line in range(0, self._lanes * operand.dtype.itemsize, _LINE_BYTES):
+                ahead = self._at("i8", place, _PREFETCH_BYTES + line)
+                self._add(f"call void @llvm.prefetch(ptr {ahead}, i32 0, i32 3, i32 1)")
+
+    def _stream(self, store: str, place: str, alignment: int) -> None:
+        """Storing past the cache spares reading each line first, but needs 16-byte alignment."""
+        excess = self._new(f"and i64 {self._new(f'ptrtoint ptr {place} to i64')}, 15")
+        is_aligned, label = self._new(f"icmp eq i64 {excess}, 0"), f"store{len(self._lines)}"
+        self._add(f"br i1 {is_aligned}, label %{label}_past, label %{label}_plain")
+        for way, ending in (("past", "16, !nontemporal !{i32 1}"), ("plain", alignment)):
+            for line in (f"{label}_{way}:", f"{store} {ending}", f"br label %{label}_end"):
+                self._add(line)
+        self._add(f"{label}_end:")
 
     # Lines.
 

@@ -72,6 +72,20 @@ def test_functions_over_their_whole_range(backend, name, dtype):
         assert_close(computed(backend, name, x), reference(x.astype(np.longdouble)), units)
 
 
+@pytest.mark.parametrize(("dtype", "end"), [("float32", 12.9), ("float64", 37)])
+def test_gelu_and_its_slope_keep_their_tails(backend, dtype, end):
+    x = np.concatenate([np.linspace(-end, end, 2001), np.geomspace(1e-30, 1, 99) * [[1], [-1]]], axis=None)
+    wide = (x := x.astype(dtype)).astype(np.longdouble)
+    cdf = exact_erfc(wide / -np.sqrt(np.longdouble(2))) / 2
+    bell = wide * np.exp(-wide * wide / 2) / np.sqrt(2 * np.longdouble(np.pi))
+    allowed = np.finfo(dtype).eps * (6 + 2 * x * x)  # A last bit of x changes them by x * x.
+    assert np.all(abs(computed(backend, "gelu", x) - wide * cdf) <= allowed * abs(wide) * cdf)
+    slope = computed(backend, "gelu_backward", np.ones_like(x), x)
+    assert np.all(abs(slope - (cdf + bell)) <= allowed * (cdf + abs(bell)))
+    far = np.array([-1e30, -50, 50, np.inf, np.nan], dtype)
+    np.testing.assert_array_equal(computed(backend, "gelu", far), np.maximum(far, 0))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_lgamma(backend, dtype):
     x = np.concatenate([np.geomspace(1e-30, 1e30, 200), np.arange(-9.25, 9), [0, -2, np.inf, np.nan]])

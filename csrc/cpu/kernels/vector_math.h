@@ -1,5 +1,5 @@
 // Functions of whole vectors, good to a few units in the last place, in the terms of lanes.h. A polynomial
-// is a fit at Chebyshev points of its range, unless it is said to be a Taylor series.
+// is a near-minimax fit on its range, unless it is said to be a Taylor series.
 #pragma once
 
 #include "cpu/kernels/lanes.h"
@@ -248,14 +248,30 @@ PK_MATH erf(V x) {
   return select(size < T(0.875), multiply_add(excess, x, x), far);
 }
 
-// The standard normal distribution function, and e^(-x^2 / 2).
+// The standard normal distribution function, and e^(-x^2 / 2). Rounding x^2 costs about x^2 / 2 units in the
+// last place, so float32 takes a shorter way that loses less than that: a rational function, and a power of
+// two that is 0 where it would be subnormal.
 template <class V>
 struct Normal {
   using T = ElementOf<V>;
+  using F = FloatFormat<T>;
   V bell, cdf;
 
-  PK_INLINE explicit Normal(V x) : bell(exp_of_negative(T(-0.5) * x * x)) {
-    const V tail = scaled_erfc(magnitude(x) * T(M_SQRT1_2)) * (T(0.5) * bell);
+  PK_INLINE explicit Normal(V x) {
+    V tail;
+    if constexpr (kIsSingle<V>) {
+      const V z = at_most(magnitude(x), 13.26f), square = z * z, factor = constant<V>(-M_LOG2E / 2);
+      const V shift = constant<V>(F::kRounder + F::kBias), twos = multiply_add(square, factor, shift);
+      const V rest = multiply_add(square, factor, shift - twos);
+      bell = reinterpreted<V>(to_bits(twos) << F::kFractionBits) *
+             polynomial(rest, 1.326472657e-3, 9.671513288e-3, 5.550733751e-2, 2.402224207e-1, 6.931469776e-1,
+                        1.0);
+      tail = polynomial(z, 1.460936433e-2, 1.091489655e-1, 3.437616300e-1, 0.5) /
+             polynomial(z, 3.663136109e-2, 2.732233486e-1, 9.035184553e-1, 1.485404447, 1.0) * bell;
+    } else {
+      bell = exp_of_negative(-0.5 * x * x);
+      tail = scaled_erfc(magnitude(x) * M_SQRT1_2) * (0.5 * bell);
+    }
     cdf = select(x < 0, tail, 1 - tail);
   }
 };
