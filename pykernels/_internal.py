@@ -16,7 +16,7 @@ from pykernels._arrays.transfer import host_copy, on_host
 from pykernels._codegen import dataflow
 from pykernels._codegen.jit import why_host_cannot_compile
 from pykernels._codegen.map_llvm import staged_for_host
-from pykernels._codegen.map_ptx import staged_for_device
+from pykernels._codegen.map_ptx import staged_for_device, why_device_cannot_compile
 from pykernels._cuda import (
     LEGACY_STREAM,
     check_no_stream,
@@ -105,6 +105,7 @@ __all__ = [
     "stream_handle",
     "upload",
     "uses_cudnn",
+    "why_device_cannot_compile",
     "why_host_cannot_compile",
     "wide_type",
     "with_generated_code",

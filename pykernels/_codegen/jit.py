@@ -35,28 +35,36 @@ def why_host_cannot_compile() -> str | None:
     try:
         with _using_llvm:
             return None if _llvm().get_host_cpu_features().get("f16c", True) else "this processor has no F16C"
-    except OSError as error:  # Some systems forbid executable memory.
+    except (OSError, RuntimeError) as error:  # Some systems forbid executable memory, or hide the processor.
         return str(error)
 
 
 def _loaded(source: str) -> Any:
     llvm = _llvm()
-    machine = llvm.Target.from_default_triple().create_target_machine(
+    context = llvm.create_context()  # The shared one would keep every constant for good.
+    with llvm.parse_assembly(source, context) as module:
+        machine_code = _compiler().emit_object(module)
+    # llvmlite's memory manager keeps code and constants in one block. LLVM's own may put them too far apart
+    # for the small model, and then ends the process.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(), use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+    engine.finalize_object()
+    return engine
+
+
+def _target_machine() -> Any:
+    llvm = _llvm()
+    return llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(),
         features=llvm.get_host_cpu_features().flatten(),
         opt=1,
         reloc="pic",
         codemodel="small",  # The large one spends a further instruction on each constant.
     )
-    context = llvm.create_context()  # The shared one would keep every constant for good.
-    with llvm.parse_assembly(source, context) as module:
-        machine_code = machine.emit_object(module)
-    # llvmlite's memory manager keeps code and constants in one block. LLVM's own may put them too far apart
-    # for the small model, and then ends the process.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
-    engine.finalize_object()
-    return engine
+
+
+# One that has compiled holds 700 KiB of tables, so each engine owns an unused one.
+_compiler = cache(_target_machine)
 
 
 @cache

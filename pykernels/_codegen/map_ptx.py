@@ -56,6 +56,16 @@ def staged_for_device(
     return _native.prepare_staged_on_device(context, staged, kernel.source(), kernel.units_a_thread)
 
 
+def why_device_cannot_compile(context: _native.Context) -> str | None:
+    """A driver's compiler is a library of its own, which may be missing or switched off."""
+    zeroing = LoopNest((1,), (Operand(FLOAT32, 0, 0, (1,), 0),), (Step("constant", FLOAT32),), ((0, 0),))
+    try:
+        staged_for_device(zeroing, None, context)
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
 def _chunk_of(nest: LoopNest) -> int:
     """It divides a row, and starts on a multiple of its bytes in every contiguous operand."""
     contiguous = [operand for operand in nest.operands if operand.step == 1]

@@ -46,9 +46,9 @@ class Device(ABC):
     def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
         """The matrix with code generated for it, or else why that would be no faster."""
 
+    @abstractmethod
     def why_no_staging(self) -> str | None:
-        """Why it cannot generate code for elementwise work."""
-        return None
+        """Why it cannot generate code for elementwise work, if it cannot."""
 
     def packed_weights(self, command: Command) -> NDArray[Any] | None:
         """A product's constant second input in the form that its kernel reads, if it has one."""

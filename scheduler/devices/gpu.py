@@ -27,6 +27,7 @@ from pykernels._internal import (
     staged_for_device,
     stream_handle,
     upload,
+    why_device_cannot_compile,
     writable,
 )
 from scheduler.devices.base import Device, Native, Runner
@@ -60,6 +61,9 @@ class Gpu(Device):
         if command.staging:
             return staged_for_device(*loop_nest(command), self.context)
         return native.prepare_on_device(self.context, *self._as_native(command), guard_out, preference)
+
+    def why_no_staging(self) -> str | None:
+        return why_device_cannot_compile(self.context)
 
     def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
         return "on a GPU, launching a matrix that is small enough takes longer than its product"

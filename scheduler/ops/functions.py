@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scheduler.ir import Backward, Command, Expression, Op, Partials, View
+from scheduler.ir import Backward, Command, Expression, Op, Partials, View, emit
 from scheduler.ir.op import register
 from scheduler.ir.regions import known_number
 from scheduler.ops.elementwise import elementwise_row, own_opcode
@@ -54,7 +54,7 @@ def _power_gradient(b: Backward) -> Partials:
             return _unless_zero(b, b.input(1), b.dy * (b.input(1) * b.emit("pow", x, b.input(1) - 1)))
         if known == 0:
             return b.p.fill(b.p.buffer(b.dy.shape, b.dy.dtype), 0)
-        return b.dy * b.scaled(b.emit("pow", x, known - 1), known)
+        return b.dy * b.scaled(emit("pow", x, known - 1), known)
 
     def for_exponent() -> View:
         x, y = b.input(0), b.input(1)

@@ -4,6 +4,7 @@ It comes last, since the code has strides and overlap built in. What it leaves i
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from math import prod
 
 from pykernels._internal import native
@@ -22,6 +23,7 @@ _MOST_STEPS = 256  # A longer body runs out of registers, and compiles slowly.
 
 def stage(timeline: Timeline, context: Context) -> Iterator[Record]:
     rounds, places = dict[int, int](), list(timeline.positions())
+    why_no_staging = cache(context.device.why_no_staging)
     for number, at in enumerate(places):
         if at not in timeline or (command := timeline[at]).staging:
             continue
@@ -30,7 +32,7 @@ def stage(timeline: Timeline, context: Context) -> Iterator[Record]:
         work = (command.out.size + _ELEMENTS_A_LAUNCH) * prod(rounds[loop] for loop in command.scope)
         if work < _LEAST_WORK or not command.out.size or not can_stage(command):
             continue
-        refusal = _why_not_together(command.inputs, command.outs) or context.device.why_no_staging()
+        refusal = _why_not_together(command.inputs, command.outs) or why_no_staging()
         if not refusal:
             timeline.put(at, staged(command))
             if context.runs("fuse"):

@@ -7,7 +7,7 @@ import pykernels as pk
 import scheduler
 from examples.conjugate_gradients import laplacian, solver_program
 from pykernels import _native
-from pykernels._codegen import map_llvm, map_ptx
+from pykernels._codegen import jit, map_llvm, map_ptx
 from scheduler.ops.staged import loop_nest
 from tests.support.arrays import pick, random_values
 from tests.support.elementwise import every_elementwise_op
@@ -202,11 +202,18 @@ def test_equal_expressions_are_compiled_once_and_hold_no_name(monkeypatch):
     assert not any("secret" in source or "ret void" in source for source in sources)
 
 
-def test_a_system_that_forbids_generated_code_gets_the_interpreter(monkeypatch):
-    monkeypatch.setattr("scheduler.devices.cpu.why_host_cannot_compile", lambda: "no executable memory")
+def test_a_system_that_forbids_generated_code_gets_the_interpreter(device, monkeypatch):
+    def refuse(*arguments):
+        raise (OSError if device.device == "cpu" else RuntimeError)("no executable memory")
+
+    monkeypatch.setattr(jit, "_llvm", refuse)
+    monkeypatch.setattr(
+        "scheduler.devices.cpu.why_host_cannot_compile", jit.why_host_cannot_compile.__wrapped__
+    )
+    monkeypatch.setattr(_native, "prepare_staged_on_device", refuse, raising=False)
     x, p = np.linspace(0, 1, 2**16), scheduler.Program()
     p.output("y", p.exp(p.input("x", x.shape, x.dtype)))
-    plan = scheduler.compile(p)
+    plan = device.compile(p)
     assert not staged_commands(plan)
     assert "no executable memory" in plan.explain()
     np.testing.assert_allclose(scheduler.run(plan, {"x": x})["y"], np.exp(x), rtol=1e-15)
