@@ -394,6 +394,54 @@ def test_the_gpu_writes_only_the_scattered_rows():
     assert all(".v4." in a.opcode for a in accesses if a.opcode.startswith("st.") and a.bytes_requested)
 
 
+# With the passes and converters.
+
+
+def small_model():
+    """The loss and gradients of an embedding, a norm, attention, top-k and a scatter."""
+    p, rng = scheduler.Program(), np.random.default_rng(0)
+    shapes = {"table": (11, 32), "weight": (32,), "bias": (32,), "mix": (32, 32)}
+    wrt = [p.state(name, random_values(rng, shape, "float32") / 3) for name, shape in shapes.items()]
+    table, weight, bias, mix = wrt
+    tokens = p.input("tokens", (24, 1), "int64")
+    x = emit(p, "gather", table, tokens, axis=0, wraps=True)
+    for _ in range(2):
+        h = emit(p, "layer_norm", x, weight, bias, epsilon=1e-5) @ mix
+        x = emit(p, "rms_norm", x + emit(p, "softmax", h @ h.T) @ h, weight, epsilon=1e-5)
+    totals = emit(p, "scatter", table, tokens, x @ mix, axis=0, wraps=True, combine="add") @ mix
+    loss = p.sum(
+        emit(p, "sort", emit(p, "cumsum", totals * totals, axis=1), axis=1, descending=True, count=3)
+    )
+    for name, view in zip(["loss", *shapes], [loss, *p.gradients(loss, wrt)], strict=True):
+        p.output(f"d{name}", view)
+    return p, {"tokens": rng.integers(-11, 11, (24, 1))}
+
+
+@pytest.mark.parametrize("way", ["plain", "budget", "float16"])
+def test_a_small_model_is_the_same_after_the_passes(device, way):
+    p, inputs = small_model()
+    expected, plan = Interpreter(p).run(inputs), device.compile(p)
+    if way == "budget":
+        plan = device.compile(p, memory_budget=plan.memory.total - 2000)
+    elif way == "float16":
+        plan = device.compile(scheduler.convert(p, "float16"))
+        assert {command.out.dtype.name for command in plan.commands if command.op == "softmax"} == {way}
+    for name, actual in scheduler.run(plan, inputs).items():
+        tolerance = (1e-2 if way == "float16" else 1e-5) * np.abs(expected[name]).max()
+        np.testing.assert_allclose(np.asarray(actual), expected[name], rtol=0, atol=tolerance)
+
+
+def test_a_scatter_in_a_loop_updates_its_table_in_place(device):
+    p, places = scheduler.Program(), np.array([[2, 0], [2, 2], [-1, 1]])
+    table, indices = p.state("table", np.zeros(4)), p.input("places", places.shape, "int64")
+    with p.loop(3) as loop:
+        p._editor.emit("scatter", [table, indices[loop.index], 1], table, axis=0, wraps=True, combine="add")
+    plan = device.compile(p)
+    scheduler.run(plan, {"places": places})
+    np.testing.assert_array_equal(np.asarray(plan.state["table"]), [1, 1, 3, 1])
+    assert "copied" not in plan.explain()
+
+
 # The rows.
 
 

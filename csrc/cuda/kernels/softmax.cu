@@ -4,6 +4,17 @@
 
 namespace pk::cuda {
 
+// Rows of 16 bits move so quickly that a full exp would bound them, and they do not need its last digits.
+template <class Stored>
+PK_DEVICE Wide<Stored> exp_for(Wide<Stored> x) {
+  if constexpr (kIsNarrow<Stored>) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+    return x;
+  } else {
+    return exp(x);
+  }
+}
+
 template <class Row>
 PK_DEVICE void softmax(const SoftmaxArguments& job) {
   using T = typename Row::T;
@@ -14,7 +25,7 @@ PK_DEVICE void softmax(const SoftmaxArguments& job) {
     const auto y = row.read(job.second);
     if (job.kind == SoftmaxKind::LogBackward) {
       const T total = sum_along(row, x);
-      return row.write(job.out, [&](auto i) { return x(i) - exp(y(i)) * total; });
+      return row.write(job.out, [&](auto i) { return x(i) - exp_for<Stored>(y(i)) * total; });
     }
     const T total = sum_along(row, [&](auto i) { return x(i) * y(i); });
     return row.write(job.out, [&](auto i) { return y(i) * (x(i) - total); });
@@ -23,7 +34,7 @@ PK_DEVICE void softmax(const SoftmaxArguments& job) {
   T largest = -INFINITY;  // It passes over a NaN, which still reaches the total.
   row.for_each([&](auto i) { largest = fmax(largest, x(i)); });
   largest = row.fold(largest, [](T a, T b) { return fmax(a, b); });
-  const auto power = row.keep([&](auto i) { return exp(x(i) - largest); });
+  const auto power = row.keep([&](auto i) { return exp_for<Stored>(x(i) - largest); });
   const T total = sum_along(row, power);
   if (!row.exists()) return;
   if (job.kind == SoftmaxKind::Plain) {

@@ -125,9 +125,14 @@ class HeldRow : public RowGroup {
   static constexpr int kSize = kChunkSize<Stored>, kSlots = kHeldBytes / sizeof(T);
 
   PK_DEVICE static T element(uint4 words, int slot) {
-    Chunk<Stored> chunk;
+    Chunk<std::conditional_t<std::is_same_v<Stored, BFloat>, uint32_t, Stored>> chunk;
     memcpy(&chunk, &words, sizeof chunk);
-    return convert<T>(chunk[slot % kSize]);
+    if constexpr (std::is_same_v<Stored, BFloat>) {  // One instruction, where unpacking first takes two.
+      const uint32_t pair = chunk[slot % kSize / 2];
+      return __uint_as_float(slot % 2 ? pair & 0xffff0000 : pair << 16);
+    } else {
+      return convert<T>(chunk[slot % kSize]);
+    }
   }
 
   template <class Value, class... Words>
