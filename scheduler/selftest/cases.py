@@ -23,6 +23,7 @@ class Case(NamedTuple):
     is_exact: bool = True
     feature: str = ""  # What sets it apart from the kernel's first case.
     way: str = ""  # What must follow the kernel's name in `explain()`.
+    is_optimized: bool = False
 
     @property
     def is_hopper(self) -> bool:
@@ -251,6 +252,11 @@ def _halved_until_small(p: Program, x: View) -> View:
     return x
 
 
+def _update_and_its_sum(p: Program, x: View) -> View:
+    y = p.relu(x * x[0] + x)
+    return p.cast(y, "float64") + p.sum(p.cast(y, "float64"))
+
+
 def cases() -> Iterator[Case]:
     for kernel in shipped_kernels():
         if match := _PRODUCT.fullmatch(kernel):
@@ -292,6 +298,10 @@ def cases() -> Iterator[Case]:
     for name in ("float32", "float64"):
         yield Case(f"scatter_{name}", _of_array((3, 150), name, _rows_gradient), feature="single elements")
         yield Case(f"moments_{name}", _of_array((2048, 8), name, _normalization_sums))
+    for dtype in FLOATS:
+        for length in (4096, 4099):  # In whole chunks, and element by element.
+            update = _of_array((9, length), dtype, _update_and_its_sum)
+            yield Case("map_staged", update, feature=f"{dtype} rows of {length}", is_optimized=True)
     yield from _row_cases()
     yield Case("copy_16", _of_array((9, 8), "float32", _running_sums), feature="loop.index")
     yield Case("loop_step", _of_array((5,), "float32", _halved_until_small))

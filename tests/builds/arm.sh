@@ -48,6 +48,7 @@ on_processor() {
     -m pytest -q -p no:cacheprovider -o pythonpath="$work/site ." "$@" >"$work/${processor%%,*}.log" 2>&1
 }
 on_processor cortex-a72 -k neon tests/pykernels tests/test_known_faults.py tests/scheduler/test_ops.py \
+  tests/scheduler/test_elementwise.py tests/scheduler/test_row_ops.py tests/scheduler/passes/test_stage.py \
   tests/scheduler/test_layer_ops.py tests/scheduler/passes/test_weights.py &
 plain=$!
 status=0
