@@ -34,7 +34,9 @@ class KernelEstimate:
     def family(self) -> str:
         """The name up to its type or size: `max_pool` for `max_pool_float32`, and `copy` for `copy_16`."""
         first, *rest = self.name.split("_")
-        return "_".join([first, *takewhile(lambda word: word.isalpha() and word != "bool", rest)])
+        return "_".join(
+            [first, *takewhile(lambda word: word.isalpha() and word not in ("bool", "staged"), rest)]
+        )
 
     @property
     def limit(self) -> str:

@@ -179,7 +179,9 @@ def state_is_not_written_early(merge: Merge, timeline: Timeline) -> str | None:
     """A run that stops must not leave a temporary's value in state."""
     stop = merge.at if merge.command.can_stop else timeline.last_stop(merge.at)
     writes_state = not merge.is_left and merge.kept.buffer.role == "state"
-    if writes_state and stop >= timeline.first_access(merge.source):
+    first = timeline.first_access(merge.source) if writes_state else timeline.after_run
+    # A command that meets a bad index stops before it writes.
+    if stop > first or (stop == first and timeline[stop].row.flow.bracket):
         return f"{timeline.describe(stop)} may stop the run while {merge.kept} holds {merge.source}"
     return None
 

@@ -128,7 +128,7 @@ def test_one_block_has_one_multiprocessor():
 def test_a_loop_counts_every_round():
     def squared(rounds):
         p = scheduler.Program()
-        x = p.state("x", np.ones(5000, np.float32))
+        x = p.state("x", np.ones(50_000, np.float32))
         with p.loop(rounds), p.loop(2):
             x *= x
         return totals.overall(estimate(scheduler.compile(p, "cuda")))
@@ -145,6 +145,7 @@ def test_a_loop_counts_every_round():
         ("max_pool_float32", "max_pool"),
         ("dp4a_int8", "dp4a"),
         ("map_bool", "map"),
+        ("map_staged", "map"),
         ("copy_16", "copy"),
         ("check_indices", "check_indices"),
     ],

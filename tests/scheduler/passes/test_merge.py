@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import scheduler
+from scheduler.ir import emit
 from tests.support import plans
 from tests.support.plans import normal, ops, program_with, temporaries
 
@@ -257,3 +258,19 @@ def test_an_empty_write_does_not_keep_a_copy_from_an_input():
     y[:0] = 1
     p.output("y", y @ y)
     assert ops(checked_plan(p, X)) == ["fill", "matmul"]
+
+
+def test_a_scatter_that_is_assigned_back_to_state_works_in_place(device):
+    p = scheduler.Program()
+    table, rows = p.state("table", np.zeros((1000, 8))), p.input("rows", (3, 1), "int64")
+    table[...] = emit("scatter", table, rows, 1.0, axis=0, combine="add", wraps=False)
+    p.output("total", p.sum(rows))
+    plan = device.compile(p)
+    assert sorted(command.op for command in plan.commands) == ["scatter", "sum"]
+    assert plan.memory.arena < table.size
+    scheduler.run(plan, {"rows": np.array([[5], [7], [5]])})
+    with pytest.raises(ValueError, match="index 1000"):
+        scheduler.run(plan, {"rows": np.array([[0], [1000], [2]])})
+    np.testing.assert_array_equal(
+        np.asarray(plan.state["table"])[:, 0], np.bincount([5, 7, 5], minlength=1000)
+    )
