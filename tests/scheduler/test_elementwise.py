@@ -11,6 +11,7 @@ from scipy import special
 import scheduler
 from scheduler.ir import OPS
 from scheduler.program import editor_of
+from tests.support.backends import Cpu
 
 FLOATS = ["float32", "float64"]
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 2.5, -3, 7, 1e-30, -1e30, np.inf, -np.inf, np.nan]
@@ -87,6 +88,13 @@ def test_gelu_and_its_slope_keep_their_tails(backend, dtype, end):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+def test_exact_powers_have_whole_logarithms(dtype):
+    for name, base in (("log2", 2.0), ("log10", 10.0)):
+        exponents = np.arange(11, dtype=dtype)
+        np.testing.assert_array_equal(computed(Cpu(), name, base**exponents), exponents)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_lgamma(backend, dtype):
     x = np.concatenate([np.geomspace(1e-30, 1e30, 200), np.arange(-9.25, 9), [0, -2, np.inf, np.nan]])
     x, tolerance = x.astype(dtype), 20 * np.finfo(dtype).eps
@@ -103,7 +111,10 @@ def test_lgamma(backend, dtype):
 def test_functions_of_two(backend, name, units, dtype):
     rng = np.random.default_rng(0)
     drawn = rng.standard_normal((2, 500)) * 10.0 ** rng.integers(-3, 3, (2, 500))
-    x, y = np.concatenate([pairs(SPECIAL, dtype), drawn.astype(dtype)], axis=1)
+    limits, divisors = np.finfo(dtype), drawn[1].astype(dtype)
+    ends = pairs([limits.max * 0.6, -limits.max / 3, limits.tiny, -limits.smallest_subnormal * 3, 1], dtype)
+    multiples = np.stack([np.rint(np.geomspace(1, 4 / limits.eps, 500)).astype(dtype) * divisors, divisors])
+    x, y = np.concatenate([pairs(SPECIAL, dtype), drawn.astype(dtype), ends, multiples], axis=1)
     with np.errstate(all="ignore"):
         expected = OPS[name].ufunc(*(each.astype(np.longdouble if units else dtype) for each in (x, y)))
     assert_close(computed(backend, name, x, y), expected, units)

@@ -1,8 +1,8 @@
 // Gather and scatter. Both walk a list and its indices together, and each index picks a place in a table.
 // Where one index serves a contiguous run, the run moves as vectors.
 //
-// A scatter's threads share out an axis other than the indexed one. So each element has one writer, who meets
-// its values in the indices' order.
+// A scatter's threads share out the table: by index where whole runs move, and else along another axis. So
+// each element has one writer, who meets its values in the indices' order.
 #include "core/axes.h"
 #include "cpu/kernels/folds.h"
 #include "cpu/kernels/indices.h"
@@ -16,6 +16,7 @@ namespace {
 enum Array { kTable, kList, kIndices };
 
 constexpr int64_t kLeastShareBytes = 256;  // Threads with less of a row each would fight over cache lines.
+constexpr int64_t kLeastRowsForOwner = 8;  // With fewer, the threads' work would be uneven.
 
 // From an index to its offset in the table.
 struct Lookup {
@@ -25,11 +26,12 @@ struct Lookup {
   Lookup(const Tensor& table, const Tensor& indices, int axis)
       : size(table.shape[axis]), stride(table.strides[axis]), is_wide(indices.dtype == DType::Int64) {}
 
-  int64_t operator()(const char* at) const {
-    const int64_t index =
+  int64_t index(const char* at) const {
+    const int64_t given =
         is_wide ? *reinterpret_cast<const int64_t*>(at) : *reinterpret_cast<const int32_t*>(at);
-    return (index + (index >> 63 & size)) * stride;
+    return given + (given >> 63 & size);
   }
+  int64_t operator()(const char* at) const { return index(at) * stride; }
 };
 
 template <Combine How, class T>
@@ -156,9 +158,14 @@ class ScatterLaunch final : public Launch {
     int cut = axis;
     int64_t shares = 1;
     const int threads = threads_worth(cycles_to_follow(values, inputs[1]));
+    const Nest whole(shape, out.axes_by_stride(), with_entry(out.strides, axis, 0), values.strides,
+                     indices.strides);
+    const bool moves_runs =
+        whole.inner_strides()[kIndices] == 0 && whole.inner_size() * size_of(out.dtype) >= kLeastShareBytes;
+    if (follow_ && moves_runs && lookup_.size >= kLeastRowsForOwner * threads) owners_ = threads;
     for (int other : axes_beside(out, axis)) {
       const int64_t most = std::min<int64_t>(
-          {threads, shape[other], shape[other] * std::abs(out.strides[other]) / kLeastShareBytes});
+          {threads / owners_, shape[other], shape[other] * std::abs(out.strides[other]) / kLeastShareBytes});
       if (most > shares) cut = other, shares = most;
     }
     for (int64_t i = 0; values.elements() > 0 && i < shares; ++i) {
@@ -172,12 +179,17 @@ class ScatterLaunch final : public Launch {
     indices_.check(pointers[1], "index", lookup_.size, {}, wraps_);
     char* const pair[] = {pointers[0], pointers[3]};
     if (copy_) copy_->run(pair, workspace, stream);
-    parallel_for(shares_.size(), shares_.size(), [&](int64_t i) {
-      const Share& share = shares_[i];
+    const int parts = shares_.size() * owners_;
+    parallel_for(parts, parts, [&](int64_t i) {
+      const Share& share = shares_[i / owners_];
+      const int64_t first = share_start(lookup_.size, owners_, i % owners_),
+                    end = share_start(lookup_.size, owners_, i % owners_ + 1);
       char *const table = pointers[3] + share.start[kTable], *const list = pointers[2] + share.start[kList];
       const char* const indices = pointers[1] + share.start[kIndices];
       if (follow_) {
         return share.nest.for_each_run(0, share.nest.size(), [&](const Nest::Offsets& at, int64_t count) {
+          if (const int64_t index = lookup_.index(indices + at[kIndices]); index < first || index >= end)
+            return;
           follow_(lookup_, share.nest.inner_strides(), table + at[kTable], list + at[kList],
                   indices + at[kIndices], count);
         });
@@ -240,6 +252,7 @@ class ScatterLaunch final : public Launch {
   bool wraps_;
   LaunchPtr copy_;
   std::vector<Share> shares_;
+  int owners_ = 1;           // The threads that share out the indexed axis.
   Follow follow_ = nullptr;  // If it is null, combine_narrow does the work, with the rest.
   Work combine_floats_ = nullptr;
   int64_t count_ = 0, value_step_ = 0, index_step_ = 0;

@@ -1,10 +1,12 @@
 // An int32 or int64 tensor of row numbers or labels, seen as one flat sequence.
 #pragma once
 
+#include <atomic>
 #include <optional>
 
 #include "core/errors.h"
 #include "cpu/kernels/walk.h"
+#include "cpu/thread_pool.h"
 
 namespace pk::cpu::PK_ISA {
 
@@ -40,9 +42,13 @@ class Indices {
   bool is_run_within(const char* base, int64_t least, int64_t limit) const {
     if (!walk_.is_contiguous(sizeof(Index))) return false;
     const Index* const indices = reinterpret_cast<const Index*>(base);
-    int64_t outside = 0;
-    for (int64_t i = 0; i < size(); ++i) outside |= (indices[i] < least) | (indices[i] >= limit);
-    return !outside;
+    std::atomic<bool> is_within{true};
+    parallel_ranges(size(), threads_worth(size()), [&](int64_t first, int64_t end) {
+      int64_t outside = 0;
+      for (int64_t i = first; i < end; ++i) outside |= (indices[i] < least) | (indices[i] >= limit);
+      if (outside) is_within = false;
+    });
+    return is_within;
   }
 
   Walk walk_;

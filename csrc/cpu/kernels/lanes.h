@@ -56,6 +56,14 @@ PK_INLINE auto to_bits(V x) {
   return reinterpreted<typename Lanes<V>::Bits>(x);
 }
 
+// The compiler makes one instruction of this.
+template <class V, class = std::enable_if_t<!std::is_same_v<V, ElementOf<V>>>, class = decltype(V{}[0])>
+PK_INLINE V sqrt(V x) {
+  V root;
+  for (int lane = 0; lane < kLanes<ElementOf<V>>; ++lane) root[lane] = std::sqrt(x[lane]);
+  return root;
+}
+
 // A function of float64 lanes, applied to float32 ones.
 template <class Function, class... Singles>
 PK_INLINE Vec<float> in_double(const Function& function, Vec<float> first, Singles... others) {

@@ -29,6 +29,7 @@ class Nest {
   }
 
   int64_t size() const { return size_; }
+  int64_t inner_size() const { return levels_[0].size; }
   const Offsets& inner_strides() const { return levels_[0].strides; }
 
   // Covers the elements [first, end) in order, with calls of visit(offsets, count) along the innermost level.

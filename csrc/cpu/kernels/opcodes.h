@@ -8,7 +8,7 @@
 
 #include "core/opcodes.h"
 #include "cpu/kernels/arithmetic.h"
-#include "cpu/kernels/vector_math.h"
+#include "cpu/kernels/vector_angles.h"
 
 namespace pk::cpu::PK_ISA {
 
@@ -29,6 +29,7 @@ constexpr bool kIsReal = std::is_floating_point_v<ElementOf<T>>;
 #define PK_ON_INTEGERS PK_FORM(on_elements, kIsInteger<T>)
 #define PK_ON_FLOATS PK_FORM(on_elements, kIsReal<T>)
 #define PK_ONE_FLOAT PK_FORM(one_by_one, kIsReal<T>)
+#define PK_ONE_DOUBLE PK_FORM(one_by_one, kIsReal<T> && !kIsSingle<T>)
 #define PK_ONE_COMPLEX PK_FORM(one_by_one, kIsComplex<T>)
 
 template <class T, class Mask>
@@ -59,12 +60,6 @@ T floored_quotient(T x, T y) {
   if (y == 0) return x / y;
   const T rest = std::fmod(x, y), quotient = (x - rest) / y - is_over_floor(rest, y), whole = floor(quotient);
   return quotient == 0 ? copysign(T{}, x / y) : whole + (quotient - whole > T(0.5));
-}
-
-template <class T>
-T floored_rest(T x, T y) {
-  const T rest = std::fmod(x, y);
-  return rest == 0 ? copysign(rest, y) : is_over_floor(rest, y) ? rest + y : rest;
 }
 
 // A negative power is 0, unless x is 1 or -1.
@@ -138,28 +133,29 @@ PK_ON_VECTORS(op::Quantize, T x) { return quantized(x); }
 PK_ON_VECTORS(op::Sigmoid, T x) { return sigmoid(x); }
 PK_ON_VECTORS(op::Softplus, T x) { return softplus(x); }
 PK_ON_VECTORS(op::Gelu, T x) { return gelu(x); }
+PK_ON_VECTORS(op::Asin, T x) { return asin(x); }
+PK_ON_VECTORS(op::Acos, T x) { return acos(x); }
+PK_ON_VECTORS(op::Atan, T x) { return atan(x); }
+PK_ON_VECTORS(op::Sinh, T x) { return sinh(x); }
+PK_ON_VECTORS(op::Cosh, T x) { return cosh(x); }
+PK_ON_VECTORS(op::Asinh, T x) { return asinh(x); }
+PK_ON_VECTORS(op::Acosh, T x) { return acosh(x); }
+PK_ON_VECTORS(op::Atanh, T x) { return atanh(x); }
+PK_ON_VECTORS(op::Atan2, T y, T x) { return atan2(y, x); }
+PK_ON_VECTORS(op::Hypot, T x, T y) { return hypot(x, y); }
+PK_ON_VECTORS(op::Fmod, T x, T y) { return fmod(x, y); }
+PK_ON_VECTORS(op::Remainder, T x, T y) { return floored_rest(x, y); }
+PK_ON_VECTORS(op::Log10, T x) { return log10(x); }
 PK_ON_VECTORS(op::Pow, T x, T y) { return power(x, y); }
 PK_ON_VECTORS(op::ReluBackward, T dy, T y) { return select(y <= 0, T{}, dy); }
 PK_ON_VECTORS(op::TanhBackward, T dy, T y) { return dy * (1 - y * y); }
 PK_ON_VECTORS(op::SigmoidBackward, T dy, T y) { return dy * y * (1 - y); }
 PK_ON_VECTORS(op::GeluBackward, T dy, T x) { return dy * gelu_slope(x); }
 
-PK_ONE_FLOAT(op::Log10, T x) { return std::log10(x); }
-PK_ONE_FLOAT(op::Asin, T x) { return std::asin(x); }
-PK_ONE_FLOAT(op::Acos, T x) { return std::acos(x); }
-PK_ONE_FLOAT(op::Atan, T x) { return std::atan(x); }
-PK_ONE_FLOAT(op::Sinh, T x) { return std::sinh(x); }
-PK_ONE_FLOAT(op::Cosh, T x) { return std::cosh(x); }
-PK_ONE_FLOAT(op::Asinh, T x) { return std::asinh(x); }
-PK_ONE_FLOAT(op::Acosh, T x) { return std::acosh(x); }
-PK_ONE_FLOAT(op::Atanh, T x) { return std::atanh(x); }
+PK_ONE_DOUBLE(op::Log10, T x) { return std::log10(x); }
 PK_ONE_FLOAT(op::Lgamma, T x) { int sign; return static_cast<T>(lgamma_r(x, &sign)); }
-PK_ONE_FLOAT(op::Atan2, T y, T x) { return std::atan2(y, x); }
-PK_ONE_FLOAT(op::Hypot, T x, T y) { return std::hypot(x, y); }
-PK_ONE_FLOAT(op::Fmod, T x, T y) { return std::fmod(x, y); }
 PK_ONE_FLOAT(op::FloorDivide, T x, T y) { return floored_quotient(x, y); }
-PK_ONE_FLOAT(op::Remainder, T x, T y) { return floored_rest(x, y); }
-PK_FORM(one_by_one, kIsReal<T> && !kIsSingle<T>)(op::Pow, T x, T y) { return std::pow(x, y); }
+PK_ONE_DOUBLE(op::Pow, T x, T y) { return std::pow(x, y); }
 PK_FORM(one_by_one, kIsInteger<T>)(op::Pow, T x, T y) { return whole_power(x, y); }
 
 // A real result is the real part.

@@ -13,8 +13,8 @@ namespace pk::cpu::PK_ISA {
 namespace {
 
 constexpr int64_t kTile = 256;
-constexpr int64_t kSelectionRatio =
-    8;  // A line is sorted whole unless it is this much longer than the result.
+// A line is sorted whole unless it is this much longer than the result.
+constexpr int64_t kSelectionRatio = 8;
 constexpr int64_t kFewestLinesTogether = 8;
 
 template <class Function>
@@ -133,10 +133,25 @@ class SortLaunch final : public Launch {
     return items;
   }
 
+  // Enough keys are under it, or else it is 0. Each column of the line's start has its least key, so the k-th
+  // least of those has k keys at or under it.
+  Key first_bound(const char* in) const {
+    constexpr int64_t kColumns = 64, kMostRows = 64;
+    if (2 * count_ > kColumns || length_ < kColumns) return 0;
+    Key keys[kColumns], least[kColumns];
+    reader_.read(in, steps_[0], kColumns, least);
+    for (int64_t row = 1; row < std::min(length_ / kColumns, kMostRows); ++row) {
+      reader_.read(in + row * kColumns * steps_[0], steps_[0], kColumns, keys);
+      for (int64_t i = 0; i < kColumns; ++i) least[i] = std::min(least[i], keys[i]);
+    }
+    std::nth_element(least, least + count_ - 1, least + kColumns);
+    return least[count_ - 1] + 1;
+  }
+
   // A later key that equals the bound comes after it, so it is not needed either.
   const Item* select(const char* in, Item* items) const {
-    Key keys[kTile], bound = 0;
-    bool has_bound = false;
+    Key keys[kTile], bound = first_bound(in);
+    bool has_bound = bound != 0;
     int64_t held = 0;
     for (int64_t first = 0; first < length_; first += kTile) {
       const int64_t count = std::min(kTile, length_ - first);

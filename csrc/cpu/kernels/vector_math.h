@@ -142,6 +142,11 @@ PK_MATH log2(V x) {
   return logarithm(x, [](V twos, V rest) { return multiply_add(rest, constant<V>(M_LOG2E), twos); });
 }
 
+// Only for float32, whose powers of ten then give whole numbers.
+PK_MATH log10(V x) {
+  return in_double([](auto wide) { return log(wide) * M_LOG10E; }, x);
+}
+
 // The correction is for the rounding of 1 + x.
 PK_MATH log1p(V x) {
   const V sum = x + 1;
@@ -155,19 +160,6 @@ PK_MATH sigmoid(V x) {
   return select(x < 0, small, constant<V>(1)) / (1 + small);
 }
 
-PK_MATH tanh(V x) {
-  const V size = at_most(magnitude(x), 20), square = x * x;
-  const Exponential<V> e = Exponential<V>::of(size + size);
-  if constexpr (kIsSingle<V>) {
-    const V near = x * polynomial(square, -6.104942116e-3, 2.100363604e-2, -5.385249595e-2, 1.333278225e-1,
-                                  -3.333332910e-1, 1.0);
-    return select(size < 0.625f, near, with_sign_of(x, 1 - 2 / (e.value() + 1)));
-  } else {
-    const V scale = e.first * e.second, less_one = multiply_add(e.excess, scale, scale - 1);
-    return with_sign_of(x, less_one / (less_one + 2));
-  }
-}
-
 // Only for float32, and by libm unless x is positive and both are finite.
 PK_MATH power(V x, V y) {
   const V usual = in_double([](auto base, auto exponent) { return exp(exponent * log(base)); }, x, y);
@@ -175,34 +167,20 @@ PK_MATH power(V x, V y) {
   return patched(is_rare, usual, +[](T a, T b) { return std::pow(a, b); }, x, y);
 }
 
-// sin(x + QuarterTurns * pi / 2). x is reduced to [-pi / 4, pi / 4] in float64, with pi / 2 in parts whose
-// products with the number of turns are exact. Lanes that are too large for that go through libm.
-template <int QuarterTurns, class V>
-PK_INLINE V sine(V x) {
-  using T = ElementOf<V>;
-  const auto turns_in = [](auto wide) { return nearest_whole(wide * M_2_PI); };
-  const auto rest_of = [&](auto wide) {
-    const auto turns = turns_in(wide), rough = (wide - turns * 0x1.921fb544p0) - turns * 0x1.0b4611a6p-34;
-    return (rough - turns * 0x1.3198a2ep-69) - turns * 0x1.b839a252049c1p-104;
-  };
-  constexpr auto f = over_factorial;
-  V turns, odd, even;
-  if constexpr (kIsSingle<V>) {
-    const V rest = in_double(rest_of, x), z = rest * rest;
-    turns = in_double(turns_in, x);
-    odd = rest * polynomial(z, -1.958794987e-4, 8.332748635e-3, -1.666666467e-1, 1.0);
-    even = polynomial(z, 2.454799131e-5, -1.388830334e-3, 4.166666466e-2, -0.5, 1.0);
-  } else {  // Taylor's.
-    const V rest = rest_of(x), z = rest * rest;
-    turns = turns_in(x);
-    odd = rest * polynomial(z, f(17), -f(15), f(13), -f(11), f(9), -f(7), f(5), -f(3), f(1));
-    even = polynomial(z, f(16), -f(14), f(12), -f(10), f(8), -f(6), f(4), -f(2), f(0));
-  }
-  const auto quadrant = to_bits(turns + (FloatFormat<T>::kRounder + QuarterTurns));
-  const V size = select((quadrant & 1) != 0, even, odd), result = select((quadrant & 2) != 0, -size, size);
+// The quotient's nearest whole number leaves an exact rest, if the multiply-add rounds only once.
+PK_MATH fmod(V x, V y) {
+  const V a = magnitude(x), b = magnitude(y), quotient = a / b,
+          rest = multiply_add(-nearest_whole(quotient), b, a);
+  const auto is_rare = (quotient > (kIsGeneric ? T{0} : F::kRounder / 4)) | (rest != rest);
   return patched(
-      magnitude(x) > T(0x1p20), result, +[](T a, T) { return QuarterTurns ? std::cos(a) : std::sin(a); }, x,
-      x);
+      is_rare, with_sign_of(x, select(rest < 0, rest + b, rest)), +[](T p, T q) { return std::fmod(p, q); },
+      x, y);
+}
+
+// It has the divisor's sign.
+PK_MATH floored_rest(V x, V y) {
+  const V rest = fmod(x, y);
+  return select(rest == 0, with_sign_of(y, V{}), select((rest < 0) != (y < 0), rest + y, rest));
 }
 
 // erfc(z) e^(z^2) for z that is not negative, as t P(t - 1/2) with t = 2 / (2 + z).
@@ -282,7 +260,5 @@ PK_MATH gelu_slope(V x) {
   const Normal<V> normal(x);
   return multiply_add(x * normal.bell, constant<V>(M_2_SQRTPI * M_SQRT1_2 / 2), normal.cdf);
 }
-
-#undef PK_MATH
 
 }  // namespace pk::cpu::PK_ISA
