@@ -214,7 +214,7 @@ bool overflows(double value, DType dtype) {
 
 void check_scalar(const char* op, const char* argument, const Scalar& scalar, DType dtype) {
   if (scalar.imag != 0 && !is_complex(dtype))
-    throw TypeError(op, ": ", argument, " is complex, but the data is ", dtype);
+    throw TypeError(op, ": ", argument, " is complex, but the data is ", dtype, "; convert the data first");
   if (is_float(dtype) || is_complex(dtype)) {
     for (double part : {scalar.real, scalar.imag})
       if (overflows(part, dtype))
@@ -228,7 +228,7 @@ void check_scalar(const char* op, const char* argument, const Scalar& scalar, DT
   const int64_t least = dtype == DType::Bool ? 0 : -most - 1;
   if (!scalar.is_whole || scalar.whole < least || scalar.whole > most)
     throw ValueError(op, ": ", argument, " is ", scalar.real, ", but must be a whole number that fits ",
-                     dtype);
+                     dtype, scalar.is_whole ? "" : "; convert the data to a floating type first");
 }
 
 Result check_call(const Operation& operation, const Tensors& inputs, const Tensor* out) {

@@ -2,7 +2,7 @@
 
 from scheduler.ir.backward import Backward
 from scheduler.ir.buffers import ALIGNMENT, Buffer, Role, Scope, encloses
-from scheduler.ir.builder import Builder, Operand, emit, emit_all
+from scheduler.ir.builder import Builder, Operand, as_type, emit, emit_all
 from scheduler.ir.commands import Command, Listing, Phase, Record, Saving
 from scheduler.ir.op import OPS, Affine, Call, Expression, Op, Partials, Result
 from scheduler.ir.views import View

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from pykernels._internal import DType
 from scheduler.ir.builder import Builder
 from scheduler.ir.geometry import Shape
 from scheduler.ir.views import View
@@ -46,9 +45,6 @@ class Backward:
 
     def scaled(self, view: View, factor: complex) -> View:
         return view if factor == 1 else self.p.copy(view, alpha=factor)
-
-    def as_type(self, view: View, dtype: DType) -> View:
-        return view if view.dtype == dtype else self.p.cast(view, dtype)
 
     def summed_to(self, view: View, shape: Shape) -> View:
         """Undoes broadcasting from `shape`."""

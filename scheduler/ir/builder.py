@@ -373,6 +373,10 @@ def emit(op: str, *operands: Operand, out: View | None = None, **attributes: Any
     return emit_all(op, *operands, out=out, **attributes)[0]
 
 
+def as_type(x: View, dtype: np.dtype[Any]) -> View:
+    return x if x.dtype == dtype else x.program.cast(x, dtype)
+
+
 def _conv_options(
     op: str, stride: IntOrPair, padding: IntOrPair, dilation: IntOrPair, groups: int, engine: str, tf32: bool
 ) -> dict[str, Any]:

@@ -45,6 +45,15 @@ def _atan2_gradient(b: Backward) -> Partials:
     return [lambda: share(b.input(1)), lambda: -share(b.input(0))]
 
 
+def _hypot_gradient(b: Backward) -> Partials:
+    """It is 0 at the origin, as a norm's is."""
+
+    def share(index: int) -> View:
+        return _unless_zero(b, b.output(), b.dy * (b.input(index) / b.output()))
+
+    return [lambda: share(0), lambda: share(1)]
+
+
 def _power_gradient(b: Backward) -> Partials:
     """As in PyTorch, that of x ** 0 is 0 in x, and that of 0 ** y is 0 in y unless y is negative."""
 
@@ -106,10 +115,6 @@ register(
     _function("erfc", _special("erfc"), lambda b: _erf_gradient(b, -1)),
     elementwise_row("lgamma", _special("gammaln"), None),
     elementwise_row("atan2", np.arctan2, _atan2_gradient),
-    elementwise_row(
-        "hypot",
-        np.hypot,
-        lambda b: [lambda: b.dy * (b.input(0) / b.output()), lambda: b.dy * (b.input(1) / b.output())],
-    ),
+    elementwise_row("hypot", np.hypot, _hypot_gradient),
     elementwise_row("pow", np.power, _power_gradient, "if", _power_expression),
 )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pykernels._internal import kind_of, native, wide_type
-from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View
+from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View, as_type
 from scheduler.ir.backward import zeros_like
 from scheduler.ir.fields import FLAG, one_of
 from scheduler.ir.geometry import Shape
@@ -111,12 +111,12 @@ def _extreme_gradient(b: Backward) -> Partials:
 
 def _factor_gradient(b: Backward) -> View:
     """The product of a place's other factors is that of all with zeros left out, unless one of them is 0."""
-    x, values, dy = (b.as_type(view, wide_type(b.dy.dtype)) for view in (b.input(0), b.input(2), b.dy))
+    x, values, dy = (as_type(view, wide_type(b.dy.dtype)) for view in (b.input(0), b.input(2), b.dy))
     is_zero = b.emit("equal", values, zeros_like(b.p, values))
     nonzero = values + is_zero
     zeros = _gathered(b, _scattered(b, zeros_like(b.p, x), is_zero, "add"))
     others = _gathered(b, dy * _scattered(b, x, nonzero, "mul")) / nonzero
-    return b.as_type(b.p.where(b.p.cast(zeros - is_zero, "bool"), 0, others), b.dy.dtype)
+    return as_type(b.p.where(b.p.cast(zeros - is_zero, "bool"), 0, others), b.dy.dtype)
 
 
 register(

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pykernels._internal import FLOAT32, INT8, is_widening, native, wide_type
-from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View
+from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View, as_type
 from scheduler.ir.fields import DTYPE, FLAG, NUMBER, one_of, or_null
 from scheduler.ir.geometry import Slice
 from scheduler.ir.op import Algebra, Epilogue, Operands, Precision, Signature, Total
@@ -55,11 +55,11 @@ def product_row(
         first, bias = b.command.inputs[0], b.command.inputs[-1]
 
         def for_bias() -> View:
-            wide = b.as_type(dz, wide_type(dz.dtype)) if dz.dtype != bias.dtype else dz
-            return b.as_type(b.summed_to(wide, along_channels(bias).shape).reshape(-1), bias.dtype)
+            wide = as_type(dz, wide_type(dz.dtype)) if dz.dtype != bias.dtype else dz
+            return as_type(b.summed_to(wide, along_channels(bias).shape).reshape(-1), bias.dtype)
 
         return [
-            *partials(b, b.as_type(dz, first.dtype)),
+            *partials(b, as_type(dz, first.dtype)),
             *([for_bias] if len(b.command.inputs) > operands else []),
             *([lambda: b.scaled(dz, beta)] if beta else []),
         ]

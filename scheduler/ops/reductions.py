@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pykernels._internal import native, wide_type
-from scheduler.ir import Backward, Call, Command, Op, Result, View
+from scheduler.ir import Backward, Call, Command, Op, Result, View, as_type
 from scheduler.ir.fields import COUNTS
 from scheduler.ir.geometry import as_axes
 from scheduler.ir.op import Algebra, Epilogue, Operands, Signature, Total, register
@@ -67,7 +67,7 @@ def _extreme_gradient(b: Backward) -> View:
 
 def _prod_gradient(b: Backward) -> View:
     """The product of those before each element, times that of those after it. So a 0 needs no care."""
-    x, axes = b.as_type(b.input(0), wide_type(b.dy.dtype)), b.command.attributes["axis"]
+    x, axes = as_type(b.input(0), wide_type(b.dy.dtype)), b.command.attributes["axis"]
     order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
     moved = x.transpose(order)
     rows = moved.reshape(*moved.shape[: x.ndim - len(axes)], prod(x.shape[axis] for axis in axes))
@@ -75,7 +75,7 @@ def _prod_gradient(b: Backward) -> View:
     b.emit("cumprod", rows[..., :-1], out=before[..., 1:], axis=-1)
     b.emit("cumprod", rows[..., :0:-1], out=after[..., -2::-1], axis=-1)
     others = (before * after).reshape(moved.shape).transpose([order.index(axis) for axis in range(x.ndim)])
-    return b.as_type(others * b.as_type(b.dy, x.dtype), b.dy.dtype)
+    return as_type(others * as_type(b.dy, x.dtype), b.dy.dtype)
 
 
 register(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pykernels._internal import kind_of, native, wide_type
-from scheduler.ir import Backward, Call, Command, Op, Result, View
+from scheduler.ir import Backward, Call, Command, Op, Result, View, as_type, emit
 from scheduler.ir.backward import zeros_like
 from scheduler.ir.op import Operands, Signature, register
 from scheduler.ops.axes import AXIS, axis_of, flipped
@@ -41,15 +41,21 @@ def _sums_from_end(b: Backward, view: View) -> View:
 
 
 def _cumprod_gradient(b: Backward) -> View:
-    """Each later result is divided by the element. For the first 0 they are made again without it."""
+    """Each later result is divided by the element. For a 0 they are made again without it.
+
+    Past the first 0 the gradient is 0, and past the second so is its own.
+    """
     axis = axis_of(b.command)
-    x, dy = (b.as_type(view, wide_type(b.dy.dtype)) for view in (b.input(0), b.dy))
+    x, dy = (as_type(view, wide_type(b.dy.dtype)) for view in (b.input(0), b.dy))
     y = b.output() if x.dtype == b.dy.dtype else b.emit("cumprod", x, axis=axis)
     is_zero = b.emit("equal", x, zeros_like(b.p, x))
-    is_first_zero = is_zero * b.emit("equal", b.emit("cumsum", is_zero, axis=axis), is_zero)
-    at_zero = _sums_from_end(b, dy * b.emit("cumprod", x + is_first_zero, axis=axis))
-    elsewhere = _sums_from_end(b, dy * y) / (x + is_zero)
-    return b.as_type(b.p.where(b.p.cast(is_first_zero, "bool"), at_zero, elsewhere), b.dy.dtype)
+    zeros_so_far = is_zero * b.emit("cumsum", is_zero, axis=axis)
+    gradient = _sums_from_end(b, dy * y) / (x + is_zero)
+    for number in (1, 2):
+        is_this_zero = emit("eq", zeros_so_far, number)
+        without = b.emit("cumprod", b.p.where(is_this_zero, 1, x), axis=axis)
+        gradient = b.p.where(is_this_zero, _sums_from_end(b, dy * without), gradient)
+    return as_type(gradient, b.dy.dtype)
 
 
 register(

@@ -18,10 +18,10 @@ class _Snapshot:
     loops: set[int] = field(default_factory=set)  # Those that read it, and began after it was made.
     outdated_by: Command | None = None
 
-    def refusal(self, problem: str) -> ValueError:
+    def refusal(self, problem: str, remedy: str = "") -> ValueError:
         return ValueError(
             f"{self.description} is a view in NumPy but a copy here, and {problem}; "
-            "if a copy is what you want, call .copy() on it"
+            f"{remedy}if a copy is what you want, call .copy() on it"
         )
 
 
@@ -60,7 +60,10 @@ class Snapshots:
 
     def check_end(self, outputs: list[View]) -> None:
         for buffer, command in self._written.items():
-            raise self._copies[buffer].refusal(f"what {command.label} writes would not reach its source")
+            raise self._copies[buffer].refusal(
+                f"what {command.label} writes would not reach its source",
+                "assign to the source itself, with one index such as u[k, 1:-1], or ",
+            )
         for view in outputs:
             self._checked(view)
 

@@ -1,6 +1,7 @@
 """NumPy's functions, operators and methods on views, against the same code on NumPy's arrays."""
 
 import inspect
+import math
 import operator
 from functools import partial
 from pathlib import Path
@@ -364,6 +365,53 @@ def test_gradients(ours, theirs):
     check_with_gradients(ours, theirs, [normal(3, 4), normal(3, 4, seed=1)])
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda x: np.linalg.norm(x[:, None] - x, axis=-1), lambda x: (x[:, None] - x).norm(2, -1)),
+        (lambda x: np.linalg.norm(x, 3, 1) + np.linalg.norm(x[0]), lambda x: x.norm(3, 1) + x[0].norm()),
+        (lambda x: np.hypot(x[:, 0], x[:, 1]), lambda x: x.norm(2, 1)),
+        (lambda x: x.std(1), lambda x: x.std(1, False)),
+        (lambda x: special.xlogy(x, 2.0), lambda x: x * np.log(2)),
+    ],
+)
+def test_gradients_at_zero(ours, theirs):
+    check_with_gradients(ours, theirs, [[[0.0, 0.0], [3.0, 5.0], [3.0, 5.0]]])
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda w: np.logaddexp(0, w), 0.25),
+        (lambda w: np.logaddexp2(w, 0), np.log(2) / 4),
+        (np.sinc, -(np.pi**2) / 3),
+    ],
+)
+def test_second_derivatives_at_zero(function, expected):
+    p, w = program_with(w=np.zeros(()))
+    (slope,) = p.gradients(function(w), [w])
+    p.output("curvature", p.gradients(slope, [w])[0])
+    assert scheduler.run(scheduler.compile(p), {"w": np.zeros(())})["curvature"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("x", [[2, 0, 3, 5], [2, 0, 3, 0, 5], [0, 0, 7, 0]])
+def test_second_derivatives_of_products_with_zeros(x):
+    def slope(x):
+        return x.program.gradients(np.cumprod(x).sum() + x.prod(), [x])[0]
+
+    def slope_in_pytorch(x):
+        total = sum(math.prod(x[:end]) for end in range(1, len(x) + 1)) + math.prod(x)
+        return torch.autograd.grad(total, x, create_graph=True)[0]
+
+    check_with_gradients(slope, slope_in_pytorch, [np.array(x, float)])
+
+
+def test_the_gradient_of_a_complex_values_size_is_refused_by_name():
+    p, x = program_with(x=normal(3))
+    with pytest.raises(TypeError, match=r"gradients: abs at .* is complex"):
+        p.gradients(abs(x.astype(complex)).sum(), [x])
+
+
 def test_types_that_numpy_leaves_open_or_that_were_released_otherwise():
     p = scheduler.Program()
     half, single, whole = (p.input(name, 3, name) for name in ("bfloat16", "float32", "int32"))
@@ -376,10 +424,10 @@ def test_types_that_numpy_leaves_open_or_that_were_released_otherwise():
     ):
         assert view.dtype == ml_dtypes.bfloat16
     assert np.hypot(half, half.astype("float16")).dtype == np.hypot(half, single).dtype == "float32"
-    assert np.multiply(single, np.float64(2)).dtype == np.add(single, [1, 2, 3]).dtype == "float32"
-    small = whole.astype("int8")
-    assert np.multiply(whole, 2.0).dtype == np.matmul(small, small).dtype == "int32"
-    assert np.multiply(whole, 2.5).dtype == np.divide(whole, whole).dtype == "float64"
+    assert (np.float64(2) * single).dtype == (single + [1, 2, 3]).dtype == "float32"  # noqa: RUF005
+    assert np.multiply(single, np.float64(2)).dtype == np.add(single, [1, 2, 3]).dtype == "float64"
+    assert (np.float64(2) * whole).dtype == (np.ones(3, np.int8) @ whole.astype("int8")).dtype == "int32"
+    assert np.multiply(whole, 1e9).dtype == np.divide(whole, whole).dtype == "float64"
     assert (np.shape(half), np.ndim(half), np.size(half), np.result_type(single, 1j)) == (
         (3,),
         1,

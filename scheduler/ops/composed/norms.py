@@ -3,8 +3,8 @@
 from math import prod
 
 from pykernels._internal import wide_type
-from scheduler.ir import View, emit, emit_all
-from scheduler.ops.composed.shapes import as_type, full
+from scheduler.ir import View, as_type, emit, emit_all
+from scheduler.ops.composed.shapes import full
 
 
 def _normalized(

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pykernels._internal import FLOAT32, DType, wide_type
-from scheduler.ir import View, emit
+from scheduler.ir import View, as_type, emit
 from scheduler.ops.checks import shared_dtype
-from scheduler.ops.composed.shapes import as_type, broadcast_to, with_size
+from scheduler.ops.composed.shapes import broadcast_to, with_size
 
 _MODES = ("nearest", "nearest-exact", "linear", "cubic")
 _CUBIC = -0.75  # The slope of Keys' kernel at 1, as PyTorch and OpenCV have it.

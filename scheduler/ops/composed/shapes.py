@@ -25,10 +25,6 @@ def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def as_type(x: View, dtype: DType) -> View:
-    return x if x.dtype == dtype else x.program.cast(x, dtype)
-
-
 def full(p: Builder, shape: Sequence[int], dtype: DType, value: complex) -> View:
     return p.fill(p.buffer(shape, dtype), value)
 

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pykernels._internal import wide_type
-from scheduler.ir import View
+from scheduler.ir import View, as_type
 from scheduler.ir.geometry import Shape, as_integers
 from scheduler.ops.checks import shared_dtype
 from scheduler.ops.composed.joining import pad
-from scheduler.ops.composed.shapes import as_type
 
 Sides = int | Sequence[int]  # One number, or one each for depth, height and width.
 

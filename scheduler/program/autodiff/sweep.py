@@ -60,7 +60,7 @@ def _check_differentiable(editor: Editor, command: Command, unit: Unit) -> None:
             f"gradients: y depends on wrt through a loop ({command.label}), which cannot be differentiated; "
             "unroll it with Python's for, writing carried values with out="
         )
-    if any(view.dtype.kind == "c" for view in unit.writes):
+    if any(view.dtype.kind == "c" for view in (*unit.writes, *command.inputs)):
         raise TypeError(f"gradients: {command.label} is complex, but only real values can be differentiated")
     if command.row.gradient is None:
         raise ValueError(f"gradients: y depends on wrt through {command.label}, which has no gradient")

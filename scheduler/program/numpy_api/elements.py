@@ -123,8 +123,9 @@ def rounded(a: View, decimals: int = 0, out: Any = None) -> Any:
 def sinc(x: View) -> Any:
     x = inexact(x)
     is_zero = np.equal(x, 0)
-    y = choose(is_zero, 1, widened(x) * math.pi)
-    return as_type(choose(is_zero, 1, np.sin(y) / y), x.dtype)
+    angle = widened(x) * math.pi
+    y = choose(is_zero, 1, angle)
+    return as_type(choose(is_zero, 1 - angle * angle / 6, np.sin(y) / y), x.dtype)
 
 
 @implements("nan_to_num")

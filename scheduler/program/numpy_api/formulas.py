@@ -9,6 +9,7 @@ import numpy as np
 
 from scheduler.ir import emit
 from scheduler.ir.regions import known_number
+from scheduler.ops.composed import times_log
 
 # Those of scipy.special go by name, since it takes long to import.
 Table: TypeAlias = dict[np.ufunc | str, Callable[..., Any]]
@@ -17,8 +18,10 @@ Table: TypeAlias = dict[np.ufunc | str, Callable[..., Any]]
 
 
 def _log_of_sum(exp: np.ufunc, scale: float, a: Any, b: Any) -> Any:
-    gap = np.where(np.equal(a, b), 0, -abs(a - b))  # Two equal infinities have no difference.
-    return np.maximum(a, b) + np.log1p(exp(gap)) * scale
+    """Both sides of a tie take one branch, which is smooth there. Two equal infinities have no difference."""
+    larger, smaller = np.where(a > b, a, b), np.where(a > b, b, a)
+    gap = np.where(np.isinf(a) & np.equal(a, b), 0, smaller - larger)
+    return larger + np.log1p(exp(gap)) * scale
 
 
 def _ignoring_nan(choose: np.ufunc, a: Any, b: Any) -> Any:
@@ -108,7 +111,7 @@ ROUNDED: Table = {
     **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
     "ndtr": lambda x: emit("erfc", x * -math.sqrt(0.5)) / 2,
-    "xlogy": lambda x, y: x * np.log(np.where(np.equal(x, 0) & ~np.isnan(y), 1, y)),
+    "xlogy": times_log,
 }
 COMPLEX: Table = {
     np.exp: _complex_exp,

@@ -11,7 +11,7 @@ from pykernels._internal import INT8, as_dtype
 from scheduler.ir import View, emit, emit_all
 from scheduler.ir.geometry import Shape, as_axes
 from scheduler.ir.literals import as_integer
-from scheduler.ops.composed import along, as_type, broadcast_to, concatenate, diagonal, full, moveaxis
+from scheduler.ops.composed import along, as_type, broadcast_to, concatenate, diagonal, full, moveaxis, root
 from scheduler.ops.composed.shapes import with_size
 from scheduler.program.numpy_api.dispatch import implements, require
 from scheduler.program.numpy_api.promotion import (
@@ -152,7 +152,7 @@ def _spread(
     a, axes = _floats(name, a, dtype), _axes(name, a, axis)
     x, count = widened(a), math.prod(a.shape[each] for each in axes)
     result = _fold("sum", _squared(x - _fold("mean", x, axes, True)), axes, keepdims) / max(count - ddof, 0)
-    return _as_real_type(emit("sqrt", result) if name == "std" else result, a)
+    return _as_real_type(root(result) if name == "std" else result, a)
 
 
 def _as_real_type(result: View, a: View) -> View:
@@ -197,9 +197,7 @@ def norm(x: View, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if ord is None or ord == (2 if len(axes) == 1 else "fro"):
         flat = x.reshape(x.size)
         is_one_dot = len(axes) == x.ndim and x.dtype.kind == "f" and whole_of(flat).placement
-        result = emit(
-            "sqrt", x.program.dot(flat, flat) if is_one_dot else _fold("sum", _squared(x), axes, True)
-        )
+        result = root(x.program.dot(flat, flat) if is_one_dot else _fold("sum", _squared(x), axes, True))
     elif len(axes) == 2:
         if ord not in (1, -1, math.inf, -math.inf):
             raise TypeError(f"np.linalg.norm of a view does not take ord={ord!r} for a matrix")
@@ -212,7 +210,7 @@ def norm(x: View, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     elif ord == 0:
         result = _fold("sum", as_type(as_type(x, BOOL), x.real.dtype), axes, True)
     else:
-        result = _fold("sum", abs(x) ** float(ord), axes, True) ** (1 / float(ord))
+        result = root(_fold("sum", emit("relu", abs(x)) ** float(ord), axes, True), float(ord))
     return _as_real_type(result, a).reshape(_shape_after(a, axes, keepdims))
 
 

@@ -30,9 +30,8 @@ _TAKES_BOOL = {np.maximum, np.minimum, np.equal, np.not_equal, np.invert, np.bit
 _TAKES_BOOL |= {np.bitwise_xor, np.logical_and, np.logical_or, np.logical_xor, np.logical_not}
 _ON_BOOL: dict[np.ufunc, np.ufunc] = {np.add: np.bitwise_or, np.multiply: np.bitwise_and}
 
-# Where the op takes the operands as they are, these keep its rule: a number or a list has the view's type.
-_METHODS = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "div", np.matmul: "matmul"}
-_AS_THEIR_OPS = {*_METHODS, np.sqrt, np.exp, np.log, np.tanh, np.sin, np.cos}
+# Python turns `np.float64(2) * view` into a call of the ufunc, but it must give what `2 * view` does.
+_OPERATORS = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "div", np.matmul: "matmul"}
 
 
 def _key(ufunc: np.ufunc) -> np.ufunc | str:
@@ -50,11 +49,10 @@ def _apply(view: View, ufunc: np.ufunc, method: str, *operands: Any, **keywords:
     for keyword in keywords:
         if keyword not in allowed:
             raise TypeError(f"{name} of a view does not take {keyword}=")
-    if method == "__call__" and ufunc in _AS_THEIR_OPS and not keywords:
-        with suppress(TypeError, ValueError):
-            if ufunc in _METHODS:
-                return getattr(view.program, _METHODS[ufunc])(*operands, out=out)
-            return emit(_ROWS[ufunc], *operands, out=out)
+    is_operator = method == "__call__" and ufunc in _OPERATORS and out is None and not keywords
+    if is_operator and isinstance(operands[0], (np.ndarray, np.generic)):
+        with suppress(TypeError, ValueError):  # The operator refuses these types, so NumPy's rules apply.
+            return getattr(view.program, _OPERATORS[ufunc])(*operands)
     if method != "__call__":
         first = operands[0]
         operands = (
