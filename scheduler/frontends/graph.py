@@ -79,7 +79,8 @@ def call_node(function: Any, positional: Sequence[Any], keywords: Mapping[str, A
         node.memory = target.memory
     node.op = re.sub(r"__i(and|or|xor)__", r"bitwise_\1_", node.op)
     node.op = re.sub(r"__i([lr]shift)__", r"__\1___", node.op)
-    if node.op.endswith("_") and not re.search(r"[a-z]__$", node.op):
+    # After `as_strided_`, autograd gives the tensor's older views another gradient. So that keeps its name.
+    if node.op.endswith("_") and not re.search(r"[a-z]__$|as_strided_$", node.op):
         is_in_place = torch.Tag.inplace_view not in function.tags  # t_, say, changes only strides.
         if is_in_place or target.op not in ("parameter", "buffer", "attribute"):
             node.op, node.is_in_place, node.memory = node.op[:-1], is_in_place, target.memory

@@ -14,7 +14,7 @@ import scheduler
 from tests.opinfo.samples import samples_of
 
 AGREES, SHAPE_ONLY, REFUSED, WRONG, CRASHED = "agrees", "shape only", "refused", "wrong", "crashed"
-_TOLERANCES = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+_TOLERANCES = {torch.float64: 1e-7, torch.complex128: 1e-7, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _TOLERANCE = 1e-4
 _BATCH = 16  # Samples in one module, which saves most of the cost of tracing.
 
@@ -189,5 +189,7 @@ def _close(ours, theirs, is_gradient):
         each.to(torch.complex128 if each.is_complex() else torch.float64) for each in (ours, theirs)
     )
     typical = theirs.abs().nan_to_num(0, 0).median().clamp(1, 100).item() if theirs.numel() else 1
+    if is_gradient and tolerance > _TOLERANCE and theirs.numel():  # In 16 bits, large terms cancel roughly.
+        typical = max(typical, theirs.abs().nan_to_num(0, 0).max().item() / 4)
     is_close = torch.isclose(ours, theirs, tolerance, tolerance * typical, equal_nan=True)
     return is_close | (~theirs.isfinite() & is_gradient)

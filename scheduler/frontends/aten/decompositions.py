@@ -26,9 +26,16 @@ def _ignoring_nan(extreme: Any, is_first: Any, a: Any, b: Any) -> Any:
 
 decomposition("fmax")(partial(_ignoring_nan, torch.maximum, torch.ge))
 decomposition("fmin")(partial(_ignoring_nan, torch.minimum, torch.le))
-decomposition("sinc")(lambda x: torch.where(x == 0, 1, (y := math.pi * x.masked_fill(x == 0, 1)).sin() / y))
 decomposition("take")(lambda x, indices: _aten.index(x.flatten(), [indices]))
 decomposition("index_copy")(lambda x, axis, at, values: x.scatter(axis, _spread(at, axis, values), values))
+
+
+@decomposition("sinc")
+def sinc(x: Any) -> Any:
+    """Near 0 it is a series, since the two terms of the quotient's gradient cancel."""
+    is_small = (y := math.pi * x).abs() < 0.01
+    near, far = y.masked_fill(~is_small, 0).square(), y.masked_fill(is_small, 1)
+    return torch.where(is_small, 1 - near / 6 * (1 - near / 20), far.sin() / far)
 
 
 @decomposition("index_add")
