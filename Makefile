@@ -20,7 +20,7 @@ EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arc
 WAIT_FOR_BOTH = status=$$?; wait $$! && exit $$status
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-release test-install test-sanitize test-arm test-large test-opinfo gpu-check gpu-estimate bench bench-loops bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
+.PHONY: demo test test-release test-install test-sanitize test-arm test-large test-opinfo gpu-check gpu-estimate bench bench-loops bench-elementwise bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/examples.installed build
@@ -70,6 +70,9 @@ bench: $(VENV)/test.installed build
 
 bench-loops: $(VENV)/test.installed build
 	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_loop_gates.py
+
+bench-elementwise: $(VENV)/test.installed $(VENV)/peers.installed build
+	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_elementwise_gates.py
 
 # oneDNN is held off AMX, which our kernels do not use.
 bench-precision: $(VENV)/test.installed build

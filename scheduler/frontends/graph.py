@@ -56,6 +56,8 @@ class Node:
 
     def memory_of(self, result: Any) -> Hashable:
         """Of one of its results: an operand's, if it is a view of that."""
+        if self.op == "getitem":
+            return self.arguments[0].memory_of(result)  # type: ignore[no-any-return]
         own = storage_of(result)
         return next((each.memory for each in self.operands() if storage_of(each.example) == own), own)
 

@@ -23,13 +23,18 @@ def has_fixed_shape(example: Any) -> bool:
     return all(type(size) is int for size in getattr(example, "shape", ()))
 
 
+def _form_of(node: Node) -> Hashable:
+    arguments = tree_map_only(Node, lambda each: each.example, node.arguments)
+    return node.function, repr(arguments)
+
+
 @dataclass(frozen=True)
 class Lowering:
     p: Program
     uniform: Callable[[int], View]
     writes: Writes  # Of the list that the call is in: the module's, or a decomposition's.
     values: dict[Node, Any]
-    callers: tuple[Any, ...] = ()  # The ops that are being decomposed.
+    callers: tuple[Hashable, ...] = ()  # The forms of the calls that are being decomposed.
 
     def value_of(self, node: Node) -> Any:
         result = self._computed(node)
@@ -58,7 +63,7 @@ class Lowering:
         if is_known_now(node):
             return self.p.constant(evaluated(node))
         # An op may call itself on simpler arguments, but decompositions can also go round in a circle.
-        for decomposition in decompositions_of(node) if self.callers.count(node.function) < 2 else ():
+        for decomposition in decompositions_of(node) if _form_of(node) not in self.callers else ():
             calls, results = decomposed(node, decomposition)
             if results is not NotImplemented:
                 return self._by_parts(node, calls, results)
@@ -69,7 +74,7 @@ class Lowering:
         writes = Writes(values, calls, [each for each in tree_leaves(results) if isinstance(each, Node)])
         if any(each.memory in writes.memory for each in values):
             raise ValueError("it changes one of its operands")
-        inner = replace(self, writes=writes, values=values, callers=(*self.callers, node.function))
+        inner = replace(self, writes=writes, values=values, callers=(*self.callers, _form_of(node)))
         for call in calls:
             try:
                 values[call] = inner.value_of(call)

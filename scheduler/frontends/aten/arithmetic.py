@@ -4,14 +4,12 @@ import math
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
 import torch
 
 from pykernels._internal import as_dtype, kind_of
-from scheduler.frontends.aten.call import RULES, Call, rule
+from scheduler.frontends.aten.call import BOOL, INT32, RULES, Call, rule
 from scheduler.ir import OPS, View
 
-_BOOL, _INT32 = np.dtype(bool), np.dtype(np.int32)
 SPLITS_TIES = torch.__version__ >= "2.14"  # Before that, x got the whole gradient where it equalled a bound.
 _TAKE_BOOL = {"eq", "ne", "maximum", "minimum", *(f"bitwise_{name}" for name in ("and", "or", "xor", "not"))}
 
@@ -27,7 +25,7 @@ def same_op(op: str, c: Call, *operands: Any) -> View:
     common = torch.result_type(_like(operands[0]), _like(operands[-1]))
     dtype = as_dtype(op, "its operands' type", common)
     dtype = c.dtype if kind_of(c.dtype) in "fc" and kind_of(dtype) not in "fc" else dtype
-    working = _INT32 if kind_of(dtype) == "q" or (dtype == _BOOL and op not in _TAKE_BOOL) else dtype
+    working = INT32 if kind_of(dtype) == "q" or (dtype == BOOL and op not in _TAKE_BOOL) else dtype
     return c.emit(op, *(c.typed(c.typed(each, dtype), working) for each in operands))
 
 
@@ -60,6 +58,10 @@ def div(c: Call, a: Any, b: Any, rounding_mode: str | None = None) -> View:
     return c.emit("trunc", c.detached(c.typed(quotient))) if rounding_mode else quotient
 
 
+def _on_truths(op: str, c: Call, *operands: View) -> View:
+    return c.emit(op, *(c.typed(each, BOOL) for each in operands))
+
+
 rule("rsub")(lambda c, a, b, alpha: sub(c, b, a, alpha))
 rule("floor_divide")(lambda c, a, b: div(c, a, b, "floor"))
 rule("neg", "_neg_view")(lambda c, x: -c.number(x))
@@ -67,24 +69,18 @@ rule("reciprocal")(lambda c, x: 1 / c.typed(x))
 rule("rsqrt")(lambda c, x: 1 / c.p.sqrt(c.wide(x)))
 rule("_conj", "_conj_physical")(partial(same_op, "conj"))
 rule("sign")(lambda c, x: c.p.where(c.emit("isnan", x), 0, same_op("sign", c, x)))
-rule("logical_not")(lambda c, x: c.emit("bitwise_not", c.typed(x, _BOOL)))
 rule("where.self")(lambda c, condition, a, b: c.p.where(condition, c.typed(a), c.typed(b)))
 rule("masked_fill")(lambda c, x, mask, value: c.p.where(mask, c.typed(value), x))
-for _op in ("and", "or", "xor"):
-    rule(f"logical_{_op}")(
-        partial(lambda op, c, *both: c.emit(op, *(c.typed(x, _BOOL) for x in both)), f"bitwise_{_op}")
-    )
+for _op in ("and", "or", "xor", "not"):
+    rule(f"logical_{_op}")(partial(_on_truths, f"bitwise_{_op}"))
 for _op, _name in (("left", "__lshift__"), ("right", "__rshift__")):
     rule(_name)(partial(same_op, f"bitwise_{_op}_shift"))
 
 
 @rule("pow")
 def power(c: Call, x: Any, exponent: Any) -> View:
-    if (
-        kind_of(c.dtype) == "c"
-        and not isinstance(exponent, (View, complex))
-        and 0 < abs(exponent) in range(17)
-    ):
+    """The row takes no complex numbers, but a small whole power of one is a product."""
+    if c.dtype.kind == "c" and isinstance(exponent, (int, float)) and abs(exponent) in range(1, 17):
         product: View = reduce(c.p.mul, [c.typed(x)] * int(abs(exponent)))
         return product if exponent > 0 else 1 / product
     return c.emit("pow", *_operands(c, x, exponent))
@@ -96,7 +92,7 @@ def clamp(c: Call, x: View, low: Any = None, high: Any = None) -> View:
         ends = {"low": -math.inf if low is None else low, "high": math.inf if high is None else high}
         return c.emit("clamp", c.typed(x), **ends, closed=not SPLITS_TIES)
     x, low, high = (c.number(c.typed(each)) for each in (x, low, high))
-    is_point = c.typed(False, _BOOL) if low is None or high is None else c.emit("eq", low, high)
+    is_point = c.typed(False, BOOL) if low is None or high is None else c.emit("eq", low, high)
     if low is not None and not SPLITS_TIES:
         low = c.p.where(is_point, c.detached(low), low)
     chosen = shared = x  # They differ only in who gets the gradient at a tie.

@@ -23,6 +23,7 @@ from scheduler.program import Program, editor_of
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Table = dict[str, Callable[..., Any]]  # By an op's name, or by its name and overload.
 
+BOOL, INT32 = np.dtype(bool), np.dtype(np.int32)
 RULES: _Table = {}
 DECOMPOSITIONS: _Table = {}
 
@@ -85,16 +86,13 @@ class Call:
         """A view or a number as a view of that type, or else of the result's. None stays None."""
         dtype = dtype or self.dtype
         if isinstance(operand, (int, float, complex)):
-            return editor_of(self.p).operands("from_torch", [dtype.type(self.literal(operand, dtype))], None)[
-                0
-            ]
+            number = dtype.type(self.literal(operand, dtype))
+            return editor_of(self.p).operands("from_torch", [number], None)[0]
         return None if operand is None else composed.as_type(operand, dtype)
 
     def wide(self, operand: Any) -> Any:
         """In the type that the result's arithmetic is done in."""
-        return self.typed(
-            operand, np.dtype(np.int32) if kind_of(self.dtype) in "bq" else wide_type(self.dtype)
-        )
+        return self.typed(operand, INT32 if kind_of(self.dtype) in "bq" else wide_type(self.dtype))
 
     def number(self, operand: Any) -> Any:
         """For a kernel that takes the result's type as it is, unless that is bool or int8."""

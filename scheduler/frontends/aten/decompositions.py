@@ -26,8 +26,10 @@ def _ignoring_nan(extreme: Any, is_first: Any, a: Any, b: Any) -> Any:
 
 decomposition("fmax")(partial(_ignoring_nan, torch.maximum, torch.ge))
 decomposition("fmin")(partial(_ignoring_nan, torch.minimum, torch.le))
+decomposition("polar")(lambda size, angle: torch.complex(size * angle.cos(), size * angle.sin()))
 decomposition("take")(lambda x, indices: _aten.index(x.flatten(), [indices]))
 decomposition("index_copy")(lambda x, axis, at, values: x.scatter(axis, _spread(at, axis, values), values))
+decomposition("index_add")(lambda x, axis, at, y, alpha: x.scatter_add(axis, _spread(at, axis, y), y * alpha))
 
 
 @decomposition("sinc")
@@ -36,11 +38,6 @@ def sinc(x: Any) -> Any:
     is_small = (y := math.pi * x).abs() < 0.01
     near, far = y.masked_fill(~is_small, 0).square(), y.masked_fill(is_small, 1)
     return torch.where(is_small, 1 - near / 6 * (1 - near / 20), far.sin() / far)
-
-
-@decomposition("index_add")
-def index_add(x: Any, axis: int, indices: Any, values: Any, alpha: float) -> Any:
-    return x.scatter_add(axis, _spread(indices, axis, values), values if alpha == 1 else values * alpha)
 
 
 @decomposition("index_reduce")
@@ -66,6 +63,11 @@ def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
 def unpool(x: Any, indices: Any, size: list[int], *ignored: object) -> Any:
     planes = x.new_zeros(*x.shape[: -len(size)], math.prod(size))
     return planes.scatter(-1, indices.flatten(-len(size)), x.flatten(-len(size))).unflatten(-1, size)
+
+
+@decomposition("max_pool2d_with_indices_backward")
+def max_pool_backward(dy: Any, x: Any, *options: Any) -> Any:
+    return torch.zeros_like(x).flatten(-2).scatter_add(-1, options[-1].flatten(-2), dy.flatten(-2)).view_as(x)
 
 
 @decomposition("unfold")
@@ -118,7 +120,7 @@ def pair_distances(x: Any, order: float) -> Any:
 
 def _length(x: Any, order: float) -> Any:
     """Unlike a norm, a distance gives its whole gradient to each of the largest that tie."""
-    length = torch.linalg.vector_norm(x, order, -1) if x.shape[-1] else x.sum(-1)
+    length = torch.linalg.vector_norm(x, order if x.numel() else 1, -1)
     largest = (x.abs() * (x.abs() == length[..., None])).sum(-1)
     return length.detach() + (largest - largest.detach()) if order == math.inf else length
 

@@ -60,9 +60,8 @@ def convolution(c: Call, x: View, weight: View, bias: View | None, *options: Any
     geometry: dict[str, Any] = {"stride": (1, *stride)[-2:], "padding": (0, *padding)[-2:]}
     geometry |= {"dilation": (1, *dilation)[-2:], "groups": groups}
     if is_transposed:
-        y = c.p.conv2d_backward_data(
-            x, weight, input_shape=(*c.shape[:2], *(1, *c.shape[2:])[-2:]), **geometry
-        )
+        shape = (*c.shape[:2], *(1, *c.shape[2:])[-2:])
+        y = c.p.conv2d_backward_data(x, weight, input_shape=shape, **geometry)
         return (y if bias is None else y + bias.reshape(-1, 1, 1)).reshape(c.shape)
     if x.buffer.role == "input" and x.shape[1] > 1 and weight[:1, :1].size > 1:
         # Layout cannot choose an input's strides, and windows over it repay a channels-last copy.
@@ -78,9 +77,7 @@ def gradients(forward: Callable[..., View], c: Call, dy: View, wrt: Sequence[Vie
 
 
 @rule("convolution_backward")
-def convolution_backward(
-    c: Call, dy: View, x: View, weight: View, bias_shape: Any, *options: Any
-) -> list[View]:
+def convolution_backward(c: Call, dy: View, x: View, weight: View, _: object, *options: Any) -> list[View]:
     return gradients(convolution, c, dy, [x, weight, c.new(0, dy.shape[1:2], dy.dtype)], *options)
 
 
@@ -103,16 +100,12 @@ def _recurrent(cell: Any, c: Call, x: View, first: Any, parameters: list[Any], *
     weights = [parameters[at : at + count] for at in range(0, len(parameters), count)]
     weights = [each if has_bias else [*each[:2], None, None, *each[2:]] for each in weights]
     for layer in range(layers):
-        own, x = (
-            slice(layer * directions, (layer + 1) * directions),
-            dropout(c, x, chance, is_training and layer > 0),
-        )
+        own = slice(layer * directions, (layer + 1) * directions)
+        x = dropout(c, x, chance, is_training and layer > 0)
         x, states = recurrent_layer(cell, x, [each[own] for each in first], weights[own])
         last.append(states)
-    return [
-        x.transpose(1, 0, 2) if is_batch_first else x,
-        *map(composed.concatenate, zip(*last, strict=True)),
-    ]
+    y = x.transpose(1, 0, 2) if is_batch_first else x
+    return [y, *map(composed.concatenate, zip(*last, strict=True))]
 
 
 rule("lstm.input")(partial(_recurrent, composed.lstm_cell))

@@ -44,9 +44,7 @@ def dropout(c: Call, x: View, chance: float, is_training: bool, shape: Shape | N
     return x * c.p.where(is_kept, c.typed(1 / (1 - chance) if chance < 1 else 0), c.typed(0))
 
 
-@rule("feature_dropout")
-def feature_dropout(c: Call, x: View, chance: float, is_training: bool) -> View:
-    return dropout(c, x, chance, is_training, x.shape[:2] + (1,) * (x.ndim - 2))
+rule("feature_dropout")(lambda c, x, p, is_on: dropout(c, x, p, is_on, x.shape[:2] + (1,) * (x.ndim - 2)))
 
 
 @rule("bernoulli")

@@ -9,12 +9,11 @@ from scheduler.ir import View
 from scheduler.ops import composed
 from scheduler.ops.composed import along
 
+_PARTS = ("real", "imag")
 RULES["getitem"] = lambda c, results, index: results[index]
 # The shapes and types that these check are fixed by now, or else come from an op that is refused.
 rule("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")(lambda c, *ignored: None)
-rule("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "to", "_to_copy")(
-    lambda c, x, *ignored: x
-)
+rule("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "to", "_to_copy")(lambda c, x, *_: x)
 rule("detach")(Call.detached)
 rule("permute")(lambda c, x, axes: x.transpose(axes))
 rule("expand")(lambda c, x, *ignored: composed.broadcast_to(x, c.shape))
@@ -25,15 +24,11 @@ rule("diagonal.default")(lambda c, *arguments: composed.diagonal(*arguments))
 rule("tril")(lambda c, x, offset: composed.tril(x, offset))
 rule("triu")(lambda c, x, offset: composed.triu(x, offset))
 rule("view_as_complex")(lambda c, x: c.emit("complex", x[..., 0], x[..., 1]))
-rule("view_as_real")(
-    lambda c, z: composed.concatenate([c.emit(op, z)[..., None] for op in ("real", "imag")], -1)
-)
+rule("view_as_real")(lambda c, z: composed.concatenate([c.emit(op, z[..., None]) for op in _PARTS], -1))
 rule("copy", "fill", "full", "full_like")(lambda c, like, value, *ignored: c.new(value))
 rule("ones", "ones_like", "new_ones")(lambda c, *ignored: c.new(1))
-rule("zero", "zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty")(
-    lambda c, *ignored: c.new(0)
-)
-rule("empty_strided", "empty_permuted", "new_empty_strided")(RULES["aten.empty"])
+rule("zero", "zeros", "zeros_like", "new_zeros")(lambda c, *ignored: c.new(0))
+rule("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")(lambda c, *ignored: c.new(0))
 
 
 @rule("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")

@@ -40,6 +40,10 @@ RESULTS = {
     "a wide 0-d factor": (lambda a, b: (a * b, a / (1 / b)), tensor([0.001, 0]).half(), tensor(65536.0)),
     "large integers": (lambda a: (a == a + 1, a < a + 1, a.argmax(), a % 10), tensor([2**53, 2**53 + 1])),
     "integers": (lambda a: (a.abs(), a.clamp(-1, 2), a.relu(), a**2, a // 2, a / 2), tensor([-3, 0, 5])),
+    "numbers that do not fit": (
+        lambda a: (a < 1000, a == 257, a + 200, a * 100),
+        tensor([1, -7], dtype=torch.int8),
+    ),
     "masks": (lambda m: (m * m, m + m, torch.where(m, 1.0, 0.0), m.to(m.device), m.sum()), MASK),
     "0-d": (lambda x, at: (x.flip(0), x.index_select(0, at), x.cumsum(0)), tensor(2.0), tensor([0])),
     "pools to nothing": (
@@ -176,3 +180,10 @@ def test_an_index_out_of_range_is_an_error(name):
     for index in (too_low, 3):
         with pytest.raises(ValueError, match=f"{index} .*outside"):
             scheduler.run(plan, {"at": tensor([index, 0])})
+
+
+def test_a_tied_parameter_is_trained_through_its_second_name():
+    module = Function(lambda m, x: m.second(x).sum(), first=nn.Linear(2, 2), second=nn.Linear(2, 2)).double()
+    module.second.weight = module.first.weight
+    plan = check_training(Cpu(), module, [{"x": torch.ones(2).double()}])
+    assert set(plan.state) == {"lr", "first.weight", "second.bias"}

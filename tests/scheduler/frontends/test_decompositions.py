@@ -77,19 +77,27 @@ def writes(x):
     return y, same, *copies, steps
 
 
+def writes_through_dropout(x):
+    y = x * 2
+    F.dropout(y, training=False).chunk(2)[1].neg_()
+    return [y]
+
+
 def without_gradient(x):
     with torch.no_grad():
         fixed = torch.logaddexp(x, x.roll(1)).tril_()
     return [fixed * x]
 
 
-@pytest.mark.parametrize("body", [gradient_ops, other_core_ops, writes, without_gradient])
+@pytest.mark.parametrize(
+    "body", [gradient_ops, other_core_ops, writes, writes_through_dropout, without_gradient]
+)
 def test_results_and_gradients(body):
     torch.manual_seed(0)
     x = torch.randn(2, 4, 4, 4, dtype=torch.float64)
     plan = scheduler.compile(scheduler.from_torch(Function(lambda m, x: body(x)), {"x": x}))
     torch.testing.assert_close([*scheduler.run(plan, {"x": x}).values()], [*body(x)])
-    if body not in (gradient_ops, writes):  # PyTorch could not train the second.
+    if body in (other_core_ops, without_gradient):  # PyTorch would refuse to train through the writes.
         loss = Function(lambda m, x: sum(y.sin().sum() for y in body(x * m.w)), w=nn.Parameter(x.cos()))
         check_training(Cpu(), loss, [{"x": x}])
 
@@ -104,6 +112,7 @@ def test_results_and_gradients(body):
     ],
     ids=["lstm", "gru", "rnn", "transformer"],
 )
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
 def test_layers_over_sequences(make):
     def loss(m, x):
         return sum(
