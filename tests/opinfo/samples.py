@@ -75,7 +75,8 @@ class Sample(nn.Module):
         for at, leaf in enumerate(leaves):
             if at not in self.fixed:
                 value = leaf.detach().clone()
-                value = value.round().clamp(-3, 3) if suite == "ties" and value.is_floating_point() else value
+                if suite == "ties" and value.is_floating_point() and value.layout == torch.strided:
+                    value = value.round().clamp(-3, 3)
                 is_trained = leaf.requires_grad and leaf.is_floating_point()
                 (self.trained if is_trained else inputs)[str(at)] = value
         self.places, self.inputs = list(inputs), lambda: [each.clone() for each in inputs.values()]
