@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from scheduler.frontends.graph import Graph, Node, Refusal, Source, call_node, own_line, storage_of
+from scheduler.frontends.graph import (
+    Graph,
+    Node,
+    Refusal,
+    Source,
+    call_node,
+    own_line,
+    storage_of,
+    without_out,
+)
 from scheduler.frontends.untraced import watching_attributes, watching_gradients
 
 
@@ -96,8 +105,8 @@ def _add_calls(graph: Graph, traced: Any, operands: Sequence[Any], no_grad: obje
         elif str(step.target) == "wrap_with_autocast" and not positional[2]:  # It turns autocast off.
             values[step] = _add_calls(graph, positional[4], positional[5:], no_grad)
         else:
-            values[step] = node = _call(step, positional, keywords, no_grad)
-            graph.calls.append(node)
+            graph.calls += without_out(_call(step, positional, keywords, no_grad))
+            values[step] = graph.calls[-1]
     raise AssertionError("a traced graph ends with its output")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from scheduler.frontends.aten import DECOMPOSITIONS, RULES, find
-from scheduler.frontends.graph import Node, call_node, storage_of
+from scheduler.frontends.graph import Node, call_node, plain_overload, storage_of
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Their gradient is 0 at the margin, but their decompositions clamp, which before PyTorch 2.14 passes it on.
@@ -24,7 +24,7 @@ def decompositions_of(node: Node) -> Iterator[Callable[..., Any]]:
     """Best first. Each takes the node's arguments in order, and may decline with `NotImplemented`."""
     if own := find(DECOMPOSITIONS, node):
         yield own
-    function = node.function and not node.has_out and _not_in_place(node.op, node.function)
+    function = node.function and not node.has_out and plain_overload(node.op, node.function)
     if not function:
         return
     # Eager PyTorch runs this one too, so its gradient is PyTorch's.
@@ -87,21 +87,6 @@ def decomposed(node: Node, decomposition: Callable[..., Any]) -> tuple[list[Node
                 call.arguments[:1],
             )
     return recorder.calls, recorder.as_nodes(results)
-
-
-@cache
-def _not_in_place(op: str, function: Any) -> Any:
-    """The overload of `op` that takes the same arguments as `function`, which may be its form in place."""
-
-    def parameters(overload: Any) -> list[str]:
-        return [str(each.type) for each in overload._schema.arguments]
-
-    if function._schema.name.replace("::", ".") == op:
-        return function
-    packet = getattr(torch.ops.aten, op.partition(".")[2], None)
-    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
-    known = (each for each in overloads if torch._C._dispatch_has_kernel(each.name()))
-    return next((each for each in known if parameters(each) == parameters(function)), None)
 
 
 def _by_schema(function: Any, body: Callable[..., Any], *arguments: Any) -> Any:

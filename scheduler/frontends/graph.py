@@ -6,7 +6,8 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -87,6 +88,36 @@ def call_node(function: Any, positional: Sequence[Any], keywords: Mapping[str, A
         if is_in_place or target.op not in ("parameter", "buffer", "attribute"):
             node.op, node.is_in_place, node.memory = node.op[:-1], is_in_place, target.memory
     return node
+
+
+@cache
+def plain_overload(op: str, function: Any) -> Any:
+    """The overload of `op` that does what `function` does, but neither in place nor to an `out`."""
+
+    def types(overload: Any, with_out: bool = True) -> list[str]:
+        return [str(each.type) for each in overload._schema.arguments if with_out or not each.is_out]
+
+    wanted = types(function, with_out=False)
+    if function._schema.name.replace("::", ".") == op and wanted == types(function):
+        return function
+    packet = getattr(torch.ops.aten, op.removeprefix("aten."), None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    known = (each for each in overloads if torch._C._dispatch_has_kernel(each.name()))
+    return next((each for each in known if types(each) == types(each, False) == wanted), None)
+
+
+def without_out(node: Node) -> list[Node]:
+    """A call with `out=` becomes a plain one and a copy, unless `out` would change its shape or type."""
+    plain = node.has_out and isinstance(node.example, torch.Tensor) and plain_overload(node.op, node.function)
+    if not plain or any(each.example.dtype != node.example.dtype for each in node.operands()):
+        return [node]
+    *arguments, out = node.arguments
+    if out.example.shape != node.example.shape:
+        return [node]
+    overload = plain._schema.overload_name or "default"
+    value = replace(node, overload=overload, arguments=arguments, function=plain, memory=object())
+    copy = {"op": "aten.copy", "overload": "default", "function": torch.ops.aten.copy.default}
+    return [value, replace(node, **copy, arguments=[out, value, False], memory=out.memory, is_in_place=True)]
 
 
 def storage_of(example: Any) -> Hashable:

@@ -9,6 +9,7 @@ import torch
 from pykernels._internal import as_dtype, kind_of
 from scheduler.frontends.aten.call import BOOL, INT32, RULES, Call, rule
 from scheduler.ir import OPS, View
+from scheduler.ops.composed import times_log
 
 SPLITS_TIES = torch.__version__ >= "2.14"  # Before that, x got the whole gradient where it equalled a bound.
 _TAKE_BOOL = {"eq", "ne", "maximum", "minimum", *(f"bitwise_{name}" for name in ("and", "or", "xor", "not"))}
@@ -103,15 +104,8 @@ def clamp(c: Call, x: View, low: Any = None, high: Any = None) -> View:
     return c.p.where(is_point, chosen, shared) if SPLITS_TIES else chosen
 
 
-def _times_log(log: str, pole: int, c: Call, x: Any, y: Any) -> View:
-    """0 where x is 0. Only a logarithm that is not finite is masked, since the others are x's gradient."""
-    x, y = c.wide(x), c.wide(y)
-    is_masked = c.emit("eq", x, 0) & (c.emit("le", y, pole) | c.emit("isinf", y))
-    return c.p.mul(x, c.emit(log, c.p.where(is_masked, pole + 1, y)))
-
-
-rule("xlogy")(partial(_times_log, "log", 0))
-rule("special_xlog1py")(partial(_times_log, "log1p", -1))
+rule("xlogy")(lambda c, x, y: times_log(c.wide(x), c.wide(y), "log"))
+rule("special_xlog1py")(lambda c, x, y: times_log(c.wide(x), c.wide(y), "log1p"))
 rule("clamp_max")(lambda c, x, high: clamp(c, x, None, high))
 rule("round.default")(partial(same_op, "round"))
 for _op in ("erf", "erfc", "lgamma", "sigmoid", "complex", *(name for name, row in OPS.items() if row.ufunc)):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from pykernels._internal import kind_of, wide_type
-from scheduler.frontends.aten.call import RULES, Call, rule
+from scheduler.frontends.aten.call import Call, rule
 from scheduler.ir import View
-from scheduler.ops.composed import moveaxis
+from scheduler.ops.composed import moveaxis, root
 
 
 def _axes_of(x: View, given: Any) -> tuple[int, ...]:
@@ -84,10 +84,9 @@ def variance(c: Call, x: View, axes: Any = None, correction: Any = None, *ignore
     return (biased * count / max(count - correction, 0)).reshape(c.shape)
 
 
-# The relu makes a root's gradient 0 at 0, as PyTorch's is for a deviation or a norm.
-rule("std")(lambda c, *arguments: c.p.sqrt(c.p.relu(variance(c, *arguments))))
+rule("std")(lambda c, *arguments: root(variance(c, *arguments), 2))
 rule("var_mean")(lambda *arguments: [variance(*arguments), _reduced("mean", *arguments)])
-rule("std_mean")(lambda *arguments: [RULES["aten.std"](*arguments), _reduced("mean", *arguments)])
+rule("std_mean")(lambda *arguments: [root(variance(*arguments), 2), _reduced("mean", *arguments)])
 
 
 @rule("linalg_vector_norm")
@@ -95,8 +94,8 @@ def vector_norm(c: Call, x: View, order: float, axes: Any, *ignored: object) -> 
     if order in (0, 1, np.inf, -np.inf):
         return NotImplemented
     x = c.wide(x if order == 2 and kind_of(x.dtype) == "f" else c.p.relu(c.emit("abs", x)))
-    total = c.p.relu(c.p.sum(x * x if order == 2 else c.emit("pow", x, order), _axes_of(x, axes)))
-    return (c.p.sqrt(total) if order == 2 else c.emit("pow", total, 1 / order)).reshape(c.shape)
+    total = c.p.sum(x * x if order == 2 else c.emit("pow", x, order), _axes_of(x, axes))
+    return root(total, order).reshape(c.shape)
 
 
 def _along_last(op: str, c: Call, x: View, axis: int, *ignored: object) -> View:

@@ -77,6 +77,15 @@ def writes(x):
     return y, same, *copies, steps
 
 
+def with_out(x):
+    y = x * 2
+    row, total = y[1], x.new_empty(4, 4, 4)
+    torch.add(y, x, alpha=2, out=y)
+    torch.logaddexp(x[0], y[0], out=y[0])
+    torch.matmul(x[0], row, out=total)
+    return y, row, torch.sum(x, 0, out=x.new_empty(4, 4, 4)), total, torch.polar(torch.ones_like(x), x)
+
+
 def writes_through_dropout(x):
     y = x * 2
     F.dropout(y, training=False).chunk(2)[1].neg_()
@@ -90,7 +99,7 @@ def without_gradient(x):
 
 
 @pytest.mark.parametrize(
-    "body", [gradient_ops, other_core_ops, writes, writes_through_dropout, without_gradient]
+    "body", [gradient_ops, other_core_ops, writes, with_out, writes_through_dropout, without_gradient]
 )
 def test_results_and_gradients(body):
     torch.manual_seed(0)
@@ -121,6 +130,13 @@ def test_layers_over_sequences(make):
 
     torch.manual_seed(0)
     check_training(Cpu(), Function(loss, net=make()).double(), [{"x": torch.randn(2, 3, 4).double()}])
+
+
+def test_spectral_norm_iterates_as_it_trains():
+    torch.manual_seed(0)
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
+    module = Function(lambda m, x: m.layer(x).sin().sum(), layer=layer).double()
+    check_training(Cpu(), module, [{"x": torch.randn(2, 4).double()}] * 3)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_gradients_that_the_graph_does_not_show_are_refused_only_in_training():
         (lambda m, x: x.view(torch.int32), "reads the bits"),
         (lambda m, x: x.to(torch.uint8), "uint8"),
         (lambda m, x: setattr(m, "plain", m.plain + 1) or x + m.plain, "replacing the attribute"),
-        (lambda m, x: torch.add(x, x, out=x * 2), "aten.add with out="),
+        (lambda m, x: torch.add(x, x, out=x.new_empty(0)), "aten.add with out="),
         (lambda m, x: None, "returns no tensor"),
     ],
 )
