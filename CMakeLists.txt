@@ -49,9 +49,4 @@ endif()
 
 if(NVCC)
   include(csrc/cuda/build.cmake)
-  set(library ${PROJECT_SOURCE_DIR}/csrc/cuda/kernels/opcode_library.cu)
-  add_custom_command(OUTPUT opcode_library.ptx DEPENDS ${library} DEPFILE opcode_library.d VERBATIM
-    COMMAND ${NVCC} -ptx -rdc=true -arch=compute_80 -std=c++17 -O3 --expt-relaxed-constexpr -fmad=false
-            -I${PROJECT_SOURCE_DIR}/csrc -MD -MF opcode_library.d ${library} -o opcode_library.ptx)
-  set_source_files_properties(csrc/cuda/staged_map.cpp PROPERTIES OBJECT_DEPENDS ${PROJECT_BINARY_DIR}/opcode_library.ptx)
 endif()

@@ -1,8 +1,9 @@
 # The CUDA back end. nvcc compiles only the kernels, to fatbins that the module embeds. The host code needs
 # nothing of CUDA but cuda.h. setup.py gives NVCC, CUDA_INCLUDE and CUDA_VERSION.
 
+set(LANGUAGE_FLAGS -std=c++17 -O3 --expt-relaxed-constexpr -fmad=false -I${PROJECT_SOURCE_DIR}/csrc)
 # The PTX is left uncompressed so that the emulator can read it.
-set(NVCC_FLAGS -fatbin --no-compress -std=c++17 -O3 --expt-relaxed-constexpr -fmad=false -I${PROJECT_SOURCE_DIR}/csrc)
+set(NVCC_FLAGS -fatbin --no-compress ${LANGUAGE_FLAGS})
 # sm_80 code also runs on sm_86 and sm_89, and the driver compiles its PTX for cards after sm_90.
 set(ANY_CARD "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
 set(HOPPER "-gencode=arch=compute_90a,code=[sm_90a,compute_90a]")
@@ -24,6 +25,12 @@ endforeach()
 foreach(source thin int8 map copy reduce moments pool uniform softmax row_norm scan sort scatter indices loop csr spmv)
   add_image(${source} ${source} ${ANY_CARD})
 endforeach()
+
+# Staged expressions are made of this text, which is never assembled as it is.
+set(library ${PROJECT_SOURCE_DIR}/csrc/cuda/kernels/opcode_library.cu)
+add_custom_command(OUTPUT opcode_library.ptx DEPENDS ${library} DEPFILE opcode_library.d VERBATIM
+  COMMAND ${NVCC} -ptx -rdc=true -arch=compute_80 ${LANGUAGE_FLAGS} -MD -MF opcode_library.d ${library} -o opcode_library.ptx)
+set_source_files_properties(csrc/cuda/staged_map.cpp PROPERTIES OBJECT_DEPENDS ${PROJECT_BINARY_DIR}/opcode_library.ptx)
 
 configure_file(csrc/cuda/runtime/images.cpp.in images.cpp @ONLY)
 set_source_files_properties(${PROJECT_BINARY_DIR}/images.cpp PROPERTIES OBJECT_DEPENDS "${FATBINS}")

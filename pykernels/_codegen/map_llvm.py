@@ -1,7 +1,8 @@
 """A loop nest as LLVM IR. Each opcode's lines come from the interpreter's own arithmetic (`llvm_of`).
 
 A unit of work is one segment of a row. What is the same along the row is computed at its start, then come
-whole vectors, and the row's last elements are one shorter vector.
+whole vectors, and then one more for the row's last elements. Every vector's length is a power of two, since
+LLVM aborts on some others. So that last one joins two runs that may overlap.
 """
 
 from __future__ import annotations
@@ -59,7 +60,15 @@ class _Function:
         self.segments = max(1, -((self._rest - nest.shape[-1]) // _SEGMENT))
         self.lines_an_element = 0.0
         self._lines: list[str] = []
-        self._lanes, self._names = self._width, dict[Value, str]()
+        self._names = dict[Value, str]()
+        self._set_count(self._width)
+
+    def _set_count(self, count: int) -> None:
+        """The elements that the next lines compute."""
+        self._run = 1 << count.bit_length() >> 1
+        self._run_starts = sorted({0, count - self._run})
+        self._columns = [start + lane for start in self._run_starts for lane in range(self._run)]
+        self._lanes = len(self._columns)
 
     def source(self) -> str:
         nest, sums = self._nest, f"<{self._width} x double>"
@@ -92,7 +101,8 @@ class _Function:
             f"br i1 {self._new(f'icmp eq i64 {stop}, {whole}')}, label %rest, label %unit_end",
             "rest:",
         ]
-        self._lanes, self._names = self._rest, {}
+        self._set_count(self._rest)
+        self._names = {}
         with_rest = self._elements(rows, whole, so_far) if self._rest else so_far
         self._lines += [
             "br label %rest_end",
@@ -160,7 +170,8 @@ class _Function:
         if nest.summed is None:
             return sums
         terms = self._convert(self._names[nest.summed], nest.steps[nest.summed].dtype, FLOAT64)
-        padded = self._shuffle(terms, "double", (min(lane, self._lanes) for lane in range(self._width)))
+        firsts = [self._columns.index(column) for column in sorted(set(self._columns))]
+        padded = self._shuffle(terms, "double", firsts + [self._lanes] * (self._width - len(firsts)))
         return self._new(f"fadd <{self._width} x double> {sums}, {padded}")
 
     def _lane_total(self, sums: str) -> str:
@@ -243,16 +254,20 @@ class _Function:
     # Memory.
 
     def _places(self, operand: Operand, row: str, column: str) -> tuple[list[str], str]:
-        """Where the vector starts, or else where each lane is."""
+        """Where each run starts, or else where each lane is."""
         kind = _stored(operand)
         start = self._at(kind, row, self._new(f"mul nsw i64 {column}, {operand.step}"))
-        lanes = range(1 if operand.step in (0, 1) else self._lanes)
-        return [self._at(kind, start, operand.offset + lane * operand.step) for lane in lanes], kind
+        columns = {0: [0], 1: self._run_starts}.get(operand.step, self._columns)
+        return [self._at(kind, start, operand.offset + each * operand.step) for each in columns], kind
 
     def _load(self, operand: Operand, row: str, column: str) -> str:
         places, kind = self._places(operand, row, column)
         if operand.step == 1:
-            vector = self._new(f"load <# x {kind}>, ptr {places[0]}, align {operand.dtype.itemsize}")
+            run = f"<{self._run} x {kind}>"
+            runs = [self._new(f"load {run}, ptr {place}, align {operand.dtype.itemsize}") for place in places]
+            vector = self._new(
+                f"shufflevector {run} {runs[0]}, {run} {runs[-1]}, {_mask(range(self._lanes))}"
+            )
             self._prefetch(operand, places[0])
         else:
             vector = "poison"
@@ -264,15 +279,17 @@ class _Function:
 
     def _store(self, operand: Operand, row: str, column: str, value: str) -> None:
         (places, kind), vector = self._places(operand, row, column), self._narrowed(value, operand.dtype.name)
-        store = f"store <# x {kind}> {vector}, ptr {places[0]}, align"
-        if operand in self._uncached - self._loaded and self._lanes == self._width:
-            self._stream(store, places[0], operand.dtype.itemsize)
-        elif operand.step == 1:
-            self._add(f"{store} {operand.dtype.itemsize}")
-        else:
-            for lane, place in enumerate(places):
-                element = self._new(f"extractelement <# x {kind}> {vector}, i32 {lane}")
+        for number, place in enumerate(places):
+            if operand.step != 1:
+                element = self._new(f"extractelement <# x {kind}> {vector}, i32 {number}")
                 self._add(f"store {kind} {element}, ptr {place}")
+                continue
+            run = self._shuffle(vector, kind, range(number * self._run, (number + 1) * self._run))
+            store = f"store <{self._run} x {kind}> {run}, ptr {place}, align"
+            if operand in self._uncached - self._loaded and self._run == self._width:
+                self._stream(store, place, operand.dtype.itemsize)
+            else:
+                self._add(f"{store} {operand.dtype.itemsize}")
 
     def _prefetch(self, operand: Operand, place: str) -> None:
         """A long body fills the processor's window, which then has too few loads in flight."""
@@ -312,9 +329,14 @@ class _Function:
 
     def _shuffle(self, vector: str, kind: str, picked: Iterable[int]) -> str:
         """A lane past the last is 0."""
-        mask = [f"i32 {lane}" for lane in picked]
-        both = f"<# x {kind}> {vector}, <# x {kind}> zeroinitializer"
-        return self._new(f"shufflevector {both}, <{len(mask)} x i32> <{', '.join(mask)}>")
+        return self._new(
+            f"shufflevector <# x {kind}> {vector}, <# x {kind}> zeroinitializer, {_mask(picked)}"
+        )
+
+
+def _mask(lanes: Iterable[int]) -> str:
+    items = [f"i32 {lane}" for lane in lanes]
+    return f"<{len(items)} x i32> <{', '.join(items)}>"
 
 
 def _vector(dtype: DType) -> str:

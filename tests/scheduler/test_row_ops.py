@@ -283,7 +283,8 @@ def test_softmax_and_its_gradient(backend):
         expected = getattr(torch, f"_{op}_backward_data")(
             *map(torch.tensor, (wide(dy), wide(y))), -1, torch.float64
         )
-        assert_near(dx, expected.numpy(), dtype, max(4, np.abs(expected.numpy()).max(initial=0)))
+        of_sum = x.shape[-1] / 16 * (dtype == "float64")  # Then the reference's sum rounds as ours does.
+        assert_near(dx, expected.numpy(), dtype, max(4, of_sum, np.abs(expected.numpy()).max(initial=0)))
 
 
 @pytest.mark.parametrize("length", [4, 5])
