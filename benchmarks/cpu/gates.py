@@ -13,7 +13,7 @@ class Bar(NamedTuple):
 class Gate(NamedTuple):
     title: str
     target: Bar
-    # Where the target is not met in every run: what has been reached, less the machine's noise.
+    # What has been reached, less the machine's noise, where that is far from the target.
     floor: Bar | None = None
 
     def faults(self, ratios: dict[str, float]) -> list[str]:
@@ -65,9 +65,9 @@ COPY_BANDWIDTH = Gate("large spmv's share of copy bandwidth", Bar(0.85, 0.85), B
 BETA = Gate("beta=1 against beta=0 on 3x3 layers", Bar(0.952, 0.952), Bar(0.952, 0.85))
 BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0, 1.0), Bar(0.95, 0.6))
 
-ELEMENTWISE_IN_CACHE = Gate("elementwise work in cache", Bar(1.0, 1.0))
-ELEMENTWISE_OUT_OF_CACHE = Gate("elementwise work out of cache", Bar(1.0, 1.0))
-ELEMENTWISE_BANDWIDTH = Gate("elementwise work's share of copy bandwidth", Bar(0.8, 0.8))
-OTHER_CHAINS = Gate("other functions and chains", Bar(1.0))
-WAVE = Gate("wave stencil", Bar(0.9, 0.9))
-SOLVER = Gate("conjugate gradients against Numba", Bar(1.0, 1.0))
+ELEMENTWISE_IN_CACHE = Gate("elementwise work in cache", Bar(1.0, 1.0), Bar(1.7, 1.0))
+ELEMENTWISE_OUT_OF_CACHE = Gate("elementwise work out of cache", Bar(1.0, 1.0), Bar(1.7, 1.0))
+ELEMENTWISE_BANDWIDTH = Gate("elementwise work's share of copy bandwidth", Bar(0.8, 0.8), Bar(1.0, 0.8))
+OTHER_CHAINS = Gate("other functions and chains", Bar(1.0, 1.0), Bar(1.8, 1.0))
+WAVE = Gate("wave stencil", Bar(0.9, 0.9), Bar(1.05, 0.9))
+SOLVER = Gate("conjugate gradients against Numba", Bar(1.0, 1.0), Bar(1.4, 1.0))

@@ -30,7 +30,7 @@ STEPS = {
 }
 INFERENCE = Gate("inference", Bar(0.9, 0.9))
 ADDTO = Gate("addto against leaving it out", Bar(1.0), Bar(0.97))
-MOST_SECONDS_TO_COMPILE, MOST_GROWTH = 15, 1.1
+MOST_SECONDS_TO_COMPILE, MOST_SECONDS_WITH_BUDGET, MOST_GROWTH = 10, 15, 1.1
 
 
 def operations(program):
@@ -100,7 +100,7 @@ def test_training(way, hold, measure, report, small):
                 report.append(
                     f"{name}, {way}: import and compile take {(taken := time.perf_counter() - start):.1f} s"
                 )
-                assert taken < MOST_SECONDS_TO_COMPILE
+                assert taken < (MOST_SECONDS_WITH_BUDGET if options else MOST_SECONDS_TO_COMPILE)
             yield Case(
                 name, ours, {peer: models.pytorch_step(net, inputs, has_checkpoints)}, operations(program)
             )

@@ -18,8 +18,11 @@ from pykernels._dtypes import DType
 
 _SEGMENT = 2048  # Elements: enough to hide a unit's set-up, and few enough to share among threads.
 _X86_VECTOR_BYTES = {"avx512": 64, "avx2": 32}
-_LONG_ROW, _FEW_STEPS = 1024, 12
-_LEAST_UNCACHED_BYTES = 16 << 20  # With its input, such a result fills a last-level cache.
+# Two cover the latency of a polynomial or a sum. Four spill, which at some stack addresses is slow.
+_VECTORS_AT_ONCE = 2
+_LONG_ROW = 1024
+_LEAST_STREAMED_BYTES = 16 << 20  # With its input, such a result fills a last-level cache.
+_LEAST_PREFETCHED_BYTES = 12 << 20  # Prefetching costs a little where the cache has it all.
 _LINE_BYTES, _PREFETCH_BYTES = 64, 1024
 _BYTES_A_CYCLE, _LINES_A_CYCLE = 32, 2
 _TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}
@@ -46,16 +49,15 @@ class _Function:
         self._nest, self._needed = nest, nest.needed()
         widest = max(nest.steps[value].dtype.itemsize for value in self._needed)
         x86_bytes, is_long = _X86_VECTOR_BYTES.get(_native.current_isa()), nest.shape[-1] >= _LONG_ROW
-        # Several vectors at once cover the latency of a polynomial or a sum, until the registers run out.
-        self._vectors = 4 if is_long and len(self._needed) <= _FEW_STEPS and nest.summed is None else 2
-        self._width = self._vectors * (x86_bytes or 16) // widest
-        self._uncached = {
-            each
+        self._width = _VECTORS_AT_ONCE * (x86_bytes or 16) // widest
+        long_runs = {
+            each: nest.size * each.dtype.itemsize
             for each in nest.operands
             if x86_bytes and is_long and each.step == 1 and 0 not in each.strides
-            if nest.size * each.dtype.itemsize >= _LEAST_UNCACHED_BYTES
         }
-        self._loaded = {nest.operands[step.detail] for step in nest.steps if step.opcode == "load"}
+        loaded = {nest.operands[step.detail] for step in nest.steps if step.opcode == "load"}
+        self._prefetched = {each for each, size in long_runs.items() if size >= _LEAST_PREFETCHED_BYTES}
+        self._streamed = {each for each, size in long_runs.items() if size >= _LEAST_STREAMED_BYTES} - loaded
         self._rest = nest.shape[-1] % self._width
         self.segments = max(1, -((self._rest - nest.shape[-1]) // _SEGMENT))
         self.lines_an_element = 0.0
@@ -115,7 +117,7 @@ class _Function:
             "br i1 %more_units, label %unit, label %done",
             "done:",
         ]
-        if self._uncached - self._loaded:
+        if self._streamed:
             self._add("call void @llvm.x86.sse.sfence()")
         total = "0.0" if nest.summed is None else self._lane_total("%unit_sums")
         return "\n".join([*self._lines, f"ret double {total}", "}"])
@@ -149,7 +151,7 @@ class _Function:
         ]
         first_line = len(self._lines)
         latest = self._elements(rows, "%column", "%running")
-        self.lines_an_element = (len(self._lines) - first_line) * self._vectors / self._width
+        self.lines_an_element = (len(self._lines) - first_line) * _VECTORS_AT_ONCE / self._width
         self._lines += [
             "br label %vector_end",
             "vector_end:",
@@ -286,7 +288,7 @@ class _Function:
                 continue
             run = self._shuffle(vector, kind, range(number * self._run, (number + 1) * self._run))
             store = f"store <{self._run} x {kind}> {run}, ptr {place}, align"
-            if operand in self._uncached - self._loaded and self._run == self._width:
+            if operand in self._streamed and self._run == self._width:
                 self._stream(store, place, operand.dtype.itemsize)
             else:
                 self._add(f"{store} {operand.dtype.itemsize}")
@@ -294,7 +296,7 @@ class _Function:
     def _prefetch(self, operand: Operand, place: str) -> None:
         """A long body fills the processor's window, which then has too few loads in flight."""
         foremost = max(each.offset for each in self._nest.operands if each.pointer == operand.pointer)
-        if operand in self._uncached and operand.offset == foremost:
+        if operand in self._prefetched and operand.offset == foremost:
             for line in range(0, self._lanes * operand.dtype.itemsize, _LINE_BYTES):
                 ahead = self._at("i8", place, _PREFETCH_BYTES + line)
                 self._add(f"call void @llvm.prefetch(ptr {ahead}, i32 0, i32 3, i32 1)")

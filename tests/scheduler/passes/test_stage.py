@@ -86,7 +86,8 @@ def random_view(rng, p, name, shape, dtype, inputs, may_broadcast=True):
 def test_any_shapes_strides_and_broadcasts(backend, monkeypatch):
     for rng in backend.generators(40):
         monkeypatch.setattr(map_ptx, "_MOST_FOR_32_BITS", pick(rng, 0, 2**30, 2**30))
-        monkeypatch.setattr(map_llvm, "_LEAST_UNCACHED_BYTES", pick(rng, 0, 2**24))
+        for name in ("_LEAST_STREAMED_BYTES", "_LEAST_PREFETCHED_BYTES"):
+            monkeypatch.setattr(map_llvm, name, pick(rng, 0, 2**24))
         shape = [*(pick(rng, 1, 2, 3, 5) for _ in range(rng.integers(4))), pick(rng, 1, 3, 8, 16, 37, 40)]
         shape = [2, pick(rng, 2048, 4101)][-len(shape) :] if rng.random() < 0.25 else shape
         p, inputs, dtype = scheduler.Program(), {}, pick(rng, *TYPES[1:])
