@@ -1,1 +1,1 @@
-"""Code generated for one sparse matrix: a description, and its text, LLVM IR and PTX."""
+"""Generated code, as LLVM IR and as PTX: for one sparse matrix, and for an elementwise expression."""

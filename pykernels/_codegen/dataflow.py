@@ -140,10 +140,12 @@ class LoopNest(NamedTuple):
 
     def coalesced(self) -> LoopNest:
         """With axes in the order of memory, and joined where every operand continues from one to the next."""
-        leader = self.operands[self.stores[0][0] if self.stores else 0]
+        # A result leads, or else the input that repeats least.
+        leaders = [self.operands[number] for number, _ in self.stores] or self.operands
+        leading = min((each.strides for each in leaders), key=lambda own: own.count(0), default=self.shape)
         shape: list[int] = []
         levels: list[Sequence[int]] = []
-        for axis in sorted(range(len(self.shape)), key=lambda axis: -abs(leader.strides[axis])):
+        for axis in sorted(range(len(self.shape)), key=lambda axis: -abs(leading[axis])):
             size, strides = self.shape[axis], [operand.strides[axis] for operand in self.operands]
             if size > 1 and levels and levels[-1] == [stride * size for stride in strides]:
                 shape[-1], levels[-1] = shape[-1] * size, strides

@@ -86,7 +86,7 @@ class Kernel:
         self.chunk = _chunk_of(nest)
         self.units_a_thread = max(1, _LEAST_ELEMENTS // self.chunk)
         strides = (abs(s) * each.dtype.itemsize * self.chunk for each in nest.operands for s in each.strides)
-        self._index_bits = 32 if max(nest.size, *strides) <= _MOST_FOR_32_BITS else 64
+        self._index_bits = 32 if max([nest.size, *strides]) <= _MOST_FOR_32_BITS else 64
         self._lines: list[str] = []
         self._count = 0
 

@@ -158,6 +158,16 @@ def test_an_update_may_end_in_a_sum(backend, ending, dtype, monkeypatch):
         np.testing.assert_allclose(float(results["s"]), float(np.array(total).astype(dtype)), rtol=1e-15)
 
 
+def test_a_sum_may_have_nothing_to_load_or_to_store(device):
+    x, p = np.arange(2.0**16).reshape(4, 128, 128), scheduler.Program()
+    view, scale = p.input("x", x.shape, x.dtype).transpose(2, 0, 1), p.input("scale", (), x.dtype)
+    p.output("count", p.sum(np.ones_like(view)))
+    p.output("total", p.sum(scale * view))
+    plan = device.compile(p)
+    assert [loop_nest(command)[0].shape for command in plan.commands] == [(x.size,)] * 2
+    assert scheduler.run(plan, {"x": x, "scale": np.array(2.0)}) == {"count": x.size, "total": 2 * x.sum()}
+
+
 def test_conjugate_gradients_take_the_residuals_norm_as_they_update_it():
     plan = scheduler.compile(solver_program(pk.SparseMatrix(laplacian(30))))
     passes = [command.op for command in plan.commands if command.scope and command.row.cost(command) > 100]
