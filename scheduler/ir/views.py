@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import numpy as np
 
 from pykernels import SparseMatrix
-from pykernels._internal import native
+from pykernels._internal import kind_of, native
 from scheduler.ir.boxes import Box
 from scheduler.ir.buffers import Buffer
 from scheduler.ir.geometry import (
@@ -56,7 +56,7 @@ def _operators(ufunc: np.ufunc, op: str | None = None) -> tuple[_Operator, _Oper
     def apply(view: View, other: Any, operands: tuple[Any, Any], out: View | None = None) -> Any:
         dtype = getattr(other, "dtype", None)
         has_mask = view.dtype.kind == "b" or (isinstance(dtype, np.dtype) and dtype.kind == "b")
-        if op is None or has_mask or (op == "matmul" and view.dtype.kind in "ic" and dtype == view.dtype):
+        if op is None or has_mask or (op == "matmul" and kind_of(view.dtype) in "ic" and dtype == view.dtype):
             return _numpy("ufunc", view, ufunc, "__call__", *operands, out=(out,))
         return getattr(view.program, op)(*operands, out=out)
 

@@ -77,17 +77,17 @@ def staged(command: Command) -> Command:
 def joined(first: Command, second: Command, is_seen: Callable[[View], bool]) -> Command:
     """`first` is staged, and `second` can be or is a total. Results of the first that are not seen go."""
     assert first.staging is not None
-    builder, shape = _Builder(first.inputs, first.staging.steps), first.staging.shape
-    builder.stored = list(zip(first.outs, first.staging.stored, strict=True))
+    builder, (shape, _, stored, summed, factor) = _Builder(first.inputs, first.staging.steps), first.staging
+    builder.stored, sums = list(zip(first.outs, stored, strict=False)), first.outs[len(stored) :]
     if total := total_of(second, shape):
         terms = [builder.read(view, dataflow.value_type(view.dtype)) for view in total.views]
         summed = builder.flow.apply("mul", *terms) if terms[1:] else terms[0]
+        sums, factor = second.outs, total.factor
     else:
         builder.add(second)
     builder.stored = [pair for pair in builder.stored if pair[0] is second.out or is_seen(pair[0])]
-    staging, outs = builder.staging(shape), [out for out, _ in builder.stored]
-    if total:
-        staging, outs = staging._replace(summed=summed, factor=total.factor), [*outs, second.out]
+    staging = builder.staging(shape)._replace(summed=summed, factor=factor)
+    outs = [*(out for out, _ in builder.stored), *sums]
     members = {"members": (*first.attributes.get("members", [first]), second)}
     command = first.replacement("staged", tuple(builder.inputs), outs[0], members)
     return replace(command, other_outs=tuple(outs[1:]), name=first.name or second.name, staging=staging)

@@ -49,8 +49,7 @@ def _grow(timeline: Timeline, at: Position, later: Iterator[Position]) -> Positi
     between: list[Command] = []
     for other in filter(timeline.__contains__, later):
         group, command = timeline[at], timeline[other]
-        assert group.staging is not None
-        if command.row.flow.bracket or len(between) > _LOOKAHEAD or group.staging.summed is not None:
+        if command.row.flow.bracket or len(between) > _LOOKAHEAD:
             break
         if _can_join(group, command):
             if all(_commute(command, each) for each in between) and _join(timeline, at, other, at):
@@ -65,10 +64,13 @@ def _grow(timeline: Timeline, at: Position, later: Iterator[Position]) -> Positi
 def _can_join(group: Command, command: Command) -> bool:
     assert group.staging is not None
     shape = group.staging.shape
+    sums = group.outs[len(group.staging.stored) :]
+    if any(overlaps(each, view) for each in sums for view in command.views):  # It is known only at the end.
+        return False
     writes: Sequence[View] = ()
     if total := total_of(command, shape):
         reads = total.views
-        if any(overlaps(command.out, out) for out in group.outs):
+        if sums or any(overlaps(command.out, out) for out in group.outs):
             return False
     elif command.out.shape == shape and can_stage(command) and not command.staging:
         reads, writes = command.inputs, command.outs
@@ -115,5 +117,5 @@ def _join(timeline: Timeline, first_at: Position, second_at: Position, place: Po
 
     both = joined(timeline[first_at], timeline[second_at], is_seen)
     # A sum's one number is now alive beside all the operands, which is no reason for another pass over them.
-    slack = both.outs[-1].nbytes if both.staging and both.staging.summed is not None else 0
+    slack = 0 if can_stage(timeline[second_at]) else both.outs[-1].nbytes
     return timeline.unless_peak_rises(edit, allowed=timeline.occupancy.peak().arena + slack)

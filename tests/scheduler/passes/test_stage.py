@@ -158,6 +158,19 @@ def test_an_update_may_end_in_a_sum(backend, ending, dtype, monkeypatch):
         np.testing.assert_allclose(float(results["s"]), float(np.array(total).astype(dtype)), rtol=1e-15)
 
 
+def test_only_what_does_not_need_a_sum_joins_it(device):
+    x, p = np.arange(2.0**15), scheduler.Program()
+    y = p.input("x", x.shape, x.dtype) - 1
+    total = p.sum(y, keepdims=True)
+    results = {"y": y, "twice": y + y, "square": p.dot(y, y), "share": y / total}
+    for name, view in results.items():
+        p.output(name, view)
+    plan, y = device.compile(p, disable="reorder"), x - 1
+    assert [len(command.outs) for command in plan.commands] == [3, 1, 1]
+    expected = {"y": y, "twice": 2 * y, "square": y @ y, "share": y / y.sum()}
+    np.testing.assert_equal(scheduler.run(plan, {"x": x}), expected)
+
+
 def test_a_sum_may_have_nothing_to_load_or_to_store(device):
     x, p = np.arange(2.0**16).reshape(4, 128, 128), scheduler.Program()
     view, scale = p.input("x", x.shape, x.dtype).transpose(2, 0, 1), p.input("scale", (), x.dtype)
