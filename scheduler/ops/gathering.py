@@ -10,7 +10,7 @@ from pykernels._internal import kind_of, native, wide_type
 from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View, as_type
 from scheduler.ir.backward import zeros_like
 from scheduler.ir.fields import FLAG, one_of
-from scheduler.ir.geometry import Shape
+from scheduler.ir.geometry import Shape, broadcasts
 from scheduler.ir.op import Algebra, Flow, Operands, Precision, Signature, register
 from scheduler.ir.regions import known_values
 from scheduler.ops.axes import AXIS, axis_of, resized
@@ -26,7 +26,7 @@ def _indexed_shape(call: Call | Command) -> Shape:
     (x, indices), axis = call.inputs[:2], axis_of(call)
     shared_dtype(call.op, [indices], "i")
     shape = resized(x.shape, axis, indices.shape[axis]) if indices.ndim == x.ndim else None
-    if shape is None or not _broadcasts(indices.shape, shape):
+    if shape is None or not broadcasts(indices.shape, shape):
         raise ValueError(
             f"{call.op}: {x} is {x.shape} and the indices are {indices.shape}, but they need as many axes, "
             f"and on each but axis {axis} the indices must have the same size, or 1"
@@ -34,17 +34,12 @@ def _indexed_shape(call: Call | Command) -> Shape:
     return shape
 
 
-def _broadcasts(shape: Shape, target: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
-
-
 def _scatter_result(call: Call) -> Result:
     x, _, values = call.inputs
     shape, combine = _indexed_shape(call), call.attributes["combine"]
     if combine not in _COMBINES:
         raise ValueError(f"scatter: combine is {combine!r}, but must be one of {_COMBINES}")
-    if not _broadcasts(values.shape, shape):
+    if not broadcasts(values.shape, shape):
         raise ValueError(f"scatter: the values are {values.shape}, but the indices pick {shape} of {x}")
     return x.shape, shared_dtype("scatter", [x, values], _KINDS[combine])
 
