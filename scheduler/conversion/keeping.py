@@ -10,7 +10,9 @@ from scheduler.program.provenance import layers_of
 def may_convert(p: Program, command: Command, keep: frozenset[str]) -> bool:
     """A narrow product's sums are float32, so it would round a float64 total that it adds onto."""
     rounds_its_total = command.beta and command.out.dtype == "float64"
-    return not rounds_its_total and keep.isdisjoint(editor_of(p).provenance.labels_of(command))
+    provenance = editor_of(p).provenance
+    is_kept = command in provenance.kept or not keep.isdisjoint(provenance.labels_of(command))
+    return not rounds_its_total and not is_kept
 
 
 def checked_names(p: Program, keep: str | Iterable[str]) -> frozenset[str]:

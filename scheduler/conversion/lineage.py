@@ -31,6 +31,7 @@ def inherited(source: Program, became: list[Counterpart], view: Callable[[View],
         new.derivatives.append(Derivative(view(seed), tuple(map(view, results)), followed(commands)))
     for command in editor_of(source).commands:
         new.inherited_labels.update(dict.fromkeys(followed([command]), old.labels_of(command)))
+    new.kept.update(followed(old.kept.intersection(counterpart_of)))
     for revision, earlier in old.ancestors.items():
         new.ancestors[revision] = [
             Counterpart(followed(commands), tuple(map(view, results)), scale)

@@ -59,6 +59,7 @@ class Editor:
         self.phase: Phase = "forward"
         self.source: str | None = None
         self.name: str | None = None
+        self.keeps_types = False  # `convert` leaves them as they are, as it does those named in `keep=`.
 
     def continue_names_of(self, other: Editor) -> None:
         """So that new buffers and loops will not clash with copies of the other's."""
@@ -155,8 +156,13 @@ class Editor:
         elif command.counts:
             raise ValueError(f"{op}: it must be inside a loop")
         else:
-            self.commands.append(command)
+            self._add(command)
         return outs
+
+    def _add(self, command: Command) -> None:
+        self.commands.append(command)
+        if self.keeps_types:
+            self.provenance.kept.add(command)
 
     def check_outs(
         self, op: str, outs: Sequence[View], results: Sequence[Result], may_broadcast: bool
@@ -204,7 +210,7 @@ class Editor:
                 part = self.fetched(stored) if command.beta else self.temporary(stored.shape, stored.dtype)
                 outs[number] = part.through(steps)
                 copies.append((stored, part))
-        self.commands.append(command.on(inputs, *outs))
+        self._add(command.on(inputs, *outs))
         for stored, part in copies:
             self.emit("write_round", (stored.table, part, *stored.counts), stored.table)
 

@@ -1,6 +1,6 @@
 """Where a program's commands came from. Converters need it; passes and plans do not."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
@@ -40,6 +40,8 @@ class Provenance:
     ancestors: dict[Revision, list[Counterpart]] = field(default_factory=dict)
     # The ops and names of the commands that each is part of the gradient of.
     inherited_labels: dict[Command, frozenset[str]] = field(default_factory=dict)
+    # Those added under `Editor.keeps_types`, and their gradients.
+    kept: set[Command] = field(default_factory=set)
     frozen_state: frozenset[str] = frozenset()  # The names of state that has become constants.
     imported: frozenset[Buffer] = frozenset()  # The constants that are a module's parameters and buffers.
     is_part_of_a_step: bool = False  # Another program updates the weights from its gradients.
@@ -48,5 +50,7 @@ class Provenance:
         own = frozenset((command.op, *layers_of(command)))
         return own.union(self.inherited_labels.get(command, ()))
 
-    def note_gradient(self, forward: Command, backward: Iterable[Command]) -> None:
+    def note_gradient(self, forward: Command, backward: Sequence[Command]) -> None:
         self.inherited_labels.update(dict.fromkeys(backward, self.labels_of(forward)))
+        if forward in self.kept:
+            self.kept.update(backward)
