@@ -1,0 +1,166 @@
+"""Compares a module's plans with eager PyTorch, for inference and for training."""
+
+import re
+import traceback
+import warnings
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+
+import scheduler
+from tests.random_modules.case import INFERENCE, TRAINING, run_eagerly, state_of
+from tests.random_modules.watching import Rounding
+
+OUTCOMES = AGREES, SET_ASIDE, REFUSED, WRONG, CRASHED = "agrees", "set aside", "refused", "wrong", "crashed"
+# Relative to each element itself. Any more must be shown to be rounding, by eager PyTorch.
+_TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+_TRIALS, _MARGIN = 12, 4  # Ours may be 4 times as far from PyTorch's as the farthest of 12 noisy runs.
+_SMALL = 1e-3  # Rounding that moves a tensor by more than this, of its size or of 1, leaves it unjudged.
+
+
+class Verdict(NamedTuple):
+    task: str
+    outcome: str
+    reasons: tuple = ()  # Short, for the tally.
+    detail: str = ""
+
+    @property
+    def is_failure(self):
+        return self.outcome in (WRONG, CRASHED)
+
+
+class _Wrong(Exception):
+    """Its arguments are a reason and the detail."""
+
+
+def check(case, device="cpu"):
+    return [check_task(case, task, device) for task in (INFERENCE, TRAINING)]
+
+
+def check_task(case, task, device="cpu"):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", RuntimeWarning)
+        expected = run_eagerly(case, task)
+        try:
+            program = _imported(case, task)
+            if isinstance(program, ValueError):
+                return Verdict(task, REFUSED, _reasons(str(program)), str(program))
+            found = _run(case, task, scheduler.compile(program, device), len(expected))
+            if any("input" in str(each.message) for each in caught):
+                _allow_unwritten_inputs(case, found, expected)
+            doubts = _compare(case, task, found, expected)
+        except _Wrong as wrong:
+            return Verdict(task, WRONG, wrong.args[:1], wrong.args[1])
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1].name
+            return Verdict(task, CRASHED, (f"{type(error).__name__} in {place}",), traceback.format_exc(-4))
+    return Verdict(task, SET_ASIDE if doubts else AGREES, tuple(sorted(doubts)))
+
+
+def _reasons(message):
+    lines = message.splitlines()
+    found = (
+        re.sub(r"\S*\d+\b|, in .*| in \S*layer.*| at \S+", "", each).strip(" -")
+        for each in lines[1:] or lines
+    )
+    return tuple(sorted({each[:150] for each in found}))
+
+
+def _imported(case, task):
+    """The program, or our refusal. Either way, the module, optimizer and examples must be as they were."""
+    (module, optimizer), inputs = case.make(task), case.inputs_of(0)
+
+    def snapshot():
+        tensors = module.state_dict(keep_vars=True) | inputs
+        return [len(optimizer.state) if optimizer else 0, *(each.training for each in module.modules())] + [
+            (name, id(x), type(x), x.shape, x.stride(), x.requires_grad, x.grad, repr(x.tolist()))
+            for name, x in tensors.items()
+        ]
+
+    before = snapshot()
+    try:
+        program = scheduler.from_torch(module, inputs, optimizer=optimizer)
+    except ValueError as error:
+        if not str(error).startswith("from_torch"):
+            raise
+        program = error
+    if changed := [(old, new) for old, new in zip(before, snapshot(), strict=True) if old != new]:
+        raise _Wrong("from_torch changed its arguments", "{} became {}".format(*changed[0]))
+    return program
+
+
+def _run(case, task, plan, count):
+    (module, optimizer), runs = case.make(task), []
+    for run in range(count):
+        inputs = case.inputs_of(run)
+        results = scheduler.run(plan, inputs).values()
+        found = {f"result {at}": _as_tensor(each) for at, each in enumerate(results)}
+        scheduler.to_torch(plan, module, optimizer)
+        runs.append(found | state_of(module, optimizer) | {f"input {n}": x for n, x in inputs.items()})
+    return runs
+
+
+def _as_tensor(array):
+    if str(array.dtype) == "bfloat16":  # With no input to follow, results are NumPy's.
+        return torch.from_numpy(array.view("int16").copy()).view(torch.bfloat16)
+    return torch.as_tensor(array).clone()
+
+
+def _allow_unwritten_inputs(case, found, expected):
+    """After a warning, a write to an input need not reach the caller."""
+    for run, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        for name, given in case.inputs_of(run).items():
+            if not _distance(ours[f"input {name}"], given).any():
+                del ours[f"input {name}"], theirs[f"input {name}"]
+
+
+def _distance(a, b):
+    """It is 0 between NaNs, and infinite between a NaN and anything else."""
+    if not a.is_floating_point():
+        return (a != b) * (a.double() - b.double()).abs().clamp(min=1)
+    distance = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
+    return distance.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
+
+
+def _compare(case, task, found, expected):
+    """Raises `_Wrong`, or returns the reasons why some elements could not be judged."""
+    doubts, noisy = set(), cache(partial(_with_rounding, case, task))
+    trained = {name for name, _ in case.make(task)[0].named_parameters(remove_duplicate=False)}
+    for run, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        if ours.keys() != theirs.keys():
+            raise _Wrong("other results or state", f"only one side has {sorted(ours.keys() ^ theirs.keys())}")
+        for name, right in theirs.items():
+            own, label = ours[name], f"{name} of run {run}"
+            is_trained = task == TRAINING and name.partition(":")[0] in trained
+            what = "the update" if is_trained else name.split()[0] if " " in name else "state"
+            if (own.shape, own.dtype) != (right.shape, right.dtype):
+                forms = (f"{tuple(each.shape)} {each.dtype}" for each in (own, right))
+                raise _Wrong(f"shape or type of {what}", "{} is {}, not {}".format(label, *forms))
+            size = right.double().abs().nan_to_num(0, 0)
+            excess = _distance(own, right) - _TOLERANCES.get(right.dtype, 0) * size
+            if is_trained and (excess[~right.isfinite()] > 0).any():
+                doubts.add("PyTorch's gradient is not finite")
+                excess = excess.masked_fill(~right.isfinite(), 0)
+            is_wrong = excess > 0
+            if not is_wrong.any():
+                continue
+            for runs in (noisy(seed) for seed in range(_TRIALS) if is_wrong.any()):
+                is_wrong &= excess > _MARGIN * _distance(runs[run][name] if runs[run:] else right, right)
+            if is_wrong.any():
+                shown = (each[is_wrong][:4].tolist() for each in (own, right))
+                places = is_wrong.nonzero()[:4].tolist()
+                raise _Wrong(f"values of {what}", "{} has {}, not {}, at {}".format(label, *shown, places))
+            if excess.max() > max(_SMALL, 4 * _TOLERANCES.get(right.dtype, 0)) * max(size.max(), 1):
+                doubts.add("rounding decides PyTorch's own result")
+        if doubts:  # The next run starts from another state.
+            break
+    return doubts
+
+
+def _with_rounding(case, task, seed):
+    try:
+        return run_eagerly(case, task, Rounding(seed))
+    except (RuntimeError, IndexError):  # Such as a probability that is now over 1.
+        return []

@@ -1,0 +1,123 @@
+"""Two ways to watch eager PyTorch's ops: to rule out what is undefined, and to see what rounding can do."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# These choose among their operands' elements. Between 0 and -0, PyTorch's choice varies with the layout.
+_CHOOSE = "maximum minimum fmax fmin max min amax amin aminmax clamp clamp_min clamp_max relu hardtanh"
+_COPY = """
+    _to_copy _unsafe_view abs adaptive_max_pool2d cat clone constant_pad_nd copy detach diag_embed embedding
+    empty empty_like empty_strided fill flip full full_like gather index index_copy index_fill index_select
+    lift_fresh masked_fill masked_scatter max_pool2d_with_indices max_pool3d_with_indices neg new_empty
+    new_empty_strided new_zeros ones_like repeat roll scalar_tensor scatter select_backward slice_backward
+    sort stack threshold threshold_backward topk tril triu where zero zeros zeros_like
+"""
+_CHOOSING, _COPYING = set(_CHOOSE.split()), set(_COPY.split())
+_CANCELLING = {"gelu", "remainder"}  # Though pointwise, they subtract inside.
+_SHARE_TIES = {"topk", "scatter_reduce", "_embedding_bag"}  # docs/importing.md says how these differ.
+
+
+class Undefined(Exception):
+    pass
+
+
+def _name(function):
+    return function.overloadpacket.__name__.removesuffix("_")
+
+
+def _tensors(values):
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _tensors(value)
+
+
+def _places(x):
+    size = x.untyped_storage().nbytes() // x.element_size()
+    return torch.arange(size).as_strided(x.shape, x.stride(), x.storage_offset()).flatten().tolist()
+
+
+def is_alias(a, b):
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
+class Defined(TorchDispatchMode):
+    """Raises `Undefined` where PyTorch promises no result, or the manual says that ours is another."""
+
+    has_written = False
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        name, keywords = _name(function), keywords or {}
+        self.has_written |= "batch_norm" in name  # Its schema does not say so.
+        if function._schema.is_mutable:
+            self.has_written = True
+            if torch.Tag.inplace_view not in function.tags:
+                self._check_write(function, arguments, keywords)
+        if name in ("_to_copy", "copy"):
+            x, dtype = arguments[-(name == "copy" and len(arguments) == 2)], keywords.get("dtype")
+            dtype = arguments[0].dtype if name == "copy" else dtype
+            if dtype in (torch.int32, torch.int64) and not (x.double().abs() < 2**31).all():
+                raise Undefined("a cast of what does not fit")
+        if name in _SHARE_TIES and (name == "topk" or "amax" in arguments or "amin" in arguments):
+            values = torch.cat([each.flatten() for each in _tensors(arguments[::3])])
+            if values.unique().numel() < values.numel() or values.isnan().any():
+                raise Undefined("ties")
+        return function(*arguments, **keywords)
+
+    def _check_write(self, function, arguments, keywords):
+        others = [*_tensors([*arguments, *keywords.values()])]
+        target = others.pop(-1 if "out" in keywords else 0)
+        places = _places(target)
+        if len(set(places)) < len(places) and _name(function) not in ("fill", "zero"):
+            raise Undefined("a write to elements that share memory")
+        is_pointwise = torch.Tag.pointwise in function.tags or _name(function) == "copy"
+        for other in (each for each in others if is_alias(each, target)):
+            is_same = is_pointwise and other.shape == target.shape and _places(other) == places
+            if not is_same and set(_places(other)) & set(places):
+                raise Undefined("a write that partly overlaps what it reads")
+
+
+def _is_round(x):
+    """Such as 0, 1.5 and inf. Where every op before it was exact, any order of arithmetic gives the same."""
+    return (x * 64 == (x * 64).round()) & (x.abs() < 0.01 / torch.finfo(x.dtype).eps + 4) | ~x.isfinite()
+
+
+class Rounding(TorchDispatchMode):
+    """Moves each op's result by about as much as another order of its arithmetic could."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        name = _name(function)
+        read = [each.clone() for each in _tensors(arguments) if each.is_floating_point()]
+        result = function(*arguments, **keywords or {})
+        is_view = function.is_view or torch.Tag.inplace_view in function.tags
+        for each in _tensors([result]) if not is_view else ():
+            if not each.is_floating_point() or not each.numel() or 0 in each.stride():
+                continue
+            if name in _CHOOSING:
+                each.copy_(torch.where((each == 0) & (self._noise(each) < 0), -each, each))
+            elif name not in _COPYING or (
+                name in ("_to_copy", "copy") and read and self._narrows(read, each)
+            ):
+                is_pointwise = torch.Tag.pointwise in function.tags or name in (*_COPYING, "_softmax")
+                cancels = not is_pointwise or name in _CANCELLING or name.endswith("_backward")
+                self._move(each, read if cancels else [])
+        return result
+
+    def _narrows(self, read, result):
+        return read[-1].element_size() > result.element_size()
+
+    def _noise(self, x):
+        return torch.randint(-2, 3, x.shape, generator=self.generator).double()
+
+    def _move(self, x, terms):
+        """The error of a sum is in proportion to its largest term, rather than to its result."""
+        info, is_exact = torch.finfo(x.dtype), _is_round(x) & all(_is_round(each).all() for each in terms)
+        sizes = [each.double().nan_to_num(0, 0, 0).abs().max() for each in terms if each.numel()]
+        size = x.double().abs() + max(sizes, default=0) + info.tiny
+        moved = torch.where(is_exact | ~x.isfinite(), x, x + self._noise(x) * info.eps * size)
+        x.copy_(torch.where((x == 0) & (self._noise(x) < 0) & bool(terms), -moved, moved))
