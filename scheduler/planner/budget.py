@@ -2,13 +2,15 @@
 
 import numbers
 import re
+from collections import deque
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from scheduler.ir import Command
+from scheduler.ir import Listing
 from scheduler.passes.context import Gap
 from scheduler.passes.recompute import leaner_choices
+from scheduler.planner.floor import least_total
 
 _Finished = TypeVar("_Finished")
 _UNITS = {"": 1, "b": 1} | {
@@ -18,13 +20,42 @@ _UNITS = {"": 1, "b": 1} | {
 }
 
 
+# The search's time grows with the square of the commands. Up to so many, it takes about a second.
+_MOST_COMMANDS_TO_SEARCH_IN_VAIN = 300
+
+
 class OverBudget(ValueError):
-    def __init__(self, budget: int, enough: int) -> None:
-        super().__init__(
-            f"compile: no plan was found within memory_budget={budget} bytes, which state, constants and "
-            f"outputs count towards; memory_budget={enough} is known to work"
+    """`known` is a budget that works. With `search`, the least such budget is found only when asked for."""
+
+    def __init__(self, budget: int, known: int, search: Callable[[], int] | None = None) -> None:
+        self.budget = budget
+        self._set(known, search)
+
+    def _set(self, known: int, search: Callable[[], int] | None) -> None:
+        self.known, self.search = known, search
+        self.args = (
+            f"compile: no plan was found within memory_budget={self.budget} bytes, which state, constants "
+            f"and outputs count towards; memory_budget={known} is known to work"
+            + ", and reading this error's `enough` searches for a smaller one"
+            * (search is not None),
         )
-        self.enough = enough
+
+    @property
+    def enough(self) -> int:
+        """The least budget that the search can meet."""
+        if self.search:
+            self._set(min(self.known, self.search()), None)
+        return self.known
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The search needs the program, which must not go with the error."""
+        return type(self), (self.budget, self.enough), vars(self)
+
+
+def leanest_refusal(refusals: Sequence[OverBudget]) -> OverBudget:
+    is_open = any(each.search for each in refusals)
+    search = (lambda: min(each.enough for each in refusals)) if is_open else None
+    return OverBudget(refusals[0].budget, min(each.known for each in refusals), search)
 
 
 def as_bytes(budget: object) -> int:
@@ -42,7 +73,7 @@ def as_bytes(budget: object) -> int:
 
 def within(
     budget: int | None,
-    commands: Sequence[Command],
+    listing: Listing,
     finish: Callable[[Sequence[Gap]], tuple[_Finished, int]],
     may_recompute: bool,
 ) -> _Finished:
@@ -53,7 +84,15 @@ def within(
     finished, total = finish(())
     if budget is None or total <= budget:
         return finished
-    plain_total, choices = total, leaner_choices(commands)
+    plain_total, choices = total, leaner_choices(listing.commands)
+    is_long = len(listing.commands) > _MOST_COMMANDS_TO_SEARCH_IN_VAIN
+    if may_recompute and is_long and budget < least_total(listing):
+
+        def search() -> int:
+            dropped = deque(leaner_choices(listing.commands), maxlen=1)[0].dropped
+            return finish(dropped)[1] if dropped else plain_total
+
+        raise OverBudget(budget, plain_total, search)
     tried = latest = next(choices)
     while may_recompute:
         wanted = tried.peak - (total - budget)

@@ -13,7 +13,7 @@ from scheduler.ir import Listing
 from scheduler.ir.geometry import Order
 from scheduler.passes.context import Context, Gap
 from scheduler.planner.assembly import Assembly, assemble
-from scheduler.planner.budget import OverBudget, within
+from scheduler.planner.budget import OverBudget, leanest_refusal, within
 from scheduler.planner.options import Options
 from scheduler.planner.pipeline import PIPELINE, RECOMPUTE_AT, PassManager
 from scheduler.planner.tuning import Tuner
@@ -56,7 +56,7 @@ def compile_listing(
         if found and options.memory_budget is not None:
             break
     if not found:
-        raise min(refusals, key=lambda refusal: refusal.enough)
+        raise leanest_refusal(refusals)
     leanest = min(found, key=lambda each: each.assembly.memory.total)
     verify(leanest.listing, leanest.assembly.arena)
     return leanest
@@ -76,4 +76,4 @@ def _compiled(source: Listing, options: Options, context: Context) -> Compiled:
         assembly = assemble(listing, launches, share_memory=options.runs("pack"))
         return Compiled(source, options, listing, assembly), assembly.memory.total
 
-    return within(options.memory_budget, laid_out.commands, finish, options.runs("recompute"))
+    return within(options.memory_budget, laid_out, finish, options.runs("recompute"))
