@@ -7,20 +7,29 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import BinaryIO
+from typing import Any, BinaryIO
+from weakref import WeakKeyDictionary
 
 from pykernels._internal import Array, device_name
-from scheduler.devices import Device, open_device
+from scheduler.devices import Device
 from scheduler.ir import Command
+from scheduler.ir.caller import warn
 from scheduler.planner import Compiled
 from scheduler.planner.assembly import Memory, PlannedBuffer
 from scheduler.report import explain, report_page
 from scheduler.runtime.executor import Executor
+from scheduler.runtime.handover import BOTH_PARTS, Part
 from scheduler.runtime.profiling import Profile, profile
+from scheduler.runtime.sharing import device_for
 from scheduler.runtime.state import State
+from scheduler.runtime.unshared import warn_of_unshared
 from scheduler.storage import loading
 from scheduler.storage.files import FilePath, replacing
 from scheduler.storage.writing import write_plan
+
+# An empty list for each group of plans that share state. A pickle holds it once, however many of them it
+# has, so as they are unpickled they find each other in it.
+_GROUPS: WeakKeyDictionary[Device, list[Executor]] = WeakKeyDictionary()
 
 
 class Plan:
@@ -31,7 +40,7 @@ class Plan:
         self.buffers: tuple[PlannedBuffer, ...] = compiled.assembly.buffers
         self.memory: Memory = compiled.assembly.memory
         self._compiled, self._executor = compiled, Executor(compiled, device, shared)
-        self._state = State(self._executor.state_arrays(), device)
+        self._state = State(self._executor.state_arrays(), device, self._executor.handover)
 
     @cached_property
     def commands(self) -> tuple[Command, ...]:
@@ -69,10 +78,18 @@ class Plan:
         with replacing("save", path) as file:
             write_plan(file, self._compiled, self._executor)
 
-    def __reduce__(self) -> tuple[Callable[[bytes, str], Plan], tuple[bytes, str]]:
+    def __reduce__(self) -> tuple[Callable[..., Plan], tuple[Any, ...]]:
         file = io.BytesIO()
         write_plan(file, self._compiled, self._executor)
-        return from_bytes, (file.getvalue(), self.device)
+        group = _GROUPS.get(self._executor.device)
+        return from_bytes, (
+            file.getvalue(),
+            self.device,
+            *(() if group is None else (group, self._executor.part)),
+        )
+
+    def __copy__(self) -> Plan:
+        return from_bytes(*self.__reduce__()[1][:2])
 
     def __repr__(self) -> str:
         return f"<Plan on {self.device}: {len(self.commands)} commands, {self.memory.total} bytes>"
@@ -82,14 +99,42 @@ def executor_of(plan: Plan) -> Executor:
     return plan._executor  # noqa: SLF001
 
 
-def from_file(file: BinaryIO, label: str, device: str) -> Plan:
-    place = open_device("load", device)
+def shared_executor(op: str, share_state: object) -> Executor | None:
+    if share_state is not None and not isinstance(share_state, Plan):
+        raise TypeError(f"{op}: share_state is a {type(share_state).__name__}, but must be a plan")
+    return None if share_state is None else executor_of(share_state)
+
+
+def checked_plan(op: str, compiled: Compiled, device: Device, shared: Executor | None) -> Plan:
+    plan = Plan(compiled, device, shared)
+    if shared:
+        warn_of_unshared(op, executor_of(plan), shared)
+        _GROUPS.setdefault(device, [])
+    executor_of(plan).join_step(shared)
+    return plan
+
+
+def from_file(file: BinaryIO, label: str, device: str, shared: Executor | None = None) -> Plan:
+    place = device_for("load", device, shared)
     with loading.errors_naming(label):
-        return Plan(loading.compile_file(file, place), place)
+        return checked_plan("load", loading.compile_file(file, place, shared), place, shared)
 
 
-def from_bytes(data: bytes, device: str) -> Plan:
-    return from_file(io.BytesIO(data), "a pickled plan", device)
+def from_bytes(
+    data: bytes, device: str, group: list[Executor] | None = None, part: Part | None = None
+) -> Plan:
+    """`group` has the plans that came before it in the pickle, and with which it shared state."""
+    earlier = [] if group is None else group
+    other_part = next((each for each in earlier if {each.part, part} == BOTH_PARTS), None)
+    plan = from_file(io.BytesIO(data), "a pickled plan", device, other_part)
+    common = [name for name in plan.state if any(name in each.state for each in earlier)]
+    if common and not other_part:
+        warn(
+            f"load: these plans shared state such as {common[0]!r}, but pickled or copied, each has its own; "
+            "to share it again, save them and pass one to scheduler.load as share_state="
+        )
+    earlier.append(executor_of(plan))
+    return plan
 
 
 # Every release's pickles name it `scheduler.storage.loading.from_bytes`, though storage cannot import a Plan.

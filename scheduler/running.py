@@ -22,6 +22,8 @@ def run(
     if not isinstance(plan, Plan):
         raise TypeError(f"run: plan is a {type(plan).__name__}, but must come from scheduler.compile")
     executor = executor_of(plan)
+    if executor.part and executor.handover:
+        executor.handover.note_run(executor.part, stream is not None)
     if stream is None and executor.direct is not None:
         with executor.device.lock:
             results = executor.direct.run(inputs, outputs)

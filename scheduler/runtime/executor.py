@@ -12,6 +12,8 @@ from scheduler.devices.base import Device, Native, overlap
 from scheduler.ir import Buffer, Role
 from scheduler.planner import Compiled
 from scheduler.planner.assembly import ARENA, aligned
+from scheduler.runtime.handover import GRADIENTS, Handover, part_of
+from scheduler.runtime.weights import Weight, joined, weights_of
 
 
 class Executor:
@@ -37,6 +39,12 @@ class Executor:
         # With the state of the plans that it shares with, so that a third plan can share that too.
         self.all_state: dict[str, Buffer] = (shared.all_state if shared else {}) | self.state
         self.all_state_arrays: dict[str, Native] = borrowed | self.state_arrays()
+        self.part = part_of(source)
+        self.weights = weights_of(source, self.part)
+        self.all_weights: dict[str, Weight] = joined(shared.all_weights if shared else {}, self.weights)
+        self.handover: Handover | None = shared.handover if shared else None
+        if self.handover is None and (slot := self.state.get(GRADIENTS)):
+            self.handover = Handover(slot, self.arrays[slot], device)
         is_kept = [True, *(buffer in self.arrays for buffer in assembly.blocks)]
         self.runner = device.runner(assembly.script, [options.runs("graph") and each for each in is_kept])
         for buffer in set(kept).difference(source.buffers()):
@@ -44,6 +52,16 @@ class Executor:
                 buffer.forget_initial()
         if device.context is not None:
             self._arena  # noqa: B018  A card that is too small should say so now.
+
+    def join_step(self, shared: Executor | None) -> None:
+        """An update knows the state of the part that makes its gradients, whichever of them came first."""
+        if self.handover is None or self.part != "gradients":
+            return
+        self.handover.has_writer = True
+        if shared and shared.part == "update":
+            shared.all_state = self.all_state | shared.all_state
+            shared.all_state_arrays = self.all_state_arrays | shared.all_state_arrays
+            shared.all_weights, shared.blocks = self.all_weights, self.blocks
 
     def state_arrays(self) -> dict[str, Native]:
         return {name: self.arrays[buffer] for name, buffer in self.state.items()}

@@ -6,15 +6,18 @@ from typing import Any
 from pykernels._internal import Array, is_tensor
 from scheduler.devices.base import Device, Native
 from scheduler.ir.literals import is_literal, literal_array
+from scheduler.runtime.handover import GRADIENTS, Handover
 
 
 class State(Mapping[str, Any]):
     """By name. Reading gives a live array, and assigning copies in."""
 
-    def __init__(self, arrays: Mapping[str, Native], device: Device) -> None:
-        self._arrays, self._device = arrays, device
+    def __init__(self, arrays: Mapping[str, Native], device: Device, handover: Handover | None) -> None:
+        self._arrays, self._device, self._handover = arrays, device, handover
 
     def __getitem__(self, name: str) -> Array:
+        if self._handover and name == GRADIENTS:
+            self._handover.is_exposed = True
         return self._device.expose(self._native(name))
 
     def __setitem__(self, name: str, value: Array) -> None:
@@ -31,6 +34,8 @@ class State(Mapping[str, Any]):
             raise ValueError(f"state: {name!r} is {target.shape}, but the new value is {source.shape}")
         with device.lock:
             device.copy(target, source, stream)
+        if self._handover and name == GRADIENTS:
+            self._handover.is_written_by_hand = True
 
     def __contains__(self, name: object) -> bool:
         return name in self._arrays

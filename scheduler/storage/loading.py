@@ -1,6 +1,5 @@
 """A file's program is compiled again, by this release and for this device."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,8 +8,11 @@ from typing import BinaryIO
 from pykernels._internal import uses_cudnn
 from scheduler.devices import Device
 from scheduler.ir import Command, Listing, Record
+from scheduler.ir.caller import warn
 from scheduler.planner import Compiled, compile_listing
 from scheduler.planner.budget import OverBudget
+from scheduler.runtime.executor import Executor
+from scheduler.runtime.sharing import shared_orders, with_state
 from scheduler.storage.container import Reader
 from scheduler.storage.reading import read_plan
 
@@ -25,16 +27,32 @@ def errors_naming(label: str) -> Iterator[None]:
         raise MemoryError(f"load: there is not enough memory for {label} ({error})") from None
 
 
-def compile_file(file: BinaryIO, place: Device) -> Compiled:
+def compile_file(file: BinaryIO, place: Device, shared: Executor | None) -> Compiled:
     source, options = read_plan(Reader(file))
-    listing = _with_engines_of(place, source)
+    if shared:
+        source = _following(shared, source)
+    listing, orders = _with_engines_of(place, source), shared_orders("", source, shared)
     try:
-        compiled = compile_listing(listing, place, options, {})
+        compiled = compile_listing(listing, place, options, orders)
     except OverBudget as error:  # Other kernels may need more workspace, and the file must still open.
         message = f"the plan needs {error.enough} bytes, over its memory_budget of {options.memory_budget}"
-        warnings.warn(f"load: here {message}", RuntimeWarning, stacklevel=4)
-        compiled = compile_listing(listing, place, replace(options, memory_budget=error.enough), {})
+        warn(f"load: here {message}")
+        compiled = compile_listing(listing, place, replace(options, memory_budget=error.enough), orders)
     return compiled._replace(source=source)  # Saving it again keeps the engines that the program asked for.
+
+
+def _following(shared: Executor, source: Listing) -> Listing:
+    """A file does not say which constants are a module's weights, so they are known by their names."""
+    taken = {buffer.name for buffer in source.named if buffer.role != "output"}
+    constants = (each for each in source.buffers() if each.role == "constant" and each.name not in taken)
+    weights = {each.name: each for each in constants if each.name in shared.all_state}
+    for name, own in weights.items():
+        if own.dtype != shared.all_state[name].dtype:
+            raise ValueError(
+                f"{name!r} is a {own.dtype} constant in it, as in a converted program, so it cannot come "
+                f"from share_state, where it is {shared.all_state[name].dtype}"
+            )
+    return with_state(source, set(weights.values()))
 
 
 def _with_engines_of(place: Device, source: Listing) -> Listing:

@@ -1,0 +1,47 @@
+"""What `compile` and `load` check of `share_state`, before any planning."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from pykernels._internal import device_name
+from scheduler.devices import Device, open_device
+from scheduler.ir import Buffer, Listing
+from scheduler.ir.geometry import Order
+from scheduler.runtime.executor import Executor
+
+
+def device_for(op: str, name: object, shared: Executor | None) -> Device:
+    device = open_device(op, name)
+    if shared is None:
+        return device
+    own, theirs = device_name(device.context), device_name(shared.device.context)
+    if own != theirs:
+        raise TypeError(f"{op}: device is {own!r}, but share_state is on {theirs!r}; they must match")
+    return shared.device
+
+
+def with_state(listing: Listing, constants: Collection[Buffer]) -> Listing:
+    """A module's weights that only another plan trains must not stay as they were when it was imported."""
+    state = {old: replace(old, role="state") for old in listing.buffers() if old in constants}
+    return replace(listing.with_buffers(state), named=(*listing.named, *state.values()))
+
+
+def shared_orders(prefix: str, listing: Listing, shared: Executor | None) -> dict[str, Order]:
+    """The layout that the shared state already has, by name."""
+    if shared is None:
+        return {}
+    orders, state = {}, [buffer for buffer in listing.named if buffer.role == "state"]
+    for own in state:
+        if theirs := shared.all_state.get(own.name):
+            if (own.shape, own.dtype) != (theirs.shape, theirs.dtype):
+                raise (ValueError if own.dtype == theirs.dtype else TypeError)(
+                    f"{prefix}the state {own.name!r} is {own.shape} {own.dtype} here, "
+                    f"but {theirs.shape} {theirs.dtype} in share_state"
+                )
+            orders[own.name] = theirs.order or tuple(range(len(theirs.shape)))
+    if state and not orders:
+        raise ValueError(
+            f"{prefix}share_state has the state {list(shared.all_state)} and this program has "
+            f"{[own.name for own in state]}, so nothing would be shared"
+        )
+    return orders
