@@ -40,8 +40,9 @@ class Row:
 
 
 class Comparison(list[Row]):
-    def __init__(self, rows: Sequence[Row], first_overflow: Row | None) -> None:
+    def __init__(self, rows: Sequence[Row], first_overflow: Row | None, left: Mapping[int, str]) -> None:
         super().__init__(rows)
+        self._left = left  # Why `convert` left some commands as they were, by their numbers.
         self.first_overflow = first_overflow
 
     def __repr__(self) -> str:
@@ -50,6 +51,7 @@ class Comparison(list[Row]):
         lines = [f"{'':>4} {'command':<{width}}  {'type':<10}{'largest':>10}{'error':>10}"]
         for row, label in zip(self, labels, strict=True):
             mark = "  <- first overflow" if row is self.first_overflow else ""
+            mark += f"  not converted: {self._left[row.number]}" if row.number in self._left else ""
             figures = f"{row.dtype!s:<10}{row.largest:>10.3g}{row.error:>10.1e}"
             lines.append(f"{row.number:>4} {label:<{width}}  {figures}{mark}")
         return "\n".join(lines)
@@ -83,7 +85,8 @@ def compare(
             dtype = theirs[at].results[0].dtype
             rows.append(Row(at, command.op, command.name, command.source, dtype, largest, error, overflows))
             times.append(found.trouble_at if overflows else inf)
-    return Comparison(rows, rows[times.index(min(times))] if min(times, default=inf) < inf else None)
+    left = {at: each.left_because for at, each in enumerate(theirs) if each.left_because}
+    return Comparison(rows, rows[times.index(min(times))] if min(times, default=inf) < inf else None, left)
 
 
 def _batches(commands: Sequence[Command], theirs: Sequence[Counterpart]) -> Iterator[list[int]]:
@@ -166,7 +169,7 @@ class _Tracer(Probe):
         self._clock += 1
         if number is None:
             return
-        commands, results, loss_scale = self._watched[number]
+        commands, results, loss_scale, _ = self._watched[number]
         if number not in self.records:
             values = [self.new_record(np.zeros(each.shape, each.dtype)) for each in results]
             self.records[number] = _Records(values, self.new_record(np.float32(1)), self.new_record(nan))

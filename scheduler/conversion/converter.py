@@ -38,6 +38,7 @@ class Converter:
         check_program("Converter", "source", source)
         self.source = source
         self._declared: dict[Buffer, DType] = {}
+        self._left: dict[Command, str] = {}  # Why a product that the user did not keep stays as it is.
         self._is_converting = False
 
     # Hooks that are asked about the commands of `source`.
@@ -225,7 +226,7 @@ class Converter:
         for result, out in zip(results, outs, strict=True):
             if result is not out:
                 self.make_conversion(result, out, None)
-        became = Counterpart(tuple(editor.commands[first:]), outs)
+        became = Counterpart(tuple(editor.commands[first:]), outs, left_because=self._left.get(original))
         if original.row.flow.bracket:
             is_open = original.row.flow.bracket == "open"
             editor.scope = (*original.scope, original.attributes["loop"]) if is_open else original.scope[:-1]

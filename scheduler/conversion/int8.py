@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pykernels._internal import FLOAT32, FLOATS, INT8, Array, DType, wide_type
-from scheduler.conversion.calibration import Operand, ranges_of
+from scheduler.conversion.calibration import Batches, ByOperand, Operand, errors_of, ranges_of, repeatable
 from scheduler.conversion.converter import Converter
 from scheduler.conversion.keeping import may_convert
 from scheduler.conversion.lineage import live_derivatives
+from scheduler.conversion.sensitivity import Sensitivity
 from scheduler.ir import Buffer, Command, View
 from scheduler.ir.regions import seen_as
 from scheduler.ops.elementwise import INT8_MOST, quantized
@@ -22,6 +23,8 @@ from scheduler.program import Program, editor_of
 _LONGEST_SUM = (2**31 - 1) // INT8_MOST**2
 # Between these, the product of two scales is a normal float32.
 _LEAST_RANGE, _MOST_RANGE = 1e-16, 1e19
+# Of a row of a product. Ordinary layers lose 1 to 5%, and attention's later rows may lose everything.
+_MOST_ERROR = 0.08
 
 
 class Int8(Converter):
@@ -39,18 +42,14 @@ class Int8(Converter):
             )
         self._varying = varying = _varying_buffers(source)
         self._axes: dict[Operand, int | None] = {}
+        sensitive = Sensitivity(source, INT8, keep).products
         for command in editor_of(source).commands:
-            if _gains_from_int8(command) and may_convert(source, command, keep):
-                self._axes |= _channel_axes(command, varying)
-        ranges = ranges_of(source, self._axes, calibration)
-        unusable = {
-            command for (command, _), found in ranges.items() if not _LEAST_RANGE < found.max() < _MOST_RANGE
-        }
-        self._scales = {
-            operand: np.where(found > _LEAST_RANGE, found, found.max()) / INT8_MOST
-            for operand, found in ranges.items()
-            if operand[0] not in unusable
-        }
+            if _may_be_quantized(command) and may_convert(source, command, keep):
+                if reason := _why_no_gain(command) or sensitive.get(command):
+                    self._left[command] = reason
+                else:
+                    self._axes |= _channel_axes(command, varying)
+        self._scales = self._calibrated(repeatable(calibration))
         self._stored_as: dict[int, list[tuple[View, NDArray[np.float64]]]] = {}  # By the array's identity.
         self._store_weights(varying)
 
@@ -107,6 +106,22 @@ class Int8(Converter):
         editor_of(self.program).provenance.frozen_state |= frozen
         editor_of(self.program).named = {name: buffer for name, buffer in named.items() if name not in frozen}
 
+    def _calibrated(self, batches: Batches) -> ByOperand:
+        """The scales of the products that int8 can hold."""
+        ranges = ranges_of(self.source, self._axes, batches)
+        for (command, _), found in ranges.items():
+            if not _LEAST_RANGE < found.max() < _MOST_RANGE:
+                self._left[command] = f"an operand's largest magnitude was {found.max():g}"
+        scales = {
+            operand: np.where(found > _LEAST_RANGE, found, found.max()) / INT8_MOST
+            for operand, found in ranges.items()
+            if operand[0] not in self._left
+        }
+        for command, error in errors_of(self.source, scales, self._axes, batches).items():
+            if error > _MOST_ERROR:
+                self._left[command] = f"in int8, part of its result was {error:.0%} off"
+        return {operand: scale for operand, scale in scales.items() if operand[0] not in self._left}
+
     def _copy_of(self, buffer: Buffer) -> Buffer:
         """Scales hold only for the weights that calibration saw, so unwritten state becomes constant."""
         copy = super()._copy_of(buffer)
@@ -144,14 +159,17 @@ def _varying_buffers(p: Program) -> set[Buffer]:
     return varying
 
 
-def _gains_from_int8(command: Command) -> bool:
-    """Its sums must fit int32. A depthwise layer cannot use the instructions that make int8 fast."""
-    if not command.row.precision.quantized_as or command.inputs[0].dtype not in FLOATS:
-        return False
-    if not all(view.size for view in command.views):
-        return False
-    is_depthwise = command.attributes.get("groups", 1) > 1 and command.inputs[1].shape[1] == 1
-    return not is_depthwise and command.row.cost(command) // (2 * command.out.size) <= _LONGEST_SUM
+def _may_be_quantized(command: Command) -> bool:
+    has_floats = bool(command.row.precision.quantized_as) and command.inputs[0].dtype in FLOATS
+    return has_floats and all(view.size for view in command.views)
+
+
+def _why_no_gain(command: Command) -> str | None:
+    if command.attributes.get("groups", 1) > 1 and command.inputs[1].shape[1] == 1:
+        return "a depthwise layer is no faster in int8"
+    if command.row.cost(command) // (2 * command.out.size) > _LONGEST_SUM:
+        return "its sums may not fit int32"
+    return None
 
 
 def _channel_axes(command: Command, varying: set[Buffer]) -> dict[Operand, int | None]:

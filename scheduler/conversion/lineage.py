@@ -27,6 +27,9 @@ def inherited(source: Program, became: list[Counterpart], view: Callable[[View],
     def followed(commands: Iterable[Command]) -> tuple[Command, ...]:
         return tuple(each for command in commands for each in counterpart_of[command].commands)
 
+    def why_left(commands: Iterable[Command]) -> str | None:
+        return next(filter(None, (counterpart_of[command].left_because for command in commands)), None)
+
     for seed, results, commands in live_derivatives(source):
         new.derivatives.append(Derivative(view(seed), tuple(map(view, results)), followed(commands)))
     for command in editor_of(source).commands:
@@ -34,8 +37,8 @@ def inherited(source: Program, became: list[Counterpart], view: Callable[[View],
     new.kept.update(followed(old.kept.intersection(counterpart_of)))
     for revision, earlier in old.ancestors.items():
         new.ancestors[revision] = [
-            Counterpart(followed(commands), tuple(map(view, results)), scale)
-            for commands, results, scale in earlier
+            Counterpart(followed(commands), tuple(map(view, results)), scale, why_left(commands) or reason)
+            for commands, results, scale, reason in earlier
         ]
     new.ancestors[revision_of(source)] = became
     return new

@@ -13,6 +13,7 @@ from pykernels._internal import FLOAT32, FLOATS, DType
 from scheduler.conversion.converter import Converter
 from scheduler.conversion.fitting import clipped, why_unfit
 from scheduler.conversion.keeping import may_convert
+from scheduler.conversion.sensitivity import Sensitivity
 from scheduler.ir import Buffer, Command, View
 from scheduler.ir.regions import known_number
 from scheduler.program import Program, editor_of
@@ -30,7 +31,10 @@ class SixteenBits(Converter):
     def __init__(self, source: Program, dtype: DType, keep: frozenset[str], clip: bool) -> None:
         super().__init__(source)
         self._dtype, self._keep, self._clip, self._commands = dtype, keep, clip, editor_of(source).commands
-        self._products = {each for each in self._commands if is_narrowed_product(source, each, dtype, keep)}
+        sensitivity = Sensitivity(source, dtype, keep)
+        products = {each for each in self._commands if is_narrowed_product(source, each, dtype, keep)}
+        self._left = {each: why for each, why in sensitivity.products.items() if each in products}
+        self._products = products - self._left.keys()
         self._readers: dict[Buffer, list[tuple[Command, int]]] = defaultdict(list)
         for command in self._commands:
             for index, view in enumerate(command.inputs):
@@ -38,6 +42,10 @@ class SixteenBits(Converter):
         self._outputs = {view.buffer for view, _ in editor_of(source).outputs.values()}
         self._narrow = self._candidates()
         self._drop_candidates_from_wide_values()
+        # Afterwards, so that what follows may still be narrow, such as the softmax of masked scores.
+        self._narrow -= {
+            each for each in self._narrow & sensitivity.buffers if not self._is_only_multiplied(each)
+        }
         self._drop_links_of_chains()
         self._checked_state: set[str] = set()
         for buffer, reads in list(self._readers.items()):
@@ -50,7 +58,7 @@ class SixteenBits(Converter):
     # The hooks.
 
     def can_convert(self, command: Command) -> bool:
-        return not command.counts and may_convert(self.source, command, self._keep)
+        return not command.counts and not self._is_kept(command)
 
     def input_type(self, command: Command, index: int) -> DType | None:
         if command in self._products:
@@ -95,6 +103,9 @@ class SixteenBits(Converter):
 
     # Which temporaries are narrow.
 
+    def _is_kept(self, command: Command) -> bool:
+        return command in self._left or not may_convert(self.source, command, self._keep)
+
     def _is_operand(self, command: Command, index: int) -> bool:
         return command in self._products and index != command.row.epilogue.bias_at
 
@@ -113,11 +124,12 @@ class SixteenBits(Converter):
             if is_total or adds_on or command.other_outs or not self.can_convert(command):
                 barred.update(each.buffer for each in command.outs)
         leading: set[Buffer] = set()
+        kept = {view.buffer for each in self._commands if self._is_kept(each) for view in each.views}
         for command in reversed(self._commands):
             passes_on = command.out.buffer in leading and command.row.precision.width == "either"
             for index, view in enumerate(command.inputs):
                 if view.buffer.role == "temporary" and (passes_on or self._is_operand(command, index)):
-                    leading.add(view.buffer)
+                    leading |= {view.buffer} - kept  # Nothing may round what a kept command reads.
         return {buffer for buffer in leading - barred if buffer.dtype in FLOATS[2:]}
 
     def _drop_candidates_from_wide_values(self) -> None:

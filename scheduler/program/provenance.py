@@ -25,6 +25,7 @@ class Counterpart(NamedTuple):
     commands: tuple[Command, ...]
     results: tuple[View, ...]
     loss_scale: str | None = None  # The state that the results are multiplied by.
+    left_because: str | None = None  # Why `convert` chose to leave it as it was.
 
 
 def layers_of(command: Command) -> Iterator[str]:
