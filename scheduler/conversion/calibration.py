@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -124,7 +124,13 @@ class _ErrorProbe(Probe):
 
     def _measure(self, command: Command) -> None:
         p, (a, b) = self.program, (as_type(view, wide_type(view.dtype)) for view in command.inputs[:2])
-        plain = {"alpha": 1, "beta": 0, "activation": None, "out_dtype": None, "engine": "native"}
+        plain: dict[str, Any] = {
+            "alpha": 1,
+            "beta": 0,
+            "activation": None,
+            "out_dtype": None,
+            "engine": "native",
+        }
         attributes = {key: plain.get(key, value) for key, value in command.attributes.items()}
         product = partial(emit, command.op, **attributes)
         exact = product(a, b)

@@ -14,11 +14,24 @@ from pykernels._internal import INT8, DType, epsilon_of, kind_of, wide_type
 from scheduler.conversion.fitting import why_unfit
 from scheduler.conversion.keeping import may_convert
 from scheduler.ir import Buffer, Command, View
-from scheduler.ir.regions import is_whole
+from scheduler.ir.regions import is_whole, known_values
 from scheduler.program import Program, editor_of
 
 _PERIODIC = ("sin", "cos", "tan", "fmod", "remainder")
 _BOUNDED = ("sin", "cos", "tanh", "sigmoid", "softmax")  # Their results lie within -1 to 1.
+# Besides sums, products and copies, these give whole numbers from whole numbers.
+_INTEGRAL = (
+    "cast",
+    "abs",
+    "maximum",
+    "minimum",
+    "remainder",
+    "fmod",
+    "floor_divide",
+    "floor",
+    "ceil",
+    "round",
+)
 _LARGEST_BIAS = 16  # Adding more would take the last bits from a 16-bit activation of ordinary size.
 _LARGEST_FLOAT16 = 65504
 _LARGEST_COUNT = 2**24  # Beyond this every float32 is a whole number, so being one tells nothing.
@@ -51,9 +64,10 @@ class Sensitivity:
         self._angles, self._activations = _angles(commands), _activations(commands)
         self._written_state = {out.buffer for each in commands if each.phase != "update" for out in each.outs}
         self._values: dict[Buffer, _Values] = {}
-        for _ in range(
-            1 + any(each.scope for each in commands)
-        ):  # A later round reads what an earlier wrote.
+        self._carried = {
+            out.buffer for each in commands for out in each.outs if each.scope != out.buffer.scope
+        }
+        for _ in range(2 if self._carried else 1):  # A later round reads what an earlier one wrote.
             self.products: dict[Command, str] = {}
             self.buffers: set[Buffer] = set()
             for command in commands:
@@ -69,19 +83,20 @@ class Sensitivity:
             values = values._replace(are_rounded=is_convertible and (is_product or values.are_rounded))
             if command.phase != "backward" and self._needs_its_digits(command, values):
                 self.buffers.add(out.buffer)
-            if command.scope != out.buffer.scope:  # It may grow in every round.
-                values = self._values.get(out.buffer, values).joined(values)._replace(largest=inf)
-            elif not is_whole(out) or out.buffer.scope:
+            if not is_whole(out) or out.buffer in self._carried:
                 values = self._values.get(out.buffer, values).joined(values)
-            self._values[out.buffer] = values
+            may_grow = command.scope != out.buffer.scope
+            self._values[out.buffer] = values._replace(largest=inf) if may_grow else values
 
     def _why_left(self, product: Command) -> str | None:
         operands = product.inputs[: product.row.epilogue.bias_at]
         if any(self._are_counts(self._of(view)) for view in operands):
             return f"an operand holds whole numbers that {self._dtype} may round"
-        if product.out.buffer in self._angles and self._activations.isdisjoint(v.buffer for v in operands):
+        if not self._activations.isdisjoint(view.buffer for view in operands):
+            return None
+        if product.out.buffer in self._angles:
             return f"its result is an angle, which needs more digits than {self._dtype} has"
-        return None
+        return "it only pools values that nothing has rounded" if _is_pooling(product) else None
 
     def _are_counts(self, values: _Values) -> bool:
         return values.are_integers and values.largest > self._exact_up_to
@@ -109,12 +124,8 @@ class Sensitivity:
             abs(factor) * each.largest if factor else 0 for factor, each in zip(factors, data, strict=True)
         ]
         passes_on = row.operands.elementwise or row.precision.width == "either"
-        are_integers = kind in "qi" or (
-            bool(data)
-            and all(each.are_integers for each in data)
-            and all(factor == round(factor.real) for factor in (*factors, command.alpha) if abs(factor) < inf)
-            and (row.precision.width == "either" or row.algebra.is_cast or not row.operands.elementwise)
-        )
+        reads_integers = bool(data) and all(each.are_integers for each in data)
+        are_integers = kind in "qi" or (reads_integers and _is_integral(command))
         if row.precision.width == "narrow" or (are_integers and not (passes_on and data)):
             largest = inf
         elif row.algebra.factors:
@@ -156,6 +167,14 @@ class Sensitivity:
         return _Values(largest, are_integers)
 
 
+def _is_integral(command: Command) -> bool:
+    """Whether it gives whole numbers from whole numbers. Any reduction is taken to."""
+    row = command.row
+    if "matrix" in command.attributes or command.alpha.real % 1:
+        return False
+    return row.precision.width == "either" or not row.operands.elementwise or command.op in _INTEGRAL
+
+
 def _has_large_term(command: Command, sizes: list[float]) -> bool:
     """`sizes` has the magnitude of each float that it reads, or 0 for one that is rounded anyway."""
     if command.row.precision.width == "narrow":
@@ -165,6 +184,13 @@ def _has_large_term(command: Command, sizes: list[float]) -> bool:
     if command.is_sum or any(view.dtype == bool for view in command.inputs):
         return max(sizes, default=0) > _LARGEST_BIAS
     return any(_LARGEST_FLOAT16 < size < inf for size in (*sizes, abs(command.alpha)))
+
+
+def _is_pooling(product: Command) -> bool:
+    """An average pool is a depthwise convolution with ones."""
+    is_depthwise = product.row.operands.channels_last and product.inputs[1].shape[1] == 1
+    weights = known_values(product.inputs[1]) if is_depthwise else None
+    return weights is not None and bool(np.all(weights == 1))
 
 
 def _angles(commands: list[Command]) -> set[Buffer]:

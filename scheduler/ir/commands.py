@@ -30,6 +30,7 @@ class Command:
     name: str | None
     source: str  # The user's file and line.
     other_outs: tuple[View, ...] = ()  # Its results after the first. No two results overlap.
+    keeps_types: bool = False  # In a listing: `saved_dtype` must not round what it reads or writes.
 
     # What passes have settled. A program's own commands have none of this.
     residual_factor: complex = 0  # If not 0, the epilogue adds this many times the last input.
@@ -112,7 +113,8 @@ class Command:
         self, op: str, inputs: tuple[View, ...], out: View, attributes: Mapping[str, Any]
     ) -> Command:
         """Another command in this one's place."""
-        return Command(op, inputs, out, attributes, self.scope, self.phase, self.name, self.source)
+        origin = self.scope, self.phase, self.name, self.source
+        return Command(op, inputs, out, attributes, *origin, (), self.keeps_types)
 
     def on(self, inputs: tuple[View, ...], out: View, *other_outs: View) -> Command:
         """The same work on other views."""
@@ -134,11 +136,12 @@ class Command:
         """Several times as quick as `dataclasses.replace`."""
         origin = self.scope, self.phase, self.name, self.source
         settled = self.residual_factor, self.packed_from, self.indices_checked
-        return Command(self.op, inputs, out, attributes, *origin, other_outs, *settled)
+        return Command(self.op, inputs, out, attributes, *origin, other_outs, self.keeps_types, *settled)
 
     def copy_beside(self, source: View, target: View) -> Command:
         """A copy that a pass adds on this command's behalf."""
-        return Command("copy", (source,), target, {"alpha": 1}, self.scope, self.phase, None, self.source)
+        origin = self.scope, self.phase, None, self.source
+        return Command("copy", (source,), target, {"alpha": 1}, *origin, (), self.keeps_types)
 
     def scratch_like(self, view: View) -> View:
         """A new temporary that a pass adds on this command's behalf."""

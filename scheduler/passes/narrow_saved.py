@@ -23,7 +23,7 @@ def narrow_saved(timeline: Timeline, context: Context) -> list[Record]:
                 users[buffer].append(command)
     saved_after: dict[Command, list[Buffer]] = defaultdict(list)
     for buffer, commands in users.items():
-        if last := _last_forward_use(buffer, commands):
+        if not any(each.keeps_types for each in commands) and (last := _last_forward_use(buffer, commands)):
             saved_after[last].append(buffer)
 
     narrow: dict[Buffer, View] = {}

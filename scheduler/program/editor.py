@@ -7,6 +7,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from types import FrameType
 from typing import Any
@@ -71,7 +72,8 @@ class Editor:
         if self.scope:
             raise ValueError("compile: a loop is still open; compile after its `with` block")
         self.snapshots.check_end([view for view, _ in self.outputs.values()])
-        commands, results = list(self.commands), []
+        kept, results = self.provenance.kept, []
+        commands = [replace(each, keeps_types=True) if each in kept else each for each in self.commands]
         promoted: dict[Buffer, Buffer] = {}
         for name, (view, source) in self.outputs.items():
             is_free = view.buffer.role == "temporary" and view.buffer not in promoted

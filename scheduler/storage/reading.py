@@ -81,8 +81,9 @@ class _ProgramReader:
     def read_listing(self) -> Listing:
         if self._read_block() is not None:
             raise ValueError("it ends a loop, but none is open")
+        kept = self._editor.provenance.kept
         commands = (
-            replace(command, phase=phase, source=source)
+            replace(command, phase=phase, source=source, keeps_types=command in kept)
             for command, (phase, source) in zip(self._editor.commands, self._origins, strict=True)
         )
         return Listing(tuple(commands), (*self._editor.named.values(), *self._outputs.values()))
@@ -162,10 +163,12 @@ class _ProgramReader:
         inputs = list(map(self._operand, record.take("inputs", COUNTS)))
         outs = list(map(self._operand, (record.take("out", COUNT), *record.get("other_outs", COUNTS, ()))))
         attributes = self._read_attributes(op, len(inputs), record.take("attributes", OBJECT))
+        self._editor.keeps_types = record.get("keeps_types", FLAG, False)
         self._finish_command(record)
         if op in _ONCE_STACKED and len(outs) == 1 and outs[0].shape[:1] == (2,):
             outs = [outs[0][0], outs[0][1]]
         self._editor.emit_all(op, inputs, outs, name, **attributes)
+        self._editor.keeps_types = False
         self._written.update(out.buffer for out in outs)
 
     def _read_attributes(self, op: str, inputs: int, given: dict[str, Any]) -> dict[str, Any]:

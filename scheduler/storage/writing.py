@@ -57,6 +57,7 @@ class _Description:
         self.stored: list[Buffer | SparseMatrix] = []
         self._operands: dict[Buffer | View, int] = {}
         self._matrices: dict[SparseMatrix, int] = {}
+        self._saves_narrow = options.saved_dtype is not None
         self._made_in: dict[Scope, list[Buffer]] = defaultdict(list)
         for buffer in source.buffers():
             self._made_in[buffer.scope].append(buffer)
@@ -114,7 +115,12 @@ class _Description:
             self._add("end_loop", **until, **origin)
         else:
             others, name = list(map(self._operand, command.other_outs)), str(command.name or "")
-            optional = {key: value for key, value in (("other_outs", others), ("name", name)) if value}
+            given = {
+                "other_outs": others,
+                "name": name,
+                "keeps_types": command.keeps_types and self._saves_narrow,
+            }
+            optional = {key: value for key, value in given.items() if value}
             fields = {"inputs": inputs, "out": out, "attributes": self._attributes(command), **optional}
             self._add("command", op=command.op, **fields, **origin)
 

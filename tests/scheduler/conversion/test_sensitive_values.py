@@ -1,12 +1,13 @@
 """What `convert` must not round: kept commands, positions, counts, angles, masks and probabilities."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
 from scipy.special import softmax
 
 import scheduler
+from scheduler.ops.composed.pooling import average_pool
 from scheduler.program import editor_of
 from tests.support.plans import normal, ops, program_with
 
@@ -77,13 +78,28 @@ def test_the_gradient_of_a_kept_command_is_unchanged(device, dtype):
     assert results(device, p, dtype, **inputs)["drate"] * 2**20 == 1000 + 1001 + 4097
 
 
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_saved_dtype_does_not_round_what_a_kept_command_saves(device, tmp_path, is_kept):
+    inputs = {"x": np.arange(4096, dtype="f4"), "large": np.zeros(2**14, "f4")}
+    p, x, large = program_with(**inputs)
+    rate, positions = p.state("rate", np.ones(4096, "f4")), np.cumsum(x * 0 + 1)
+    with kept(p) if is_kept else nullcontext():
+        y = positions * rate
+    # The peak comes while the positions wait, so that it pays to narrow them.
+    total = p.sum(y) * (1 + p.sum(np.cumsum(large + p.sum(y) * 0)))
+    p.output("gradient", p.gradients(total, [rate])[0][1000:1003])
+    device.compile(p, saved_dtype="bfloat16", disable="reorder").save(tmp_path / "plan")
+    gradient = scheduler.run(scheduler.load(tmp_path / "plan", device=device.device), inputs)["gradient"]
+    assert gradient.tolist() == ([1001, 1002, 1003] if is_kept else [1000, 1000, 1004])
+
+
 @EACH_TYPE
 @pytest.mark.parametrize("source", ["input", "constant", "float constant", "count"])
 def test_whole_numbers_are_not_rounded(device, dtype, source):
     inputs = {"ids": POSITIONS, "flags": np.arange(4097) < POSITIONS, "x": X}
     p, ids, flags, x = program_with(**inputs)
     positions = {
-        "input": lambda: p.cast(ids - 1, "float32") + 1,
+        "input": lambda: abs(p.cast(1 - ids, "float32")) + 1,
         "constant": lambda: p.cast(p.constant(POSITIONS), "float32"),
         "float constant": lambda: p.constant(POSITIONS.astype("f4")),
         "count": lambda: p.sum(p.cast(flags, "float32"), 1, keepdims=True),
@@ -94,6 +110,17 @@ def test_whole_numbers_are_not_rounded(device, dtype, source):
     assert product_types(narrow) == ["float32", dtype]
     assert repr(scheduler.compare(p, narrow, inputs)).count("not converted: an operand holds whole") == 1
     np.testing.assert_allclose(scheduler.run(device.compile(narrow), inputs)["y"], POSITIONS @ RATES, 2e-7)
+
+
+def test_a_position_that_a_loop_counts_is_not_rounded():
+    p = scheduler.Program()
+    position, y = p.fill(p.buffer((1, 1), "float32"), 0), p.buffer((1, 3), "float32")
+    with p.loop(1002):
+        p.matmul(position, RATES, out=y)
+        position += 1
+    p.output("y", y)
+    plan = scheduler.compile(scheduler.convert(p, "bfloat16"))
+    np.testing.assert_allclose(scheduler.run(plan, {})["y"], 1001 * RATES, 2e-7)
 
 
 @EACH_TYPE
@@ -116,6 +143,15 @@ def test_positions_that_are_added_to_zeros_are_not_rounded(dtype):
     p.output("y", positions @ RATES)
     plan = scheduler.compile(scheduler.convert(p, dtype))
     assert scheduler.run(plan, {"t": POSITIONS.astype("f4")})["is_late"].ravel().tolist() == [0, 0, 1]
+
+
+@SIXTEEN_BITS
+def test_average_pooling_does_not_round_an_input(dtype):
+    image = normal(1, 2, 4, 4).astype("f4") + 1000
+    p, x = program_with(x=image)
+    p.output("y", average_pool(x, (2, 2), (2, 2), (2, 2), (0, 0), True, None))
+    y = scheduler.run(scheduler.compile(scheduler.convert(p, dtype)), {"x": image})["y"]
+    np.testing.assert_allclose(y, image.reshape(1, 2, 2, 2, 2, 2).mean((3, 5)), rtol=1e-6)
 
 
 HIDDEN = np.triu(np.ones((8, 8), bool))  # The first row has nothing to attend to.
