@@ -91,6 +91,7 @@ def power(c: Call, x: Any, exponent: Any) -> View:
 def clamp(c: Call, x: View, low: Any = None, high: Any = None) -> View:
     if not isinstance(low, View) and not isinstance(high, View) and kind_of(c.dtype) == "f":
         ends = {"low": -math.inf if low is None else low, "high": math.inf if high is None else high}
+        ends = {name: float(end) for name, end in ends.items()}  # It may be a bool.
         return c.emit("clamp", c.typed(x), **ends, closed=not SPLITS_TIES)
     x, low, high = (c.number(c.typed(each)) for each in (x, low, high))
     is_point = c.typed(False, BOOL) if low is None or high is None else c.emit("eq", low, high)

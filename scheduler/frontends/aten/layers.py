@@ -15,7 +15,7 @@ from scheduler.program import editor_of
 from scheduler.program.autodiff.sweep import differentiate
 
 rule("matmul", "mm", "bmm", "mv", "dot")(lambda c, a, b: a @ b)
-rule("einsum")(lambda c, subscripts, views, path: composed.einsum(subscripts, *views))
+rule("einsum")(lambda c, subscripts, views, path: composed.einsum(subscripts, *map(c.typed, views)))
 
 
 @rule("linear")
@@ -48,6 +48,8 @@ def per_side(given: Sequence[int], sides: int) -> Shape:
 
 @rule("convolution", "_convolution")
 def convolution(c: Call, x: View, weight: View, bias: View | None, *options: Any) -> View:
+    if not x.shape[1] and not c.shape[1]:  # With no channels in, PyTorch gives none out.
+        return c.new(0)
     (is_transposed, _, groups), sides = options[3:6], x.ndim - 2
     stride, padding, dilation, extra = (per_side(options[at], sides) for at in (0, 1, 2, 4))
     if sides == 3 and is_transposed:

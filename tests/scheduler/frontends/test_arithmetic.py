@@ -50,6 +50,16 @@ RESULTS = {
         lambda x: (F.adaptive_avg_pool2d(x, 0), F.adaptive_max_pool2d(x, (0, 2))),
         torch.ones(1, 2, 4, 4),
     ),
+    "a convolution of no channels": (
+        lambda x, w: (F.conv2d(x, w),),
+        torch.ones(1, 0, 3, 3),
+        torch.ones(2, 0, 1, 1),
+    ),
+    "einsum of two types": (
+        lambda a, b: (torch.einsum("ij,ij->j", a, b),),
+        tensor([[0.1, 3]]),
+        tensor([[0.3, -2]], dtype=torch.float64),
+    ),
     "complex powers": (lambda z: (z**2, z**-3, z.abs(), z.conj() * z), tensor([1 + 2j, -3j])),
 }
 
@@ -62,6 +72,7 @@ def test_a_result_has_pytorchs_digits(name):
 
 GRADIENTS = {
     "log of softplus": (lambda x: F.softplus(x).log(), tensor([-18.0, 18])),
+    "a bool as a bound": (lambda x: x.clamp(False, True), tensor([-1, 0.5, 2])),
     "a negative power": (lambda x: x**-2, tensor([1e-10])),
     "unused branches": (lambda x: F.elu(x) + F.celu(x) + F.softplus(x, 2), tensor([0.0, 200, -200])),
     "norms at zero": (lambda x: x.norm() + x.norm(3) + x.norm(0.5) + x.std(), torch.zeros(3)),
