@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import logging
 import multiprocessing
 import sys
 import time
@@ -127,6 +128,7 @@ def main():
     parser.add_argument("--show", type=int, nargs="+", metavar="SEED", help="print it, shrunk if it fails")
     parser.add_argument("--whole", action="store_true", help="with --show, do not shrink")
     options = parser.parse_args()
+    logging.disable()  # PyTorch logs each trace that fails, and the tally has those already.
     torch.set_num_threads(1)
     pk.set_num_threads(1)
     _warm_up()

@@ -5,12 +5,12 @@ import re
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from textwrap import indent
-
-import torch
 
 INFERENCE, TRAINING = "inference", "training"
 RUNS = 2  # The second shows what the first left in the state.
+NO_GRAD = "with torch.no_grad():\n    "  # What such a statement starts with. Neighbours share a block.
 _SOURCE = """\
 from tests.random_modules.prelude import *
 
@@ -60,10 +60,16 @@ class Case:
 
     @cached_property
     def source(self):
+        body = (
+            "    " + line.removeprefix(NO_GRAD)
+            if line.startswith(NO_GRAD) and last.startswith(NO_GRAD)
+            else line
+            for last, line in pairwise(("", *self.body))
+        )
         return _SOURCE.format(
             setup=indent("\n".join(self.setup), " " * 8),
             arguments=", ".join(["self", *dict(self.inputs)]),
-            body=indent("\n".join(self.body), " " * 8),
+            body=indent("\n".join(body), " " * 8),
             terms=", ".join(self.terms),
             results=", ".join(self.results) + "," * (len(self.results) == 1),
             inputs="\n".join(f'        "{name}": {text},' for name, text in self.inputs),
@@ -95,30 +101,39 @@ class Case:
         )
 
 
-def state_of(module, optimizer):
-    state = {name: each.detach().clone() for name, each in module.state_dict().items()}
-    for name, parameter in module.named_parameters() if optimizer else ():
+def _trained(module, optimizer):
+    """The parameters and the optimizer's state, which are all that an update writes."""
+    found = dict(module.named_parameters()) if optimizer else {}
+    for name, parameter in [*found.items()]:
         known = optimizer.state.get(parameter, {})
-        state |= {f"{name}:{key}": each.clone() for key, each in known.items() if each is not None}
-    return state
+        found |= {f"{name}:{key}": each for key, each in known.items() if each is not None}
+    return found
 
 
-def run_eagerly(case, task, watcher=None):
-    """For each run: its results, the state after it and its inputs after it, by their names."""
-    (module, optimizer), runs = case.make(task), []
+def record(results, module, optimizer, inputs):
+    """All that a run has given or may have changed, by name."""
+    found = {f"result {at}": each for at, each in enumerate(results)}
+    found |= module.state_dict() | _trained(module, optimizer) | {f"input {n}": x for n, x in inputs.items()}
+    return {name: each.detach().clone() for name, each in found.items()}
+
+
+def run_eagerly(case, task, watcher=None, ours=()):
+    """Yields a record of each run. A second step starts from the weights of our first, if that is given, so
+    that the rounding of one step is not taken for a fault in the next."""
+    module, optimizer = case.make(task)
     for run in range(RUNS):
         inputs = case.inputs_of(run)
         with watcher or nullcontext():
             results = module(*(each.detach() for each in inputs.values()))
-        found = {f"result {at}": each.detach().clone() for at, each in enumerate(results)}
-        if optimizer:
-            with watcher or nullcontext():
+            given = [each.detach().clone() for each in results]
+            if optimizer:
                 optimizer.zero_grad()
                 results[0].backward()
                 optimizer.step()
-        runs.append(found | state_of(module, optimizer) | {f"input {n}": x for n, x in inputs.items()})
+        if optimizer and all(each.grad is None for each in module.parameters()):
+            raise RuntimeError("nothing is trained")
         if any(each.requires_grad for each in module.buffers()):
             raise RuntimeError("a buffer would carry one step's graph into the next")
-        if optimizer and not all(torch.isfinite(each).all() for each in module.parameters()):
-            break
-    return runs
+        yield record(given, module, optimizer, inputs)
+        for name, each in _trained(module, optimizer).items() if ours else ():
+            each.detach().copy_(ours[run][name])

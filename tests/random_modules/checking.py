@@ -3,19 +3,21 @@
 import re
 import traceback
 import warnings
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import scheduler
-from tests.random_modules.case import INFERENCE, TRAINING, run_eagerly, state_of
+from tests.random_modules.case import INFERENCE, RUNS, TRAINING, record, run_eagerly
 from tests.random_modules.watching import Rounding
 
 OUTCOMES = AGREES, SET_ASIDE, REFUSED, WRONG, CRASHED = "agrees", "set aside", "refused", "wrong", "crashed"
 # Relative to each element itself. Any more must be shown to be rounding, by eager PyTorch.
 _TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-_TRIALS, _MARGIN = 12, 4  # Ours may be 4 times as far from PyTorch's as the farthest of 12 noisy runs.
+_TRIALS, _MARGIN = 24, 4  # Ours may be 4 times as far from PyTorch's as the farthest of 24 noisy runs.
 _SMALL = 1e-3  # Rounding that moves a tensor by more than this, of its size or of 1, leaves it unjudged.
 
 
@@ -42,15 +44,12 @@ def check_task(case, task, device="cpu"):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", RuntimeWarning)
-        expected = run_eagerly(case, task)
         try:
             program = _imported(case, task)
             if isinstance(program, ValueError):
                 return Verdict(task, REFUSED, _reasons(str(program)), str(program))
-            found = _run(case, task, scheduler.compile(program, device), len(expected))
-            if any("input" in str(each.message) for each in caught):
-                _allow_unwritten_inputs(case, found, expected)
-            doubts = _compare(case, task, found, expected)
+            found = _run(case, task, scheduler.compile(program, device))
+            doubts = _compare(case, task, found, any("input" in str(each.message) for each in caught))
         except _Wrong as wrong:
             return Verdict(task, WRONG, wrong.args[:1], wrong.args[1])
         except Exception as error:
@@ -85,35 +84,28 @@ def _imported(case, task):
     except ValueError as error:
         if not str(error).startswith("from_torch"):
             raise
+        if re.search(r"\bt\d+\b", str(error)):
+            raise _Wrong("a refusal names our temporary", str(error)) from error
         program = error
     if changed := [(old, new) for old, new in zip(before, snapshot(), strict=True) if old != new]:
         raise _Wrong("from_torch changed its arguments", "{} became {}".format(*changed[0]))
     return program
 
 
-def _run(case, task, plan, count):
+def _run(case, task, plan):
     (module, optimizer), runs = case.make(task), []
-    for run in range(count):
+    for run in range(RUNS):
         inputs = case.inputs_of(run)
-        results = scheduler.run(plan, inputs).values()
-        found = {f"result {at}": _as_tensor(each) for at, each in enumerate(results)}
+        results = [*map(_as_tensor, scheduler.run(plan, inputs).values())]
         scheduler.to_torch(plan, module, optimizer)
-        runs.append(found | state_of(module, optimizer) | {f"input {n}": x for n, x in inputs.items()})
+        runs.append(record(results, module, optimizer, inputs))
     return runs
 
 
 def _as_tensor(array):
     if str(array.dtype) == "bfloat16":  # With no input to follow, results are NumPy's.
         return torch.from_numpy(array.view("int16").copy()).view(torch.bfloat16)
-    return torch.as_tensor(array).clone()
-
-
-def _allow_unwritten_inputs(case, found, expected):
-    """After a warning, a write to an input need not reach the caller."""
-    for run, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        for name, given in case.inputs_of(run).items():
-            if not _distance(ours[f"input {name}"], given).any():
-                del ours[f"input {name}"], theirs[f"input {name}"]
+    return torch.as_tensor(array)
 
 
 def _distance(a, b):
@@ -124,43 +116,54 @@ def _distance(a, b):
     return distance.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
 
 
-def _compare(case, task, found, expected):
+def _compare(case, task, found, has_warned_of_inputs):
     """Raises `_Wrong`, or returns the reasons why some elements could not be judged."""
-    doubts, noisy = set(), cache(partial(_with_rounding, case, task))
+    doubts, noisy = set(), cache(partial(_with_rounding, case, task, found))
     trained = {name for name, _ in case.make(task)[0].named_parameters(remove_duplicate=False)}
-    for run, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+    for run, (ours, theirs) in enumerate(zip(found, run_eagerly(case, task, ours=found), strict=True)):
         if ours.keys() != theirs.keys():
             raise _Wrong("other results or state", f"only one side has {sorted(ours.keys() ^ theirs.keys())}")
+        for name, given in case.inputs_of(run).items() if has_warned_of_inputs else ():
+            if not _distance(ours[f"input {name}"], given).any():  # The write need not reach the caller.
+                del theirs[f"input {name}"]
         for name, right in theirs.items():
-            own, label = ours[name], f"{name} of run {run}"
             is_trained = task == TRAINING and name.partition(":")[0] in trained
             what = "the update" if is_trained else name.split()[0] if " " in name else "state"
-            if (own.shape, own.dtype) != (right.shape, right.dtype):
-                forms = (f"{tuple(each.shape)} {each.dtype}" for each in (own, right))
-                raise _Wrong(f"shape or type of {what}", "{} is {}, not {}".format(label, *forms))
-            size = right.double().abs().nan_to_num(0, 0)
-            excess = _distance(own, right) - _TOLERANCES.get(right.dtype, 0) * size
-            if is_trained and (excess[~right.isfinite()] > 0).any():
-                doubts.add("PyTorch's gradient is not finite")
-                excess = excess.masked_fill(~right.isfinite(), 0)
-            is_wrong = excess > 0
-            if not is_wrong.any():
-                continue
-            for runs in (noisy(seed) for seed in range(_TRIALS) if is_wrong.any()):
-                is_wrong &= excess > _MARGIN * _distance(runs[run][name] if runs[run:] else right, right)
-            if is_wrong.any():
-                shown = (each[is_wrong][:4].tolist() for each in (own, right))
-                places = is_wrong.nonzero()[:4].tolist()
-                raise _Wrong(f"values of {what}", "{} has {}, not {}, at {}".format(label, *shown, places))
-            if excess.max() > max(_SMALL, 4 * _TOLERANCES.get(right.dtype, 0)) * max(size.max(), 1):
-                doubts.add("rounding decides PyTorch's own result")
+            others = (runs[run][name] for runs in map(noisy, range(_TRIALS)) if runs)
+            doubts |= _judge(what, f"{name} of run {run}", ours[name], right, others)
         if doubts:  # The next run starts from another state.
             break
     return doubts
 
 
-def _with_rounding(case, task, seed):
+def _judge(what, label, own, right, others):
+    """`others` are PyTorch's results with other rounding. They cost time, so as few as will do are taken."""
+    if (own.shape, own.dtype) != (right.shape, right.dtype):
+        forms = (f"{tuple(each.shape)} {each.dtype}" for each in (own, right))
+        raise _Wrong(f"shape or type of {what}", "{} is {}, not {}".format(label, *forms))
+    if torch.equal(own, right):
+        return set()
+    doubts, tolerance, size = set(), _TOLERANCES.get(right.dtype, 0), right.double().abs().nan_to_num(0, 0)
+    excess = _distance(own, right) - tolerance * size
+    if what == "the update" and (excess[~right.isfinite()] > 0).any():
+        doubts.add("PyTorch's gradient is not finite")
+        excess = excess.masked_fill(~right.isfinite(), 0)
+    is_wrong = excess > 0
+    while is_wrong.any():
+        if (other := next(others, None)) is None:
+            shown = (each[is_wrong][:4].tolist() for each in (own, right))
+            places = is_wrong.nonzero()[:4].tolist()
+            raise _Wrong(f"values of {what}", "{} has {}, not {}, at {}".format(label, *shown, places))
+        is_wrong &= excess > _MARGIN * _distance(other, right)
+    if excess.max() > max(_SMALL, 4 * tolerance) * max(size.max(), 1):
+        doubts.add("PyTorch's own result depends on rounding, or on its choice of kernel")
+    return doubts
+
+
+def _with_rounding(case, task, found, seed):
+    """Half use PyTorch's plain attention, since its fused one gives 0 for some rows where that gives NaN."""
     try:
-        return run_eagerly(case, task, Rounding(seed))
+        with sdpa_kernel(SDPBackend.MATH) if seed % 2 else nullcontext():
+            return [*run_eagerly(case, task, Rounding(seed), found)]
     except (RuntimeError, IndexError):  # Such as a probability that is now over 1.
         return []

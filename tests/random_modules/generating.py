@@ -10,14 +10,14 @@ from functools import cached_property
 import torch
 
 from tests.random_modules import prelude, statements
-from tests.random_modules.case import INFERENCE, TRAINING, Case, names_in, run_eagerly
+from tests.random_modules.case import INFERENCE, NO_GRAD, TRAINING, Case, names_in, run_eagerly
 from tests.random_modules.watching import Defined, is_alias
 
 _LARGEST = 400  # Elements in a tensor.
 _TYPES = {getattr(prelude, name): name for name in ("f64", "f32", "f16", "bf16", "i64", "i32")}
 _TYPES[torch.bool] = "torch.bool"
 _WEIGHTS = {"VIEWS": 20, "SOMETIMES_VIEWS": 8, "WRITES": 26, "ASSIGNMENTS": 3, "ELEMENTWISE": 15}
-_WEIGHTS |= {"REDUCTIONS": 7, "COPIES": 5, "PRODUCTS": 4, "LAYERS": 11, "AGAIN": 3}
+_WEIGHTS |= {"REDUCTIONS": 7, "COPIES": 5, "PRODUCTS": 4, "LAYERS": 11}
 
 
 def _forms(table):
@@ -26,7 +26,7 @@ def _forms(table):
     return [([*map(int, line[1] or "012345")], line[2]) for line in lines]
 
 
-FORMS = {name: _forms(getattr(statements, name)) for name in (*_WEIGHTS, "OPTIMIZERS") if name != "AGAIN"}
+FORMS = {name: _forms(getattr(statements, name)) for name in (*_WEIGHTS, "OPTIMIZERS")}
 
 
 def generate(seed):
@@ -40,7 +40,7 @@ def generate(seed):
 
 def is_defined(case, task):
     try:
-        run_eagerly(case, task, Defined())
+        list(run_eagerly(case, task, Defined()))
     except Exception:
         return False
     return True
@@ -61,7 +61,7 @@ class _Draft:
         self.numbers = itertools.count()
         # Most modules have few oddities, since one NaN or empty axis hides all that comes after it.
         self.sizes = [1, 2, 2, 3, 3, 4, 5] + [0] * (rng.random() < 0.12)
-        self.kinds = rng.choice([["normal"]] * 4 + [["ties"], ["normal", "ties", "zeros"]] * 2 + [[]])
+        self.kinds = rng.choice([["normal"]] * 4 + [["ties"], ["normal", "ties", "zeros"]] * 2 + [[]] * 2)
         self.kinds = self.kinds or ["normal", rng.choice(["extreme", "nonfinite"])]
         self.types = rng.choice([["f64"]] * 7 + [["f32"], ["f64", "f64", "f32", "i64", "i32", "torch.bool"]])
         if rng.random() < 0.06:
@@ -116,20 +116,26 @@ class _Draft:
 
     def statement(self):
         rng = self.rng
-        (group,) = rng.choices([*_WEIGHTS], [*_WEIGHTS.values()])
-        if group == "AGAIN":
+        if self.layers and rng.random() < 0.15:
             return self._layer_again()
+        (group,) = rng.choices([*_WEIGHTS], [*_WEIGHTS.values()])
         ranks, text = rng.choice(FORMS[group])
-        text, has_no_grad = _chosen(rng, text), rng.random() < (0.15 if group == "WRITES" else 0.03)
+        is_in_block = self.body and self.body[-1].startswith(NO_GRAD)
+        has_no_grad = rng.random() < (0.4 if is_in_block else 0.12 if group == "WRITES" else 0.02)
+        text = _chosen(rng, text)
         if group == "ASSIGNMENTS":
             x = self.existing(lambda name, _: "self.b" in name)
             x = x or self.source(self.shape(ranks), prefix="self.b")
         else:
             is_free = group != "WRITES" or has_no_grad
             x = self.existing(
-                lambda _, each: each.ndim in ranks and (is_free or not (each.is_leaf and each.requires_grad))
+                lambda _, each: (
+                    each.ndim in ranks
+                    and (is_free or not (each.is_leaf and each.requires_grad))
+                    and (group != "LAYERS" or each.is_floating_point())
+                )
             )
-            x = x or self.source(self.shape(ranks))
+            x = x or self.source(self.shape(ranks), self.types[0] if group == "LAYERS" else None)
         holes = Holes(self, x)
         text = re.sub(r"\{(\w+)\}", lambda match: str(getattr(holes, match[1])), text)
         text = re.sub("`(.*)`", lambda match: self._layer(match[1], holes.tensor), text)
@@ -137,7 +143,7 @@ class _Draft:
             self.written.append(x)
         elif not re.match(r"v\d+, v\d+ = ", text):
             text = f"{holes.v} = {text}"
-        return f"with torch.no_grad():\n    {text}" if has_no_grad else text
+        return NO_GRAD * has_no_grad + text
 
     def _layer(self, constructor, x):
         dtype = _TYPES[x.dtype] if x.is_floating_point() else "f64"
@@ -145,7 +151,8 @@ class _Draft:
         eval(name, self.names).train(self.modes[1])
         if self.rng.random() < 0.1:
             self._add_setup(f"{name}{self.rng.choice(['', '.weight', '.bias'])}.requires_grad_(False)")
-        self.layers.append((name, constructor, x.shape))
+        if eval(name, self.names).state_dict():
+            self.layers.append((name, constructor, x.shape))
         return name
 
     def _add_setup(self, line):
@@ -154,12 +161,12 @@ class _Draft:
 
     def _layer_again(self):
         """The same layer, another with the same weight, or the weight itself."""
-        (name, constructor, shape), way = self.rng.choice(self.layers), self.rng.randrange(4)
+        (name, constructor, shape), way = self.rng.choice(self.layers), self.rng.randrange(5)
         x = self.existing(lambda _, each: each.shape == shape)
-        if way == 0:
+        if way < 2:
             first, name = name, self._layer(constructor, self.tensors()[x])
             self._add_setup(f"{name}.weight = {first}.weight")
-        return f"v{next(self.numbers)} = " + (f"{name}.weight.t()" if way == 1 else f"{name}({x})")
+        return f"v{next(self.numbers)} = " + (f"{name}.weight.t()" if way == 2 else f"{name}({x})")
 
     def try_statement(self):
         lists = (self.setup, self.inputs, self.layers, self.written)
@@ -246,9 +253,11 @@ class Holes:
     )
     rows = property(lambda self: self._operand(self._with(self.a, self.k)))
     matrix = property(lambda self: self._operand((self.last, self.size)[: self.rng.choice([1, 2, 2, 2])]))
-    keys = cached_property(lambda self: self._operand(self._with(-2, self.size)))
+    keys = cached_property(lambda self: self._operand(self._with(-2, self.size or self._least_keys)))
     scores = property(lambda self: self._operand(self.shape[-2:-1] * 2) + " > 0" * self.flag)
     weights = property(lambda self: f"{self._operand(self.shape[1:2])}.detach().abs()" if self.flag else None)
+    # With no keys, PyTorch's attention gives the sum of its operands times 0, and so NaN for a stray inf.
+    _least_keys = property(lambda self: int(not self.tensor.isfinite().all()))
     # Indices: k along the axis a, with repeats and without; one for each element; and classes.
     indices = property(lambda self: self._integers((self.k,), self.n))
     distinct = property(lambda self: f"tensor({self.rng.sample(range(self.n), self.k)})")

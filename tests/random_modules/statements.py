@@ -50,7 +50,7 @@ WRITES = """
     {x}[{slices}] «=|=|+=|*=» «{number}|{part}|{part}»
     {x}[{slices}] = «{number}|{part}»
     {x}[...] = «{fit}|{number}»
-    {x}[{mask}] = {number}
+    12345: {x}[{mask}] = {number}
     12345: {x}[{before}{distinct}] «=|=|+=» «{number}|{rows}»
     2345: {x}[[0, -1], [«0|-1», 0]] «=|+=» {number}
     {bind}{x}.«add|sub»_({fit}«||, alpha=2|, alpha=-0.5»)

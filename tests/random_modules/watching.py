@@ -80,7 +80,8 @@ class Defined(TorchDispatchMode):
 
 def _is_round(x):
     """Such as 0, 1.5 and inf. Where every op before it was exact, any order of arithmetic gives the same."""
-    return (x * 64 == (x * 64).round()) & (x.abs() < 0.01 / torch.finfo(x.dtype).eps + 4) | ~x.isfinite()
+    step, bound = (1 / 64, 256) if x.itemsize > 2 else (1 / 2, 2)  # Few others should pass by chance.
+    return (x % step == 0) & (x.abs() <= bound) | ~x.isfinite()
 
 
 class Rounding(TorchDispatchMode):
@@ -105,7 +106,10 @@ class Rounding(TorchDispatchMode):
             ):
                 is_pointwise = torch.Tag.pointwise in function.tags or name in (*_COPYING, "_softmax")
                 cancels = not is_pointwise or name in _CANCELLING or name.endswith("_backward")
-                self._move(each, read if cancels else [])
+                # That one multiplies by a sixth that is rounded to float32.
+                dtype = torch.float32 if name == "hardsigmoid_backward" and each.itemsize > 4 else each.dtype
+                is_exact = _is_round(each) & (not name.startswith("gelu"))  # Its tail cancels to 0.
+                self._move(each, is_exact, read if cancels else [], torch.finfo(dtype))
         return result
 
     def _narrows(self, read, result):
@@ -114,10 +118,11 @@ class Rounding(TorchDispatchMode):
     def _noise(self, x):
         return torch.randint(-2, 3, x.shape, generator=self.generator).double()
 
-    def _move(self, x, terms):
-        """The error of a sum is in proportion to its largest term, rather than to its result."""
-        info, is_exact = torch.finfo(x.dtype), _is_round(x) & all(_is_round(each).all() for each in terms)
-        sizes = [each.double().nan_to_num(0, 0, 0).abs().max() for each in terms if each.numel()]
-        size = x.double().abs() + max(sizes, default=0) + info.tiny
-        moved = torch.where(is_exact | ~x.isfinite(), x, x + self._noise(x) * info.eps * size)
+    def _move(self, x, is_exact, terms, info):
+        """The error of a sum is in proportion to its terms, rather than to its result."""
+        is_exact &= all(_is_round(each).all() for each in terms)
+        joined = torch.cat([torch.zeros(1).double(), *(each.flatten() for each in terms)]).nan_to_num(0, 0, 0)
+        error = info.eps * (x.double().abs() + joined.abs().max() + info.tiny)
+        error += min(info.eps, 2**-23) * joined.norm().nan_to_num(0, 0)  # Sums are in 32 bits at least.
+        moved = torch.where(is_exact | ~x.isfinite(), x, x + self._noise(x) * error)
         x.copy_(torch.where((x == 0) & (self._noise(x) < 0) & bool(terms), -moved, moved))
