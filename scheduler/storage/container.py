@@ -88,6 +88,9 @@ class Reader:
     """Gives the sections in order. It allocates nothing for one until the file is known to be that long."""
 
     def __init__(self, file: BinaryIO) -> None:
+        if not file.seekable():  # A pipe, whose length is known only at its end.
+            start = file.read(len(_MAGIC))
+            file = io.BytesIO(start + file.read() if start == _MAGIC else start)
         self._file, self._size = file, file.seek(0, io.SEEK_END)
         file.seek(0)
         if not _MAGIC.startswith(file.read(len(_MAGIC))):
