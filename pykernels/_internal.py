@@ -42,6 +42,7 @@ from pykernels._dtypes import (
     optional_dtype,
     wide_type,
 )
+from pykernels._errors import PicklableError, WarnsOfAssignment, warn_of_assignment
 from pykernels._native import MAX_RANK, MAX_ROUND_AXES
 from pykernels._selftest import fingerprint
 from pykernels._sparse.matrix import (
@@ -69,6 +70,8 @@ __all__ = [
     "DType",
     "Engine",
     "IntOrPair",
+    "PicklableError",
+    "WarnsOfAssignment",
     "as_dtype",
     "check_no_stream",
     "context_for",
@@ -105,6 +108,7 @@ __all__ = [
     "stream_handle",
     "upload",
     "uses_cudnn",
+    "warn_of_assignment",
     "why_device_cannot_compile",
     "why_host_cannot_compile",
     "wide_type",

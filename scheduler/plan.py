@@ -10,12 +10,13 @@ from types import MappingProxyType
 from typing import Any, BinaryIO
 from weakref import WeakKeyDictionary
 
-from pykernels._internal import Array, device_name
+from pykernels._internal import Array, WarnsOfAssignment, device_name
 from scheduler.devices import Device
 from scheduler.ir import Command
 from scheduler.ir.caller import warn
 from scheduler.planner import Compiled
 from scheduler.planner.assembly import Memory, PlannedBuffer
+from scheduler.planner.options import Options
 from scheduler.report import explain, report_page
 from scheduler.runtime.executor import Executor
 from scheduler.runtime.handover import BOTH_PARTS, Part
@@ -32,8 +33,13 @@ from scheduler.storage.writing import write_plan
 _GROUPS: WeakKeyDictionary[Device, list[Executor]] = WeakKeyDictionary()
 
 
-class Plan:
+class Plan(WarnsOfAssignment):
     """Made by `scheduler.compile` or `scheduler.load`, and run by `scheduler.run`."""
+
+    _ASSIGNMENT_ADVICE = dict.fromkeys(
+        ("device", "buffers", "commands", "memory", "share_state", *Options.__annotations__),
+        "a plan is fixed once it is made; give the new setting to scheduler.compile or scheduler.load",
+    )
 
     def __init__(self, compiled: Compiled, device: Device, shared: Executor | None = None) -> None:
         self.device = device_name(device.context)

@@ -17,12 +17,13 @@ from pykernels._arrays.libraries import current_stream, device_view, library_of
 from pykernels._call import call
 from pykernels._cuda import LEGACY_STREAM, context_for, device_name
 from pykernels._dtypes import DType, kind_of, wide_type
+from pykernels._errors import WarnsOfAssignment
 from pykernels._sparse.rows import Rows, from_csr, kernel_dtype
 from pykernels._sparse.sources import from_any
 from pykernels._sparse.specializing import checked_choice, why_code_would_lose
 
 
-class SparseMatrix:
+class SparseMatrix(WarnsOfAssignment):
     """A private copy of a sparse matrix, which SciPy's solvers accept as it is.
 
     `m` is a SciPy, CuPy or PyTorch sparse matrix, or a dense array or nested list whose zeros are absent
@@ -35,6 +36,10 @@ class SparseMatrix:
     """
 
     __array_ufunc__ = None  # NumPy must not treat this as an array of one object.
+    _ASSIGNMENT_ADVICE = dict.fromkeys(
+        ("data", "values", "indices", "indptr", "row", "col", "rows", "coords", "offsets", "T"),
+        "it is a private copy that never changes; change a SciPy matrix, and make a new SparseMatrix of that",
+    ) | dict.fromkeys(("specialize", "threshold"), "give it to SparseMatrix(A, ...), which makes a new one")
 
     def __init__(
         self,

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pykernels._internal import DTYPES
+from pykernels._internal import DTYPES, PicklableError
 
 
-class Unknown(ValueError):
+class Unknown(PicklableError, ValueError):
     """A name that this release does not have, though a later one may."""
 
     def __init__(self, what: str, name: object) -> None:

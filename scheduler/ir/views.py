@@ -5,12 +5,13 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Iterable
 from math import prod
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
 from pykernels import SparseMatrix
-from pykernels._internal import kind_of, native
+from pykernels._internal import kind_of, native, warn_of_assignment
 from scheduler.ir.boxes import Box
 from scheduler.ir.buffers import Buffer
 from scheduler.ir.geometry import (
@@ -71,6 +72,19 @@ def _unary(ufunc: np.ufunc) -> Callable[[View], View]:
     return lambda view: _numpy("ufunc", view, ufunc, "__call__", view)
 
 
+def _fixed(name: str) -> Any:
+    """A property for the slot `_name`. NumPy would reshape in place, but earlier commands hold the view."""
+    slot = f"_{name}"
+
+    def assign(view: View, value: object) -> None:
+        if hasattr(view, slot):
+            warn_of_assignment("View", name, "write view = view.reshape(...)")
+        else:  # It is being unpickled.
+            setattr(view, slot, value)
+
+    return property(attrgetter(slot), assign)
+
+
 def is_index_array(item: object) -> bool:
     """Whether this item of an index makes it one of NumPy's advanced ones."""
     if isinstance(item, View):
@@ -84,9 +98,11 @@ class View:
     Operators and NumPy's functions add commands to the program. `+=` and `view[...] = value` write in place.
     """
 
-    __slots__ = ("box", "buffer", "operand", "parent", "placement", "shape", "size", "steps")
+    __slots__ = ("_shape", "_size", "box", "buffer", "operand", "parent", "placement", "steps")
     defers_sparse_products = True  # So that `matrix @ view` reaches `__rmatmul__`.
     is_loop_index = False
+    shape: Shape = _fixed("shape")
+    size: int = _fixed("size")
 
     def __init__(self, buffer: Buffer, parent: View | None = None, step: Step | None = None) -> None:
         self.buffer = buffer
@@ -94,13 +110,13 @@ class View:
         self.operand: native.Operand | None = None  # Kept here by `regions.native_operand`.
         self.box: Box | None = None  # And this by `regions.box_of`.
         self.steps: tuple[Step, ...] = ()
-        self.shape: Shape = buffer.shape
-        self.size: int = buffer.size
+        self._shape: Shape = buffer.shape
+        self._size: int = buffer.size
         self.placement: Placement | None = buffer.placement  # None after a reshape that needs a copy.
         if parent is not None and step is not None:
             self.steps = (*parent.steps, step)
-            self.shape = step.shape_after(parent.shape)
-            self.size = prod(self.shape)
+            self._shape = step.shape_after(parent.shape)
+            self._size = prod(self.shape)
             self.placement = parent.placement and step.place(parent.placement)
 
     @property

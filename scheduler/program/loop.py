@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from pykernels._internal import WarnsOfAssignment
 from scheduler.ir import View
 from scheduler.ir.literals import as_integer, as_number
 from scheduler.ops.checks import shared_dtype
@@ -17,8 +18,12 @@ class _Until:
     below: float | None = None
 
 
-class Loop:
+class Loop(WarnsOfAssignment):
     """`count` is a 0-d int64: the rounds that have ended. `view[loop.index]` is this round's part."""
+
+    _ASSIGNMENT_ADVICE = dict.fromkeys(
+        ("count", "index", "rounds"), "give the rounds to p.loop, and end it early with loop.until"
+    )
 
     def __init__(self, editor: Editor, index: LoopIndex, until: _Until) -> None:
         self.count, self.index = index.count, index

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pykernels._internal import Array, host_copy
+from pykernels._internal import Array, WarnsOfAssignment, host_copy
 from scheduler.ir import Operand, View
 from scheduler.ops.checks import shared_dtype
 from scheduler.program.autodiff import add_gradients
@@ -16,8 +16,14 @@ from scheduler.program.layers import Layers
 from scheduler.program.loop import Loop, open_loop
 
 
-class Program(Layers):
+class Program(WarnsOfAssignment, Layers):
     """A list of commands over buffers. Nothing is computed until it is compiled and run."""
+
+    _ASSIGNMENT_ADVICE = (
+        dict.fromkeys(("input", "inputs", "output", "outputs", "state"), "call p.input, p.output or p.state")
+        | dict.fromkeys(("device", "memory_budget", "optimize", "tune"), "give it to scheduler.compile")
+        | {"dtype": "use scheduler.convert"}
+    )
 
     def __init__(self) -> None:
         self._editor = Editor(self)

@@ -77,8 +77,8 @@ class RoundView(View):
     def __init__(self, table: View, indices: tuple[LoopIndex, ...]) -> None:
         super().__init__(table.buffer)
         self.table, self.indices = table, indices
-        self.shape = table.shape[len(indices) :]
-        self.size, self.placement = prod(self.shape), None
+        self._shape = table.shape[len(indices) :]
+        self._size, self.placement = prod(self.shape), None
 
     @property
     def counts(self) -> tuple[View, ...]:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pykernels._internal import Array, is_tensor
+from pykernels._internal import Array, WarnsOfAssignment, is_tensor
 from scheduler.devices.base import Device, Native
 from scheduler.ir.literals import is_literal, literal_array
 from scheduler.runtime.handover import GRADIENTS, Handover
 
 
-class State(Mapping[str, Any]):
+class State(WarnsOfAssignment, Mapping[str, Any]):
     """By name. Reading gives a live array, and assigning copies in."""
 
     def __init__(self, arrays: Mapping[str, Native], device: Device, handover: Handover | None) -> None:
@@ -45,6 +45,9 @@ class State(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._arrays)
+
+    def _assignment_advice(self, name: str) -> str | None:
+        return f"write plan.state[{name!r}] = value" if name in getattr(self, "_arrays", ()) else None
 
     def _native(self, name: str) -> Native:
         if name not in self._arrays:
