@@ -26,7 +26,7 @@ add_library(portable OBJECT ${PORTABLE_SOURCES})
 target_precompile_headers(portable PRIVATE ${STANDARD_HEADERS})
 pybind11_add_module(_native NO_EXTRAS ${BINDING_SOURCES})
 target_precompile_headers(_native PRIVATE <pybind11/numpy.h> <pybind11/stl.h> ${STANDARD_HEADERS})
-target_link_libraries(_native PRIVATE portable Threads::Threads)
+target_link_libraries(_native PRIVATE portable Threads::Threads ${CMAKE_DL_LIBS})
 
 function(add_instruction_set name)
   string(TOUPPER ${name} macro)

@@ -3,6 +3,7 @@
 import threadpoolctl
 
 from pykernels import _native
+from pykernels._quota import cores_in_quota
 
 __version__ = "0.1.0"
 
@@ -25,7 +26,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The thread limit: by default OMP_NUM_THREADS, or else the number of cores this process may use."""
+    """The thread limit: by default OMP_NUM_THREADS, or else what this process's cores and quota allow."""
     return _native.thread_count()
 
 
@@ -47,3 +48,4 @@ class _PoolController(threadpoolctl.LibController):  # type: ignore[misc]
 
 
 threadpoolctl.register(_PoolController)
+_native.limit_default_threads(min(cores_in_quota() or _native.MAX_THREADS, _native.MAX_THREADS))

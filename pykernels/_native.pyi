@@ -128,8 +128,11 @@ def view_memory(
 
 def read_capsule(
     op: str, argument: str, capsule: object
-) -> tuple[object, int, np.dtype[Any], tuple[int, ...], tuple[int, ...], bool]:
-    """What keeps it alive, the address, type, shape, strides in bytes, and whether it is read-only."""
+) -> tuple[object, int, np.dtype[Any], tuple[int, ...], tuple[int, ...], bool | None]:
+    """What keeps it alive, the address, type, shape, strides in bytes, and whether it is read-only.
+
+    The last is None for a capsule from before DLPack 1, which cannot say.
+    """
 
 def make_capsule(
     keeper: object,
@@ -221,6 +224,7 @@ def pack_blocks(
 
 def thread_count() -> int: ...
 def set_thread_count(n: int) -> None: ...
+def limit_default_threads(most: int) -> None: ...
 def usable_isas() -> list[str]: ...
 def current_isa() -> str: ...
 def select_isa(name: str) -> None: ...

@@ -1,6 +1,7 @@
 // The parts of the module pykernels._native. pykernels/_native.pyi documents what each one adds.
 #pragma once
 
+#include "bindings/gil.h"
 #include "bindings/intake.h"
 #include "bindings/recent_launches.h"
 #include "core/operation.h"
@@ -32,14 +33,6 @@ std::shared_ptr<Launch> prepare_operands(const Backend& backend, const Operation
 // A new result is in C order, except that a convolution with a channels-last operand gives one, as PyTorch's
 // does.
 bool gives_channels_last(const Operation& operation, const Tensors& inputs);
-
-// The last launch to use it may end on a thread that has released the GIL.
-inline std::shared_ptr<void> kept_alive(py::object owner) {
-  return {owner.release().ptr(), [](PyObject* object) {
-            const py::gil_scoped_acquire acquire;
-            Py_DECREF(object);
-          }};
-}
 
 // Lets Ctrl-C end a run whose thread has released the GIL.
 Poll signal_poll();

@@ -95,7 +95,7 @@ class DirectRun {
       results[port.name] = result;
     }
     {
-      const py::gil_scoped_release release;
+      const WithoutGil without_gil;
       cpu::play(script_, blocks_.data(), signal_poll());
     }
     return std::move(results);

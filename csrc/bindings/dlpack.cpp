@@ -46,17 +46,17 @@ DType type_of(const Described& tensor, const char* op, const char* argument) {
 template <class Managed>
 void release(void* pointer) {
   Managed* const managed = static_cast<Managed*>(pointer);
-  if (managed->deleter) managed->deleter(managed);
+  if (managed->deleter) calling_python([&] { managed->deleter(managed); });
 }
 
 template <class Managed>
 py::tuple consume(const py::capsule& capsule, const char* op, const char* argument) {
   Managed* const managed = capsule.get_pointer<Managed>();
-  bool is_read_only = false;
+  std::optional<bool> is_read_only;  // Before version 1 a capsule could not say.
   if constexpr (std::is_same_v<Managed, Versioned>) {
     if (managed->major != 1)
       throw TypeError(op, ": ", argument, " speaks DLPack ", managed->major, ", but only 1 is known");
-    is_read_only = managed->flags & (kReadOnly | kIsCopy);  // A write to a copy would be lost.
+    is_read_only = (managed->flags & (kReadOnly | kIsCopy)) != 0;  // A write to a copy would be lost.
   }
   const Described& tensor = managed->tensor;
   const DType dtype = type_of(tensor, op, argument);
@@ -81,7 +81,7 @@ template <class Managed>
 struct Export {
   Managed managed{};
   Dims shape, strides;
-  py::object keeper;
+  std::shared_ptr<void> keeper;
 };
 
 template <class Managed>
@@ -91,7 +91,7 @@ py::capsule make_capsule(py::object keeper, uintptr_t address, std::pair<int, in
   auto* const made = new Export<Managed>{{},
                                          take_dims(shape, "__dlpack__", "shape"),
                                          take_dims(strides, "__dlpack__", "strides"),
-                                         std::move(keeper)};
+                                         kept_alive(std::move(keeper))};
   for (int64_t& stride : made->strides) stride /= size_of(dtype);
   if constexpr (std::is_same_v<Managed, Versioned>)
     made->managed.major = 1, made->managed.flags = is_copy ? kIsCopy : 0;
@@ -106,11 +106,7 @@ py::capsule make_capsule(py::object keeper, uintptr_t address, std::pair<int, in
                           made->strides.begin(),
                           0};
   made->managed.manager = made;
-  made->managed.deleter = [](Managed* managed) {
-    if (!Py_IsInitialized()) return;
-    const py::gil_scoped_acquire acquire;
-    delete static_cast<Export<Managed>*>(managed->manager);
-  };
+  made->managed.deleter = [](Managed* managed) { delete static_cast<Export<Managed>*>(managed->manager); };
   return py::capsule(&made->managed, Managed::kName, [](PyObject* capsule) {
     if (PyCapsule_IsValid(capsule, Managed::kName))
       release<Managed>(PyCapsule_GetPointer(capsule, Managed::kName));

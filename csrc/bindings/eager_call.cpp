@@ -49,7 +49,7 @@ py::array as_array(py::handle object, const char* op, const char* argument) {
 }
 
 void run_without_gil(const char* op, const Launch& launch, char* const* pointers) {
-  const py::gil_scoped_release release;
+  const WithoutGil without_gil;
   const int64_t bytes = round_up(launch.workspace_bytes(), kWorkspaceAlignment);
   const std::unique_ptr<void, void (*)(void*)> workspace(
       bytes ? std::aligned_alloc(kWorkspaceAlignment, bytes) : nullptr, std::free);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "bindings/gil.h"
 #include "core/errors.h"
 
 namespace pk::bindings {
@@ -17,7 +18,9 @@ void check_rank(size_t rank, const char* op, const char* argument) {
 
 }  // namespace
 
-std::string shown(py::handle object) { return py::repr(object).cast<std::string>(); }
+std::string shown(py::handle object) {
+  return calling_python([&] { return py::repr(object); }).cast<std::string>();
+}
 
 DType take_dtype(const py::dtype& dtype, const char* op, const char* argument) {
   constexpr char kinds[kDTypeCount + 1] = "biiffccf?i";
@@ -27,7 +30,8 @@ DType take_dtype(const py::dtype& dtype, const char* op, const char* argument) {
   const bool swapped = dtype.byteorder() == (PY_LITTLE_ENDIAN ? '>' : '<');
   for (int i = 0; i < kDTypeCount && !swapped && dtype.num() < kFirstUserType; ++i)
     if (kind == kinds[i] && size == size_of(static_cast<DType>(i))) return static_cast<DType>(i);
-  throw TypeError(op, ": ", argument, " is ", py::str(dtype).cast<std::string>(),
+  throw TypeError(op, ": ", argument, " is ",
+                  calling_python([&] { return py::str(dtype); }).cast<std::string>(),
                   swapped ? ", which is not in this machine's byte order" : ", which is not a supported type",
                   "; convert it with .astype(), for instance to float32");
 }
@@ -56,11 +60,11 @@ py::array new_array(const py::dtype& dtype, const Dims& shape) {
 
 Scalar take_scalar(py::handle number, const char* op, const char* argument) {
   if (!PyFloat_Check(number.ptr()) && PyIndex_Check(number.ptr())) {
-    const long long whole = PyLong_AsLongLong(number.ptr());
+    const long long whole = calling_python([&] { return PyLong_AsLongLong(number.ptr()); });
     if (!PyErr_Occurred()) return Scalar::of(whole);
     PyErr_Clear();
   }
-  const Py_complex value = PyComplex_AsCComplex(number.ptr());
+  const Py_complex value = calling_python([&] { return PyComplex_AsCComplex(number.ptr()); });
   if (PyErr_Occurred()) {
     PyErr_Clear();
     throw TypeError(op, ": ", argument, " is ", shown(number), ", but must be a number");
@@ -70,7 +74,7 @@ Scalar take_scalar(py::handle number, const char* op, const char* argument) {
 }
 
 int64_t take_integer(py::handle number, const char* op, const char* argument) {
-  const long long value = PyLong_AsLongLong(number.ptr());
+  const long long value = calling_python([&] { return PyLong_AsLongLong(number.ptr()); });
   if (!PyErr_Occurred()) return value;
   const bool too_large = PyErr_ExceptionMatches(PyExc_OverflowError);
   PyErr_Clear();

@@ -41,6 +41,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("thread_count", &pk::cpu::thread_count);
   module.def("set_thread_count",
              [](py::handle n) { pk::cpu::set_thread_count(take_integer(n, "set_num_threads", "n")); });
+  module.def("limit_default_threads", &pk::cpu::limit_default_threads);
   module.def("usable_isas", &pk::cpu::usable_isas);
   module.def("current_isa", &pk::cpu::current_isa);
   module.def("select_isa", &pk::cpu::select_isa);

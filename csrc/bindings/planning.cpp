@@ -47,7 +47,7 @@ void play(const Script& script, const std::vector<py::array>& arrays) {
   std::vector<char*> blocks;
   blocks.reserve(arrays.size());
   for (const py::array& array : arrays) blocks.push_back(static_cast<char*>(const_cast<void*>(array.data())));
-  const py::gil_scoped_release release;
+  const WithoutGil without_gil;
   cpu::play(script, blocks.data(), signal_poll());
 }
 
@@ -101,8 +101,9 @@ std::shared_ptr<Launch> prepare_operands(const Backend& backend, const Operation
 Poll signal_poll() {
   return [last_look = std::chrono::steady_clock::now()]() mutable {
     if (std::chrono::steady_clock::now() - last_look < kSignalInterval) return;
-    const py::gil_scoped_acquire acquire;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    with_gil([] {
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    });
     last_look = std::chrono::steady_clock::now();
   };
 }
@@ -132,7 +133,7 @@ void bind_planning(py::module_& module) {
   });
   module.def("peak_bytes", [](const BlockList& blocks) { return peak_bytes(take_blocks(blocks)); });
   module.def("pack_blocks", [](const BlockList& blocks, int64_t alignment, int64_t capacity, int64_t steps) {
-    const py::gil_scoped_release release;
+    const WithoutGil without_gil;
     Packing packing = pack_blocks(take_blocks(blocks), {alignment, capacity, steps}, signal_poll());
     return std::tuple(std::move(packing.offsets), packing.height, packing.bound);
   });

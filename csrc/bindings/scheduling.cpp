@@ -37,7 +37,7 @@ void bind_scheduling(py::module_& module) {
            [](LoadProfile& load, int64_t first, int64_t end, int64_t bytes) { load.add(first, end, bytes); })
       .def("highest",
            [](const LoadProfile& load, int64_t first, int64_t end) { return load.highest(first, end); });
-  module.def("order_commands", &order, py::call_guard<py::gil_scoped_release>());
+  module.def("order_commands", &order, py::call_guard<WithoutGil>());
   py::class_<TimedScript>(module, "TimedScript")
       .def_property_readonly("script", &TimedScript::script)
       .def("take_seconds", &TimedScript::take_seconds);

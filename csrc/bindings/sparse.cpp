@@ -9,25 +9,31 @@ namespace {
 
 using Integers = py::array_t<int64_t, py::array::c_style>;
 
-std::shared_ptr<Sparse> make_csr(int64_t rows, int64_t columns, const Integers& row_starts,
-                                 const Integers& indices, const py::array& values) {
+std::shared_ptr<Sparse> make_csr(int64_t rows, int64_t columns, const py::object& given_starts,
+                                 const py::object& given_indices, const py::array& values) {
+  const auto integers = [](const py::object& given) {
+    return calling_python([&] { return Integers(given); });
+  };
+  const Integers row_starts = integers(given_starts), indices = integers(given_indices);
   const DType dtype = take_dtype(values.dtype(), "SparseMatrix", "data");
   check_csr_sizes(rows, row_starts.size(), indices.size(), values.size());
-  const py::array dense = py::array::ensure(values, py::array::c_style);
+  const py::array dense = calling_python([&] { return py::array::ensure(values, py::array::c_style); });
   if (!dense) throw std::bad_alloc();
-  const py::gil_scoped_release release;
+  const WithoutGil without_gil;
   return std::make_shared<HostCsr>(rows, columns, dtype, indices.size(), row_starts.data(), indices.data(),
                                    dense.data());
 }
 
 py::tuple csr_arrays(const Sparse& matrix) {
   const auto on_host = [&] {
-    const py::gil_scoped_release release;
+    const WithoutGil without_gil;
     return matrix.to_csr();
   }();
   const HostCsr& csr = *on_host;
   const auto copy = [](DType dtype, int64_t count, const void* data) {
-    return py::array(numpy_dtype(dtype), std::vector<py::ssize_t>{count}, data);
+    py::array array = new_array(numpy_dtype(dtype), {count});
+    std::copy_n(static_cast<const char*>(data), array.nbytes(), static_cast<char*>(array.mutable_data()));
+    return array;
   };
   return py::make_tuple(copy(csr.dtype(), csr.entries(), csr.values()),
                         copy(csr.index_dtype(), csr.entries(), csr.indices()),
@@ -54,7 +60,7 @@ void bind_sparse(py::module_& module) {
       .def_property_readonly("form", &Sparse::form)
       .def_property_readonly("cycles", &product_cycles);
   py::class_<GeneratedCode, std::shared_ptr<GeneratedCode>>(module, "GeneratedCode");
-  module.def("sparse_to_host", &sparse_to_host, py::call_guard<py::gil_scoped_release>());
+  module.def("sparse_to_host", &sparse_to_host, py::call_guard<WithoutGil>());
   module.def("wrap_function", &wrap_function);
 }
 

@@ -1,6 +1,5 @@
 #include "cpu/machine.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #if defined(__aarch64__)
@@ -14,6 +13,7 @@
 #include <thread>
 
 #include "core/errors.h"
+#include "cpu/cores.h"
 
 namespace pk::cpu {
 
@@ -37,8 +37,9 @@ struct Isa {
 };
 
 const std::vector<Isa>& isas() {
-  static const std::vector<Isa> found = [] {
-    std::vector<Isa> list;
+  // Never destroyed, since a daemon thread may outlast static destructors.
+  static const std::vector<Isa>& found = *[] {
+    auto& list = *new std::vector<Isa>;
 #if defined(__x86_64__)
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
@@ -49,7 +50,7 @@ const std::vector<Isa>& isas() {
     list.push_back({"neon", neon::backend, neon::llvm_of});
 #endif
     list.push_back({"generic", generic::backend, generic::llvm_of});
-    return list;
+    return &list;
   }();
   return found;
 }
@@ -78,8 +79,7 @@ int64_t read_l2_cache_bytes() {
 }  // namespace
 
 int usable_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  if (const std::optional<cpu_set_t> cores = allowed_cores()) return CPU_COUNT(&*cores);
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 

@@ -118,12 +118,15 @@ class Pool {
   };
 
   void start_workers(int count) {
+    if (static_cast<int>(workers_.size()) >= count) return;
     try {
+      const std::optional<cpu_set_t> cores = allowed_cores();  // They would inherit OpenMP's binding.
       while (static_cast<int>(workers_.size()) < count) {
         workers_.reserve(count);
         auto worker = std::make_unique<Worker>();
         std::thread thread(&Pool::work, this, static_cast<int>(workers_.size()), worker.get());
         worker->thread = thread.native_handle();
+        if (cores) pthread_setaffinity_np(worker->thread, sizeof *cores, &*cores);
         thread.detach();
         workers_.push_back(std::move(worker));
       }
@@ -195,7 +198,7 @@ class Pool {
 
 // Never freed: detached workers use it until the process ends, and after a fork its locks may be held.
 std::atomic<Pool*> current_pool{nullptr};
-std::atomic<int> chosen_thread_count{0};
+std::atomic<int> chosen_thread_count{0}, most_by_default{kMaxThreads};
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
 
 Pool& pool() {
@@ -210,7 +213,8 @@ Pool& pool() {
 int default_thread_count() {
   const char* setting = std::getenv("OMP_NUM_THREADS");
   const long asked = setting ? std::strtol(setting, nullptr, 10) : 0;
-  return static_cast<int>(std::min<long>(asked > 0 ? asked : usable_cores(), kMaxThreads));
+  return static_cast<int>(
+      std::min<long>(asked > 0 ? asked : std::min<int>(usable_cores(), most_by_default), kMaxThreads));
 }
 
 }  // namespace
@@ -225,6 +229,8 @@ void set_thread_count(int64_t count) {
     throw ValueError("set_num_threads: n is ", count, ", but must be from 1 to ", kMaxThreads);
   chosen_thread_count = static_cast<int>(count);
 }
+
+void limit_default_threads(int most) { most_by_default = std::max(most, 1); }
 
 int threads_worth(double cycles) {
   return static_cast<int>(std::clamp<double>(cycles / kCyclesWorthAThread, 1, thread_count()));

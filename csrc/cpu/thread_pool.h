@@ -11,6 +11,9 @@ constexpr int kMaxThreads = 1024;
 int thread_count();
 void set_thread_count(int64_t count);
 
+// For a CPU quota. It bounds the count that is taken from the cores, and none that the user gives.
+void limit_default_threads(int most);
+
 // How many threads work of about `cycles` repays waking.
 int threads_worth(double cycles);
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pykernels import _native
+from pykernels._arrays.immutable import is_immutable
 from pykernels._dtypes import BFLOAT16, DType, as_dtype
 
 Array: TypeAlias = Any  # NumPy, CuPy, PyCUDA, PyTorch, or anything with DLPack or the CUDA array interface.
@@ -48,7 +49,7 @@ def writable(op: str, argument: str, array: Array) -> NDArray[Any]:
     elif is_tensor(array):
         view = _view_tensor(op, argument, array)
     else:
-        view = _view_other(op, argument, array)
+        view = _view_other(op, argument, array, written=True)
     if not view.flags.writeable:
         raise ValueError(f"{op}: {argument} is read-only")
     return view
@@ -104,7 +105,7 @@ def _view_tensor(op: str, argument: str, tensor: Any) -> NDArray[Any]:
     )
 
 
-def _view_other(op: str, argument: str, array: Any) -> NDArray[Any]:
+def _view_other(op: str, argument: str, array: Any, *, written: bool = False) -> NDArray[Any]:
     if isinstance(array, np.ndarray):
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{op}: {argument} is a masked array, whose mask would be ignored; use .filled()")
@@ -117,7 +118,7 @@ def _view_other(op: str, argument: str, array: Any) -> NDArray[Any]:
         op, argument, dlpack_capsule(array)
     )
     view = _native.view_memory(keeper, address, dtype, shape, strides, 1)
-    if is_read_only:
+    if is_read_only or (written and is_immutable(array, view, is_old=is_read_only is None)):
         view.flags.writeable = False
     return view
 

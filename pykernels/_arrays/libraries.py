@@ -11,6 +11,7 @@ import numpy as np
 from pykernels import _native
 from pykernels._arrays.device import DeviceArray, dense_strides, new_view
 from pykernels._arrays.host import Array, checked_tensor_type, dlpack_capsule, is_tensor
+from pykernels._arrays.immutable import is_of_immutable_library
 from pykernels._cuda import LEGACY_STREAM, require_cuda
 from pykernels._dtypes import DType
 
@@ -67,7 +68,7 @@ class Library:
             shape,
             strides,
             1,
-            is_read_only or is_flagged,
+            is_read_only or bool(is_flagged),
             self.stream(array),
             True,
         )
@@ -168,9 +169,10 @@ def device_view(
     """For work on `stream`. After a write, call `mark_written`."""
     if not written and is_tensor(array):
         array = array.resolve_conj().resolve_neg()
-    view = library_of(op, array).view(op, argument, array, stream)
+    library = library_of(op, array)
+    view = library.view(op, argument, array, stream)
     if view.device < 0 and hasattr(array, "__dlpack_device__"):  # An empty array has no address to ask about.
         view.device = array.__dlpack_device__()[1]
-    if written and view.is_read_only:
+    if written and (view.is_read_only or (library is _OTHER and is_of_immutable_library(array))):
         raise ValueError(f"{op}: {argument} is read-only")
     return view

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 from functools import cache
@@ -13,6 +14,26 @@ _using_llvm = threading.RLock()
 os.register_at_fork(
     before=_using_llvm.acquire, after_in_parent=_using_llvm.release, after_in_child=_using_llvm.release
 )
+
+
+class _LockAtExit:
+    """Keeps daemon threads out of LLVM while the process ends, which destroys LLVM's tables.
+
+    An exit handler may still wait for a thread that compiles. So the lock is taken only when `atexit` drops
+    this object, which is after every handler has run.
+    """
+
+    is_ending = False
+
+    def __call__(self) -> None:
+        self.is_ending = True
+
+    def __del__(self) -> None:
+        if self.is_ending:  # `multiprocessing` drops a child's handlers without calling them.
+            _using_llvm.acquire()
+
+
+atexit.register(_LockAtExit())
 
 
 class MachineCode:

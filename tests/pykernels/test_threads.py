@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,58 @@ def test_the_default_follows_affinity_and_omp_num_threads():
     assert output_of("print(pk.get_num_threads())", OMP_NUM_THREADS="5") == "5"
     one_core = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(pk.get_num_threads())"
     assert output_of(one_core) == "1"
+
+
+def test_a_quota_bounds_only_the_default():
+    code = """
+    import importlib
+    pk._quota.cores_in_quota = lambda: 1
+    importlib.reload(pk._machine)
+    print(pk.get_num_threads())
+    """
+    assert output_of(code) == "1"
+    assert output_of(code, OMP_NUM_THREADS="3") == "3"
+
+
+CORES = sorted(os.sched_getaffinity(0))
+# Importing PyTorch loads this, which is what binds the thread. Loading it alone is much quicker.
+OPENMP = next(Path(find_spec("torch").origin).parent.glob("lib/libgomp*.so*"), "libgomp.so.1")
+
+
+def threads_and_their_cores(before, after, **variables):
+    code = f"""
+    import ctypes
+    pk._native.limit_default_threads(1024)
+    openmp = lambda: ctypes.CDLL("{OPENMP}")
+    {before}
+    print(len(os.sched_getaffinity(0)), pk.get_num_threads())
+    tasks = set(os.listdir("/proc/self/task"))
+    pk.set_num_threads(pk.get_num_threads() + 1)  # With more threads than cores, none is moved.
+    pk.matmul(a, a)
+    {after}
+    workers = set(os.listdir("/proc/self/task")) - tasks
+    print(*{{tuple(sorted(os.sched_getaffinity(int(each)))) for each in workers}})
+    """
+    return output_of(code, **variables).splitlines()
+
+
+@pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
+@pytest.mark.parametrize(
+    "setting",
+    [{"OMP_PROC_BIND": "close"}, {"OMP_PLACES": "threads"}, {"GOMP_CPU_AFFINITY": " ".join(map(str, CORES))}],
+)
+def test_openmp_binds_the_main_thread_and_not_our_workers(setting):
+    held, workers = threads_and_their_cores("openmp()", "", **setting)
+    assert int(held.split()[0]) < len(CORES)
+    assert (held.split()[1], workers) == (str(len(CORES)), str(tuple(CORES)))
+
+
+@pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
+def test_the_users_own_affinity_holds_beside_openmp():
+    first, last = (f"os.sched_setaffinity(0, [{core}])" for core in (CORES[0], CORES[-1]))
+    for before, core in ((f"{first}; openmp()", CORES[0]), (f"openmp(); {last}", CORES[-1])):
+        assert threads_and_their_cores(before, "", OMP_PROC_BIND="close") == ["1 1", f"({core},)"]
+    assert threads_and_their_cores("", "openmp()", OMP_PROC_BIND="close")[1] == str(tuple(CORES))
 
 
 def test_the_instruction_set_can_be_chosen():

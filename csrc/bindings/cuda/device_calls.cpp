@@ -1,6 +1,4 @@
 // Work on a GPU: eager calls, transfers, sparse matrices and plans.
-#include <pybind11/functional.h>
-
 #include "bindings/cuda/device_view.h"
 #include "core/checks.h"
 #include "core/errors.h"
@@ -79,8 +77,10 @@ void call_on_arrays(const BoundOperation& bound, const py::tuple& names, const p
   for (size_t i = 0; i < arrays.size(); ++i) {
     const py::object array = arrays[i];
     const bool is_view = py::isinstance<DeviceView>(array);
-    if (!is_view)
-      made.at(i) = view_interface(op, PyUnicode_AsUTF8(names[i].ptr()), array, array.attr(kInterface), false);
+    if (!is_view) {
+      const py::object interface = calling_python([&] { return py::getattr(array, kInterface); });
+      made.at(i) = view_interface(op, PyUnicode_AsUTF8(names[i].ptr()), array, interface, false);
+    }
     views.push_back(is_view ? &array.cast<const DeviceView&>() : &*made[i]);
   }
   if (views.back()->is_read_only) throw ValueError(op, ": out is read-only");
@@ -202,6 +202,19 @@ TimedScript timed_on_device(Context& context, const Script& script) {
   });
 }
 
+void ask_about_hopper(py::function check) {
+  set_hopper_check([check = std::move(check)](int device) {
+    bool is_trusted;
+    with_gil([&] {
+      const py::object answer = py::reinterpret_steal<py::object>(
+          calling_python([&] { return PyObject_CallFunction(check.ptr(), "i", device); }));
+      if (!answer) throw py::error_already_set();
+      is_trusted = answer.cast<bool>();
+    });
+    return is_trusted;
+  });
+}
+
 py::list list_cards() {
   py::list list;
   for (const Card& card : cards())
@@ -219,7 +232,7 @@ py::dict list_images() {
 }  // namespace
 
 void bind_device_calls(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
+  const py::call_guard<WithoutGil> without_gil;
   module.def("describe_result", &describe_result);
   module.def("call_on_device", &call);
   module.def("call_on_arrays", &call_on_arrays);
@@ -250,7 +263,7 @@ void bind_device_calls(py::module_& module) {
           without_gil);
 
   module.def("cards", &list_cards);
-  module.def("set_hopper_check", &set_hopper_check);
+  module.def("set_hopper_check", &ask_about_hopper);
   module.def("identity_of", &identity_of);
   module.def("images", &list_images);
   module.def("driver_version", [] { return driver().version; });

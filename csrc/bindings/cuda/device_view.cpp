@@ -13,7 +13,7 @@ using namespace cuda;
 struct Held {
   Context& context;
   std::shared_ptr<Event> done;
-  std::vector<py::object> keepers;
+  std::vector<std::shared_ptr<void>> keepers;
 };
 
 std::list<Held>& held() {
@@ -90,7 +90,7 @@ DeviceView view_foreign(const char* op, const char* argument, py::object keeper,
   view.data = reinterpret_cast<char*>(address);
   view.tensor.note_address(view.address());
   view.is_read_only = is_read_only;
-  view.keeper = std::move(keeper);
+  view.keeper = kept_alive(std::move(keeper));
   view.must_be_held = must_be_held;
   if (producer) view.producer = as_stream(*producer);
   if (view.tensor.elements() == 0) return view;
@@ -117,7 +117,7 @@ DeviceView allocate(std::shared_ptr<StreamOrder> stream_order, const py::int_& w
   view.device = view.owner->device();
   view.tensor = {DType::Bool, {bytes}, {1}};
   {
-    const py::gil_scoped_release release;
+    const WithoutGil without_gil;
     const Entered entered(*view.owner);
     check_stream("allocating", *view.owner, as_stream(stream));
     view.memory = std::make_shared<Memory>(std::move(stream_order), bytes, as_stream(stream));
@@ -192,9 +192,11 @@ DeviceView view_interface(const char* op, const char* argument, const py::object
   if (!mask.is_none()) throw TypeError(op, ": ", argument, " has a mask, which would be ignored");
   py::dtype dtype = py::dtype::from_args(py::reinterpret_borrow<py::object>(typestr));
   // The protocol has no name for bfloat16.
-  if (dtype.kind() == 'V' &&
-      py::str(py::getattr(array, "dtype", py::none())).attr("endswith")("bfloat16").cast<bool>())
-    dtype = numpy_dtype(DType::BFloat16);
+  if (dtype.kind() == 'V') {
+    const py::object own = calling_python([&] { return py::getattr(array, "dtype", py::none()); });
+    if (calling_python([&] { return py::str(own); }).attr("endswith")("bfloat16").cast<bool>())
+      dtype = numpy_dtype(DType::BFloat16);
+  }
   const auto number = [&](py::handle value) -> uintptr_t {
     const int64_t whole = value.is_none() ? 0 : take_integer(value, op, argument);
     if (whole < 0)
@@ -214,7 +216,7 @@ void on_stream(const char* op, Context& context, const DeviceViews& views, CUstr
   for (const DeviceView* view : views)
     if (view->must_be_held) holding.keepers.push_back(view->keeper);
   {
-    const py::gil_scoped_release release;
+    const WithoutGil without_gil;
     const Entered entered(context);
     check_stream(op, context, stream);
     const Loan loan(op, context, views, stream);

@@ -12,7 +12,7 @@ struct DeviceView : Array {
   bool is_read_only = false;
 
   std::shared_ptr<cuda::Memory> memory;  // Ours.
-  py::object keeper;                     // Another library's.
+  std::shared_ptr<void> keeper;          // Another library's.
   std::optional<CUstream> producer;      // That library's stream, if it has named one.
   bool must_be_held = false;             // Whether it might reuse the memory while our work is waiting.
 };

@@ -53,7 +53,7 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 const Backend& backend() {
-  static const CpuBackend instance;
+  static const CpuBackend& instance = *new CpuBackend;  // A daemon thread may outlast static destructors.
   return instance;
 }
 

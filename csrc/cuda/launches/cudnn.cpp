@@ -169,7 +169,7 @@ class CudnnLaunch final : public Launch {
   // Its heuristics take longer than most convolutions.
   std::optional<Choice> remembered_choice(const std::string& problem, int math) const {
     static std::mutex mutex;
-    static std::map<std::string, std::optional<Choice>> known;
+    static auto& known = *new std::map<std::string, std::optional<Choice>>;
     const std::lock_guard lock(mutex);
     if (known.size() >= kMostChoicesKept) known.clear();
     const auto found = known.find(problem);

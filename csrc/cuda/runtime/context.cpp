@@ -53,7 +53,7 @@ int device_count() {
 
 Context& primary_context(int device) {
   static std::mutex mutex;
-  static std::map<int, Context*> retained;
+  static auto& retained = *new std::map<int, Context*>;
   if (device >= device_count())
     throw ValueError("there is no device cuda:", device, "; the last is cuda:", device_count() - 1);
   const std::lock_guard lock(mutex);
