@@ -133,6 +133,27 @@ class Reshape:
 Step: TypeAlias = Slice | Transpose | Reshape
 
 
+def joined_steps(shape: Shape, steps: Sequence[Step]) -> tuple[Slice, Transpose, Reshape]:
+    """The same as `steps`, which must leave some elements, and whose reshapes must keep the axes."""
+    ranges = [range(size) for size in shape]
+    axes: list[int | None] = [*range(len(shape))]  # Where each axis came from. None is a new one.
+    for step in steps:
+        if isinstance(step, Slice):
+            for axis, kept in zip(axes, step.ranges, strict=True):
+                if axis is not None:
+                    part = ranges[axis][_as_slice(kept)]
+                    ranges[axis] = part if len(part) > 1 else range(part[0], part[0] + 1)
+        elif isinstance(step, Transpose):
+            axes = [axes[axis] for axis in step.axes]
+        else:
+            longer = (axis for axis, size in zip(axes, shape, strict=True) if size != 1)
+            axes = [None if size == 1 else next(longer) for size in step.shape]
+        shape = step.shape_after(shape)
+    order = [axis for axis in range(len(ranges)) if axis not in axes]
+    order += [axis for axis in axes if axis is not None]
+    return Slice(tuple(ranges)), Transpose(tuple(order)), Reshape(shape)
+
+
 def _as_slice(kept: range) -> slice:
     if not kept:
         return slice(0, 0, 1)

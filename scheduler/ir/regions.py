@@ -33,8 +33,8 @@ def is_reshaped(view: View) -> bool:
 
 def steps_back(view: View) -> Iterator[tuple[Step, Shape]]:
     """From the last to the first, each with the shape that it is applied to."""
-    while view.parent is not None:
-        yield view.steps[-1], view.parent.shape
+    while view.parent is not None and view.step is not None:
+        yield view.step, view.parent.shape
         view = view.parent
 
 
@@ -48,7 +48,9 @@ def is_same(first: View, second: View) -> bool:
     """The same element at every index."""
     if first is second or first.buffer is not second.buffer:
         return first is second
-    return first.placement == second.placement if first.placement else first.steps == second.steps
+    if first.placement:
+        return first.placement == second.placement
+    return first.depth == second.depth and first.steps == second.steps
 
 
 def box_of(view: View) -> Box:
@@ -94,13 +96,15 @@ def steps_between(outer: View, inner: View) -> list[Step] | None:
     if is_same(outer, inner):
         return []
     shared = _last_narrowed(outer)
-    if outer.buffer is not inner.buffer or inner.steps[: len(shared.steps)] != shared.steps:
+    if outer.buffer is not inner.buffer or inner.depth < shared.depth:
+        return None
+    if inner.steps[: shared.depth] != shared.steps:
         return None
     back = []
-    while outer is not shared and outer.parent is not None:
-        back.append(outer.steps[-1].undone(outer.parent.shape))
+    while outer is not shared and outer.parent is not None and outer.step is not None:
+        back.append(outer.step.undone(outer.parent.shape))
         outer = outer.parent
-    return [*back, *inner.steps[len(shared.steps) :]]
+    return [*back, *inner.steps[shared.depth :]]
 
 
 def moved(inner: View, outer: View, replacement: View) -> View:
@@ -113,8 +117,8 @@ def moved(inner: View, outer: View, replacement: View) -> View:
 def last_placed(view: View) -> tuple[View, Placement]:
     """The view itself, or else what it was before the first reshape that needs a copy."""
     while view.placement is None:
-        assert view.parent is not None
-        view = view.parent
+        assert view.placed is not None
+        view = view.placed
     return view, view.placement
 
 

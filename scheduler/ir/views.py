@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -23,6 +23,7 @@ from scheduler.ir.geometry import (
     Transpose,
     as_axes,
     index_steps,
+    joined_steps,
     reshape_step,
 )
 
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
 # What NumPy does to views, which program/numpy_api fills in. Each function takes a view, and then the
 # call's arguments. The keys are "ufunc", "getitem", "setitem" and names such as "np.linalg.norm".
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+# A view with more steps than this is long: it keeps no list of them, and joins those that it can.
+_SHORT = 24
 
 
 def _numpy(name: str, view: View, /, *arguments: Any, **keywords: Any) -> Any:
@@ -98,7 +102,19 @@ class View:
     Operators and NumPy's functions add commands to the program. `+=` and `view[...] = value` write in place.
     """
 
-    __slots__ = ("_shape", "_size", "box", "buffer", "operand", "parent", "placement", "steps")
+    __slots__ = (
+        "_shape",
+        "_size",
+        "_steps",
+        "box",
+        "buffer",
+        "depth",
+        "operand",
+        "parent",
+        "placed",
+        "placement",
+        "step",
+    )
     defers_sparse_products = True  # So that `matrix @ view` reaches `__rmatmul__`.
     is_loop_index = False
     shape: Shape = _fixed("shape")
@@ -106,18 +122,46 @@ class View:
 
     def __init__(self, buffer: Buffer, parent: View | None = None, step: Step | None = None) -> None:
         self.buffer = buffer
-        self.parent = parent
+        self.parent, self.step, self.depth = parent, step, 0  # `depth` counts its steps.
         self.operand: native.Operand | None = None  # Kept here by `regions.native_operand`.
         self.box: Box | None = None  # And this by `regions.box_of`.
-        self.steps: tuple[Step, ...] = ()
+        self._steps: tuple[Step, ...] | None = ()
         self._shape: Shape = buffer.shape
         self._size: int = buffer.size
         self.placement: Placement | None = buffer.placement  # None after a reshape that needs a copy.
+        self.placed: View | None = None  # Then, its last ancestor that has a placement.
         if parent is not None and step is not None:
-            self.steps = (*parent.steps, step)
+            self.depth = parent.depth + 1
+            self._steps = (*parent.steps, step) if self.depth <= _SHORT else None
             self._shape = step.shape_after(parent.shape)
             self._size = prod(self.shape)
             self.placement = parent.placement and step.place(parent.placement)
+            if self.placement is None:
+                self.placed = parent if parent.placement else parent.placed
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.steps_after(0) if self._steps is None else self._steps
+
+    def steps_after(self, depth: int) -> tuple[Step, ...]:
+        """Those that lead here from its ancestor of that depth."""
+        steps, view = [], self
+        while view.depth > depth and view.parent is not None and view.step is not None:
+            steps.append(view.step)
+            view = view.parent
+        return tuple(reversed(steps))
+
+    def chain_from(self, known: Collection[object]) -> tuple[View, list[tuple[View, Step]]]:
+        """Its nearest ancestor that is short or known, and each view from there on with its step."""
+        rest, view = [], self
+        while view.is_long and view not in known and view.parent is not None and view.step is not None:
+            rest.append((view, view.step))
+            view = view.parent
+        return view, rest[::-1]
+
+    @property
+    def is_long(self) -> bool:
+        return self.depth > _SHORT
 
     @property
     def nbytes(self) -> int:
@@ -156,7 +200,7 @@ class View:
 
     def then(self, step: Step) -> View:
         """Leaves out steps that cancel, so that equal views usually have equal steps."""
-        last = self.steps[-1] if self.steps else None
+        last = self.step
         if isinstance(step, Slice):
             changes_nothing = step.ranges == tuple(map(range, self.shape))
         elif isinstance(step, Reshape):
@@ -167,7 +211,10 @@ class View:
             if self.parent is not None and isinstance(last, Transpose):
                 return self.parent.then(Transpose(step.shape_after(last.axes)))
             changes_nothing = step.axes == tuple(range(self.ndim))
-        return self if changes_nothing else View(self.buffer, self, step)
+        if changes_nothing:
+            return self
+        view = View(self.buffer, self, step)
+        return _shortened(view) if view.is_long and view.size else view
 
     def __getitem__(self, key: Any) -> View:
         items = key if isinstance(key, tuple) else (key,)
@@ -215,9 +262,17 @@ class View:
 
     __hash__ = object.__hash__
 
-    def __getstate__(self) -> tuple[None, dict[str, object]]:
-        names = {*View.__slots__, *self.__slots__}
-        return None, {name: None if name == "operand" else getattr(self, name) for name in names}
+    def __getstate__(self) -> tuple[list[View], dict[str, object]]:
+        """Some of a long view's ancestors go first, oldest first, so that pickling never recurses far."""
+        names, ancestors, view = {*View.__slots__, *self.__slots__}, list[View](), self.parent
+        while view is not None and view.depth >= _SHORT and (not ancestors or not self.depth % _SHORT):
+            ancestors += [view] * (not view.depth % _SHORT)
+            view = view.parent
+        return ancestors[::-1], {name: None if name == "operand" else getattr(self, name) for name in names}
+
+    def __setstate__(self, state: tuple[object, dict[str, object]]) -> None:
+        for name, value in state[1].items():
+            setattr(self, name, value)
 
     def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
         raise TypeError(f"{self} has no values until its plan runs; declare it with `output`")
@@ -234,6 +289,9 @@ class View:
         return _PUBLIC.split()
 
     def __str__(self) -> str:
+        if self.is_long:
+            last = "".join(map(str, self.steps_after(self.depth - 2)))
+            return f"{self.buffer.name}<{self.depth - 2} steps>{last}"
         return self.buffer.name + "".join(map(str, self.steps))
 
     def __repr__(self) -> str:
@@ -290,6 +348,18 @@ class View:
     @property
     def imag(self) -> View:
         return _method("imag")(self)
+
+
+def _shortened(view: View) -> View:
+    """A long run of slices, transposes and new or dropped unit axes becomes one of each."""
+    start = view
+    while (parent := start.parent) is not None and (
+        not isinstance(start.step, Reshape) or start.step.keeps_axes_of(parent.shape)
+    ):
+        start = parent
+    if view.depth - start.depth <= _SHORT:
+        return view
+    return start.through(joined_steps(start.shape, view.steps_after(start.depth)))
 
 
 _PUBLIC = (

@@ -3,14 +3,18 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
 from scheduler.analysis import Timeline
 from scheduler.ir import Buffer, Command, Listing, Record, View
 from scheduler.ir.geometry import Order, Reshape, Transpose
-from scheduler.ir.regions import is_reshaped, is_whole, last_placed, steps_back
+from scheduler.ir.regions import is_reshaped, is_whole, steps_back
 from scheduler.passes.context import Context
 
 CHANNELS_LAST = (0, 2, 3, 1)
+# The copies that earlier commands made along a long chain of views, while its buffer is unchanged. Without
+# them, reading every view of the chain would copy all the way from its start each time.
+_StandIns: TypeAlias = dict[Buffer, dict[View, View]]
 
 
 def layout(timeline: Timeline, context: Context) -> list[Record]:
@@ -24,8 +28,11 @@ def layout(timeline: Timeline, context: Context) -> list[Record]:
         {old: new for old, new in reordered.items() if old.placement != new.placement}
     )
     commands, records = [], []
+    made: _StandIns = {}
     for original in listing.commands:
-        expanded = list(_with_copies(original))
+        expanded = list(_with_copies(original, made))
+        for buffer in list(made) if original.row.flow.bracket else [out.buffer for out in original.outs]:
+            made.pop(buffer, None)
         commands += expanded
         if len(expanded) > 1:
             records.append(Record("layout", f"{original.op} takes a reshape through a copy", original.source))
@@ -99,7 +106,7 @@ def _order_for(view: View, wanted: Order) -> Order | None:
     return wanted
 
 
-def _with_copies(command: Command) -> Iterator[Command]:
+def _with_copies(command: Command, made: _StandIns) -> Iterator[Command]:
     view = next((view for view in command.views if view.placement is None), None)
     if view is None:
         yield command
@@ -107,21 +114,37 @@ def _with_copies(command: Command) -> Iterator[Command]:
     if command.other_outs and view in command.outs:
         yield from _through_own_buffer(command, view)
         return
-    placed = last_placed(view)[0]
-    dense = command.scratch_like(placed)
-    stand_in = dense.through(view.steps[len(placed.steps) :])
-    is_written = view is command.out
-    if any(view is read for read in command.reads) or not is_whole(stand_in):
-        yield command.copy_beside(placed, dense)
-    yield from _with_copies(command.with_views(lambda other: stand_in if other is view else other))
-    if is_written:
-        yield command.copy_beside(dense, placed)
+    may_reuse = view.is_long and all(out.buffer is not view.buffer for out in command.outs)
+    stand_in, copies = _strided(view, command, made.setdefault(view.buffer, {}) if may_reuse else {})
+    is_read = any(view is read for read in command.reads)
+    yield from (command.copy_beside(*pair) for pair in copies if is_read or pair[1].size > view.size)
+    yield from _with_copies(command.with_views(lambda other: stand_in if other is view else other), made)
+    if view is command.out:
+        yield from (command.copy_beside(dense, placed) for placed, dense in reversed(copies))
+
+
+def _strided(view: View, command: Command, made: dict[View, View]) -> tuple[View, list[tuple[View, View]]]:
+    """What stands in for the view, and a copy, as (source, target), for each reshape that has no strides."""
+    pending = []
+    while view.placement is None and view not in made:
+        assert view.parent is not None
+        pending.append(view)
+        view = view.parent
+    stand_in, copies = made.get(view, view), []
+    for each in reversed(pending):
+        assert each.step is not None
+        if stand_in.then(each.step).placement is None:
+            name = f"{view.buffer.name}'{each.depth if copies or made else ''}"
+            copies.append((stand_in, View(Buffer(name, stand_in.shape, view.dtype, scope=command.scope))))
+            stand_in = copies[-1][1]
+        stand_in = made[each] = stand_in.then(each.step)
+    return stand_in, copies
 
 
 def _through_own_buffer(command: Command, out: View) -> Iterator[Command]:
     """Copying all of the reshaped part back could undo the write of another result that lies in it."""
     own = command.scratch_like(out)
     if command.beta:
-        yield from _with_copies(command.copy_beside(out, own))
-    yield from _with_copies(command.on(command.inputs, *(own if v is out else v for v in command.outs)))
-    yield from _with_copies(command.copy_beside(own, out))
+        yield from _with_copies(command.copy_beside(out, own), {})
+    yield from _with_copies(command.on(command.inputs, *(own if v is out else v for v in command.outs)), {})
+    yield from _with_copies(command.copy_beside(own, out), {})

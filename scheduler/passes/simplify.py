@@ -72,5 +72,7 @@ def _share(timeline: Timeline, at: Position, seen: dict[Hashable, Position], pea
 
 
 def _work_of(command: Command) -> Hashable:
-    operands = [(view.buffer, view.placement or view.steps) for view in command.inputs]
+    operands = [
+        (view.buffer, view.placement or (view if view.is_long else view.steps)) for view in command.inputs
+    ]
     return command.op, command.out.shape, command.out.dtype, *operands, *command.attributes.items()

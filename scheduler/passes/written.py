@@ -56,10 +56,11 @@ class Written:
 
 def assign(whole: NDArray[Any], steps: Sequence[Step], values: Any) -> None:
     """Writes through the steps. Where NumPy's reshape copies, the copy is put back."""
-    if not steps:
-        whole[...] = values
-        return
-    part = steps[0].of(whole)
-    assign(part, steps[1:], values)
-    if isinstance(steps[0], Reshape) and not np.may_share_memory(part, whole):
-        whole[...] = part.reshape(whole.shape)
+    part, copies = whole, []
+    for step in steps:
+        before, part = part, step.of(part)
+        if isinstance(step, Reshape) and not np.may_share_memory(part, before):
+            copies.append((before, part))
+    part[...] = values
+    for original, copy in reversed(copies):
+        original[...] = copy.reshape(original.shape)

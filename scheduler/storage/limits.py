@@ -17,5 +17,5 @@ TEXT_BYTES = Limit(2**28, "bytes of records")
 RECORDS = Limit(2_000_000, "records")
 RECORD_BYTES = Limit(2**23, "bytes in one record")  # Parsing can take 50 times as much memory.
 BUFFER_BYTES = Limit(2**40, "bytes in one buffer")
-VIEW_STEPS = Limit(256, "steps in one view")
+VIEW_STEPS = Limit(256, "steps in one record")
 LOOP_DEPTH = Limit(64, "nested loops")

@@ -137,7 +137,7 @@ class _ProgramReader:
     def _read_view(self, record: Fields) -> None:
         view, steps = self._operand(record.take("of", COUNT)), record.take("steps", _OBJECTS)
         record.finish()
-        limits.VIEW_STEPS.check(len(view.steps) + len(steps))
+        limits.VIEW_STEPS.check(len(steps))
         for step in steps:
             view = apply_step(view, step)
         self._operands.append(view)

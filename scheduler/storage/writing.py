@@ -87,13 +87,16 @@ class _Description:
                 self.stored.append(buffer)
 
     def _operand(self, view: View) -> int:
-        if not view.steps:
-            return self._operands[view.buffer]
-        if view not in self._operands:
-            limits.VIEW_STEPS.check(len(view.steps))
-            self._add("view", of=self._operands[view.buffer], steps=list(map(encode_step, view.steps)))
-            self._operands[view] = len(self._operands)
-        return self._operands[view]
+        """A long view goes on from its parent's record, so that a chain is written, and loaded, only once."""
+        start, rest = view.chain_from(self._operands)
+        if start.depth and start not in self._operands:
+            self._add("view", of=self._operands[start.buffer], steps=list(map(encode_step, start.steps)))
+            self._operands[start] = len(self._operands)
+        number = self._operands[start if start.depth else start.buffer]
+        for each, step in rest:
+            self._add("view", of=number, steps=[encode_step(step)])
+            number = self._operands[each] = len(self._operands)
+        return number
 
     def _matrix(self, matrix: SparseMatrix) -> int:
         if matrix not in self._matrices:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -345,14 +346,19 @@ def test_a_kill_during_a_save_leaves_the_old_file_whole(path):
 
 def test_a_plan_past_the_limits_is_not_saved(path):
     p = scheduler.Program()
-    view = p.constant(normal(3))
-    for _ in range(limits.VIEW_STEPS.most):
-        view = view[::-1]
-    p.output("most", view)
+    total = p.state("total", normal(3))
+
+    def add_in_loops(depth):
+        with ExitStack() as stack:
+            for _ in range(depth):
+                stack.enter_context(p.loop(1))
+            total[...] += 1
+
+    add_in_loops(limits.LOOP_DEPTH.most)
     assert_round_trip(scheduler.compile(p), path)
     old = path.read_bytes()
-    p.output("more", view[::-1])
-    with pytest.raises(ValueError, match=r"save: .* 257 steps in one view, but the limit is 256"):
+    add_in_loops(limits.LOOP_DEPTH.most + 1)
+    with pytest.raises(ValueError, match=r"save: .* 65 nested loops, but the limit is 64"):
         scheduler.compile(p).save(path)
     assert (path.read_bytes(), os.listdir(path.parent)) == (old, [path.name])
 
