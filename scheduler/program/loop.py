@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pykernels._internal import WarnsOfAssignment
-from scheduler.ir import View
+from scheduler.ir import View, encloses
 from scheduler.ir.literals import as_integer, as_number
 from scheduler.ops.checks import shared_dtype
 from scheduler.program.editor import Editor
+from scheduler.program.rebinding import Watch
 from scheduler.program.rounds import LoopIndex
 
 
@@ -66,3 +67,17 @@ def open_loop(editor: Editor, rounds: int, count: View | None = None) -> Iterato
     if not rounds:
         del editor.commands[first:]
         editor.program.fill(count, 0)
+
+
+@contextmanager
+def watched_loop(editor: Editor, rounds: int, rebound: set[str]) -> Iterator[Loop]:
+    """A user's loop. `rebound` has the variables that nested loops have already warned of."""
+    if not editor.scope:
+        rebound.clear()
+    first = len(editor.commands)
+    with open_loop(editor, rounds) as loop:
+        watch = Watch() if loop.index.rounds > 1 else None
+        yield loop
+    if watch:
+        scope = loop.index.scope
+        watch.finish([each for each in editor.commands[first:] if encloses(scope, each.scope)], rebound)

@@ -13,7 +13,7 @@ from scheduler.ops.checks import shared_dtype
 from scheduler.program.autodiff import add_gradients
 from scheduler.program.editor import Editor, user_line
 from scheduler.program.layers import Layers
-from scheduler.program.loop import Loop, open_loop
+from scheduler.program.loop import Loop, watched_loop
 
 
 class Program(WarnsOfAssignment, Layers):
@@ -27,6 +27,7 @@ class Program(WarnsOfAssignment, Layers):
 
     def __init__(self) -> None:
         self._editor = Editor(self)
+        self._rebound: set[str] = set()
 
     def input(self, name: str, shape: int | Sequence[int], dtype: DTypeLike, *, donate: bool = False) -> View:
         """An array that each run is given. A donated one may be written, and is undefined afterwards."""
@@ -86,7 +87,7 @@ class Program(WarnsOfAssignment, Layers):
 
     def loop(self, rounds: int) -> AbstractContextManager[Loop]:
         """Runs the commands of the `with` block up to `rounds` times. Outer buffers carry values."""
-        return open_loop(self._editor, rounds)
+        return watched_loop(self._editor, rounds, self._rebound)
 
     @contextmanager
     def _naming(self, name: str | None) -> Iterator[None]:
