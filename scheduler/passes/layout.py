@@ -130,7 +130,7 @@ def _strided(view: View, command: Command, made: dict[View, View]) -> tuple[View
         assert view.parent is not None
         pending.append(view)
         view = view.parent
-    stand_in, copies = made.get(view, view), []
+    stand_in, copies = made.get(view, view), list[tuple[View, View]]()
     for each in reversed(pending):
         assert each.step is not None
         if stand_in.then(each.step).placement is None:

@@ -8,7 +8,7 @@ from scheduler.ir import Buffer, Listing
 from scheduler.runtime.handover import GRADIENTS, Part
 
 # What a training step keeps beside its model's weights, such as "fc.weight:exp_avg".
-_OWN_TO_A_STEP = re.compile(rf"lr|step|{GRADIENTS}|random_key|loss_scale.*|.*:\w+")
+_OWN_TO_A_STEP = re.compile(rf"lr|step|{GRADIENTS}|random_key|loss_scale.*|.*:(momentum_buffer|exp_avg\w*)")
 # The names that constants get when the user gives none. A Python number's is its value.
 _UNNAMED = re.compile(
     r"(c\d+|(.*\.)?lifted_tensor.*|True|False|\(?([-+.\dej]|inf|nan)*(\d|inf|nan)j?\)?)(#\d+)?"

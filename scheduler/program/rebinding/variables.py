@@ -98,7 +98,7 @@ class Snapshot:
         if is_a(value, dict):
             members |= {("item", key): each for key, each in list(islice(dict.items(value), _MOST_ITEMS))}
         for kind in (each for each in (list, tuple, deque) if is_a(value, each)):
-            items = list(islice(kind.__iter__(value), _MOST_ITEMS))  # type: ignore[attr-defined]
+            items = list(islice(kind.__iter__(value), _MOST_ITEMS))
             members |= {("item", place): each for place, each in enumerate(items)}
         return members
 
