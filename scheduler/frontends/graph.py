@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
+_Kind = TypeVar("_Kind")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
 # The state that an imported program may have beside its module's and each parameter's moments.
 RATE, STEP, GRADIENTS, RANDOM_KEY = OWN_STATE = "lr", "step", "gradients", "random_key"
+# Ops that are not PyTorch's.
+LITERAL = "literal"  # A tensor with known values, which is its example.
+REFUSED = "refused"  # A value that cannot be had. Its argument is the reason.
+AFTER = "after"  # Its first argument, once its second has updated that.
 
 
 class Refusal(NamedTuple):
@@ -24,105 +27,82 @@ class Refusal(NamedTuple):
     reason: str = ""
 
 
+class Origin(NamedTuple):
+    """The call that the module made. The calls that take its place keep this."""
+
+    op: str = ""
+    layer: str = ""
+    line: str = ""
+    no_grad: bool = False
+    no_autocast: bool = False  # It is inside `autocast(enabled=False)`.
+
+    @property
+    def place(self) -> str:
+        return " at ".join(filter(None, (self.layer or "the module itself", self.line)))
+
+    def refused(self, reason: str = "") -> Refusal:
+        return Refusal(self.op, self.place, reason)
+
+
 @dataclass(eq=False)
 class Node:
     """`arguments` follow the op's schema, with its defaults filled in and a node for each tensor."""
 
-    op: str  # Such as "aten.add". The form that works in place has the same name.
+    op: str  # Such as "aten.add".
     overload: str = ""
     arguments: list[Any] = field(default_factory=list)
     example: Any = None  # A tensor with no values, or a sequence of them.
-    memory: Hashable = None  # The same for tensors that PyTorch keeps in one storage.
-    is_in_place: bool = False
-    no_grad: Hashable = None  # The same for the calls of one `no_grad` block.
-    layer: str = ""
-    line: str = ""
     function: Any = None  # PyTorch's overload, if it is one of its ops.
+    origin: Origin = field(default_factory=Origin)
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
 
     @property
-    def has_out(self) -> bool:
-        return self.function is not None and any(each.is_out for each in self.function._schema.arguments)
+    def schema(self) -> Any:
+        return self.function._schema
+
+    @property
+    def is_composite(self) -> bool:
+        """Whether eager PyTorch runs it by calling other ops."""
+        key = torch._C.DispatchKey.CompositeImplicitAutograd
+        return bool(self.function) and torch._C._dispatch_has_kernel_for_dispatch_key(
+            self.function.name(), key
+        )
+
+    def has_tag(self, tag: Any) -> bool:
+        return self.function is not None and tag in self.function.tags
 
     def operands(self) -> Iterator[Node]:
-        for argument in self.arguments:
-            items = argument if isinstance(argument, (list, tuple)) else [argument]
-            yield from (item for item in items if isinstance(item, Node))
-
-    def refused(self, reason: str = "") -> Refusal:
-        place = " at ".join(filter(None, (self.layer or "the module itself", self.line)))
-        return Refusal(str(self), place, reason)
+        return found_in(self.arguments, Node)
 
     def __str__(self) -> str:
-        return self.op + "_" * self.is_in_place + " with out=" * self.has_out
+        has_out = self.function is not None and any(each.is_out for each in self.schema.arguments)
+        return self.op + " with out=" * has_out
 
-    def memory_of(self, result: Any) -> Hashable:
-        """Of one of its results: an operand's, if it is a view of that."""
-        if self.op == "getitem":
-            return self.arguments[0].memory_of(result)  # type: ignore[no-any-return]
-        own = storage_of(result)
-        return next((each.memory for each in self.operands() if storage_of(each.example) == own), own)
+
+def found_in(arguments: Iterable[Any], kind: type[_Kind]) -> Iterator[_Kind]:
+    """Among a call's arguments, some of which are lists."""
+    for each in arguments:
+        if isinstance(each, (list, tuple)):
+            yield from found_in(each, kind)
+        elif isinstance(each, kind):
+            yield each
+
+
+def swapped(arguments: Any, kind: type[_Kind], swap: Callable[[_Kind], Any]) -> Any:
+    if isinstance(arguments, (list, tuple)):
+        return [swapped(each, kind, swap) for each in arguments]
+    return swap(arguments) if isinstance(arguments, kind) else arguments
 
 
 def call_node(function: Any, positional: Sequence[Any], keywords: Mapping[str, Any], example: Any) -> Node:
-    node = Node(getattr(function, "__name__", str(function)), "", list(positional), example)
     schema = getattr(function, "_schema", None)
-    if schema is not None:
-        node.op, node.overload = schema.name.replace("::", "."), schema.overload_name or "default"
-        node.function = function
-        node.arguments += [
-            keywords.get(each.name, each.default_value) for each in schema.arguments[len(positional) :]
-        ]
-    # The parts of a split share their memory.
-    node.memory = node.memory_of(example[0] if isinstance(example, (list, tuple)) and example else example)
-    target = positional[0] if positional else None
-    if schema is None or not isinstance(target, Node):
-        return node
-    # Dropout that drops nothing returns its input, though some versions of PyTorch trace it as a copy.
-    if re.fullmatch(r"aten\.(feature_)?(alpha_)?dropout", node.op) and not all(node.arguments[1:]):
-        node.memory = target.memory
-    node.op = re.sub(r"__i(and|or|xor)__", r"bitwise_\1_", node.op)
-    node.op = re.sub(r"__i([lr]shift)__", r"__\1___", node.op)
-    # After `as_strided_`, autograd gives the tensor's older views another gradient. So that keeps its name.
-    if node.op.endswith("_") and not re.search(r"[a-z]__$|as_strided_$", node.op):
-        is_in_place = torch.Tag.inplace_view not in function.tags  # t_, say, changes only strides.
-        if is_in_place or target.op not in ("parameter", "buffer", "attribute"):
-            node.op, node.is_in_place, node.memory = node.op[:-1], is_in_place, target.memory
-    return node
-
-
-@cache
-def plain_overload(op: str, function: Any) -> Any:
-    """The overload of `op` that does what `function` does, but neither in place nor to an `out`."""
-
-    def types(overload: Any, with_out: bool = True) -> list[str]:
-        return [str(each.type) for each in overload._schema.arguments if with_out or not each.is_out]
-
-    wanted = types(function, with_out=False)
-    if function._schema.name.replace("::", ".") == op and wanted == types(function):
-        return function
-    packet = getattr(torch.ops.aten, op.removeprefix("aten."), None)
-    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
-    known = (each for each in overloads if torch._C._dispatch_has_kernel(each.name()))
-    return next((each for each in known if types(each) == types(each, False) == wanted), None)
-
-
-def without_out(node: Node) -> list[Node]:
-    """A call with `out=` becomes a plain one and a copy, unless `out` would change its shape or type."""
-    plain = node.has_out and isinstance(node.example, torch.Tensor) and plain_overload(node.op, node.function)
-    if not plain or any(each.example.dtype != node.example.dtype for each in node.operands()):
-        return [node]
-    *arguments, out = node.arguments
-    if out.example.shape != node.example.shape:
-        return [node]
-    overload = plain._schema.overload_name or "default"
-    value = replace(node, overload=overload, arguments=arguments, function=plain, memory=object())
-    copy = {"op": "aten.copy", "overload": "default", "function": torch.ops.aten.copy.default}
-    return [value, replace(node, **copy, arguments=[out, value, False], memory=out.memory, is_in_place=True)]
-
-
-def storage_of(example: Any) -> Hashable:
-    is_dense = isinstance(example, torch.Tensor) and example.layout == torch.strided
-    return StorageWeakRef(example.untyped_storage()).cdata if is_dense else object()
+    if schema is None:
+        return Node(getattr(function, "__name__", str(function)), "", list(positional), example)
+    rest = [keywords.get(each.name, each.default_value) for each in schema.arguments[len(positional) :]]
+    op, overload = schema.name.replace("::", "."), schema.overload_name or "default"
+    return Node(op, overload, [*positional, *rest], example, function)
 
 
 class Source(NamedTuple):
@@ -135,17 +115,52 @@ class Source(NamedTuple):
 
 @dataclass
 class Graph:
-    sources: dict[Node, Source]
-    calls: list[Node]
-    results: list[Node]
-    refusals: list[Refusal]
-    reached: set[str] = field(default_factory=set)  # In training, the parameters that get a gradient.
+    """No call writes in place. `written` has the last value of each source that the module changes."""
+
+    sources: dict[Node, Source] = field(default_factory=dict)
+    calls: list[Node] = field(default_factory=list)
+    results: list[Node] = field(default_factory=list)
+    written: dict[Node, Node] = field(default_factory=dict)
+    trained: list[Source] = field(
+        default_factory=list
+    )  # The optimizer's parameters that get a gradient, if only of 0.
+    refusals: list[Refusal] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def overlapping(tensors: Iterable[Any], sources: Iterable[Source]) -> Iterator[tuple[Any, Source]]:
+    """Each of the tensors with each source that shares memory with it, which may be itself."""
+
+    def bytes_of(tensor: Any) -> range:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+    def storage_of(tensor: Any) -> int:
+        return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided and tensor.numel() else 0
+
+    by_storage = defaultdict(list)
+    for tensor in filter(storage_of, tensors):
+        by_storage[storage_of(tensor)].append(tensor)
+    for source in sources:
+        for tensor in by_storage.get(storage_of(source.tensor), ()):
+            own, theirs = bytes_of(source.tensor), bytes_of(tensor)
+            if own.start < theirs.stop and theirs.start < own.stop:
+                yield tensor, source
+
+
+def is_pytorchs(path: str) -> bool:
+    return path.startswith(_TORCH_FOLDER)
 
 
 def own_line(frames: Iterable[tuple[str, object]]) -> str:
-    """The innermost that is not PyTorch's."""
-    own = [f"{os.path.basename(path)}:{line}" for path, line in frames if not path.startswith(_TORCH_FOLDER)]
-    return own[-1] if own else ""
+    """The innermost that is the user's."""
+    own = [(path, line) for path, line in frames if not (is_pytorchs(path) or path.startswith(_OWN_FOLDER))]
+    return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
+
+
+def listed(names: Iterable[str]) -> str:
+    first, *rest = map(repr, dict.fromkeys(names))
+    return ", ".join([first, *rest[:4]]) + f" and {len(rest) - 4} more" * (len(rest) > 4)
 
 
 def refusal_error(refusals: list[Refusal]) -> ValueError:

@@ -2,15 +2,16 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 
 import torch
 
 from pykernels._internal import Array, as_dtype
-from scheduler.frontends.capture import capture, named_tensors
-from scheduler.frontends.graph import OWN_STATE, Refusal
+from scheduler.frontends.graph import OWN_STATE, Graph, Refusal
+from scheduler.frontends.optimizers import parameters_of, warnings_of
 from scheduler.frontends.steps import forward_pass, training_step
+from scheduler.frontends.tracing import capture, hooks_on, named_tensors
 from scheduler.program import Program
 
 _PARTS = ("step", "gradients", "update")
@@ -33,23 +34,43 @@ def import_module(
         raise ValueError(
             f"from_torch: part is {part!r}, but must be 'step', or with an optimizer one of {_PARTS}"
         )
-    graph = capture(module, _examples(module, inputs), optimizer is not None)
-    _warn_of_misplaced(module, list(inputs))
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ValueError(
+            "from_torch: PyTorch could not trace the module, since it is TorchScript; give the original"
+        )
+    with torch.inference_mode(False):
+        graph = capture(module, _examples(module, inputs), optimizer and _names_in(optimizer, module))
+        graph.refusals += _unknown_layouts(graph, inputs)
+        if optimizer is None:
+            (forward := forward_pass(graph)).store_buffers()
+            program = forward.p
+        else:
+            graph.refusals += (*hooks_on(module), *_taken_names(module, inputs))
+            graph.warnings += warnings_of(optimizer) if part != "gradients" else ()
+            program = training_step(graph, optimizer, part)
+    for message in dict.fromkeys((*_misplaced(module, list(inputs)), *graph.warnings)):
+        warnings.warn(f"from_torch: {message}", RuntimeWarning, stacklevel=3)
+    return program
+
+
+def _unknown_layouts(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[Refusal]:
     tensors = (each for each in inputs.values() if isinstance(each, torch.Tensor))
     if any(
         each.layout != torch.strided or each.storage_offset() or not each.is_contiguous() for each in tensors
     ):
         reason = "a program knows only its inputs' values, and one of the examples is not contiguous"
-        graph.refusals += (node.refused(reason) for node in graph.calls if "as_strided" in node.op)
-    if optimizer is not None:
-        taken = (
-            name for name in (*inputs, *(each.name for each in named_tensors(module))) if name in OWN_STATE
-        )
-        graph.refusals += (Refusal("a name that the step needs for its own state", name) for name in taken)
-        return training_step(graph, optimizer, part)
-    forward = forward_pass(graph, [])
-    forward.store_buffers()
-    return forward.p
+        yield from (node.origin.refused(reason) for node in graph.calls if "as_strided" in node.origin.op)
+
+
+def _taken_names(module: torch.nn.Module, inputs: Mapping[str, Array]) -> Iterator[Refusal]:
+    for name in (*inputs, *(each.name for each in named_tensors(module))):
+        if name in OWN_STATE:
+            yield Refusal("a name that the step needs for its own state", name)
+
+
+def _names_in(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> set[str]:
+    own = set(map(id, parameters_of(optimizer)))
+    return {name for name, parameter in module.named_parameters() if id(parameter) in own}
 
 
 def _examples(module: torch.nn.Module, inputs: Mapping[str, Array]) -> dict[str, torch.Tensor]:
@@ -70,13 +91,16 @@ def _examples(module: torch.nn.Module, inputs: Mapping[str, Array]) -> dict[str,
         dtype = array.dtype  # One of PyTorch's that programs lack is refused later, with all else.
         if not isinstance(dtype, torch.dtype):
             dtype = getattr(torch, str(as_dtype("from_torch", f"the input {name!r}", dtype)))
-        examples[name] = torch.empty(tuple(array.shape), dtype=dtype, device=device)
+        if isinstance(array, torch.Tensor) and array.layout == torch.strided:
+            # Its strides decide whether `contiguous` and `reshape` copy, which a later write shows.
+            examples[name] = torch.empty_strided(array.shape, array.stride(), dtype=dtype, device=device)
+        else:
+            examples[name] = torch.empty(tuple(array.shape), dtype=dtype, device=device)
     return examples
 
 
-def _warn_of_misplaced(module: torch.nn.Module, names: list[str]) -> None:
+def _misplaced(module: torch.nn.Module, names: list[str]) -> Iterator[str]:
     parameters = list(inspect.signature(module.forward).parameters)
     for name, parameter in zip(names, parameters, strict=False):
         if name != parameter and name in parameters:
-            message = f"inputs go by their order, so {name!r} is given as the module's {parameter!r}"
-            warnings.warn(f"from_torch: {message}", RuntimeWarning, stacklevel=4)
+            yield f"inputs go by their order, so {name!r} is given as the module's {parameter!r}"

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from pykernels._internal import DType, wide_type
 from scheduler.frontends.graph import RATE, STEP, Refusal
+from scheduler.frontends.tracing import is_pytorchs_own
 from scheduler.ir import View
 from scheduler.program import Program
 
 MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq")
+_KINDS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 class Trained(NamedTuple):
@@ -30,7 +33,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 def refusals_of(optimizer: torch.optim.Optimizer) -> Iterator[Refusal]:
     name = type(optimizer).__qualname__
-    if type(optimizer) not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+    if type(optimizer) not in _KINDS:
         yield Refusal(name, "the optimizer", "it must be torch.optim's SGD, Adam or AdamW")
     elif any(group.get("amsgrad") for group in optimizer.param_groups):
         yield Refusal(name, "the optimizer", "it has amsgrad")
@@ -38,6 +41,26 @@ def refusals_of(optimizer: torch.optim.Optimizer) -> Iterator[Refusal]:
         yield Refusal("a schedule of momentum", "the optimizer", "give its scheduler cycle_momentum=False")
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         yield Refusal("a step hook", "the optimizer")
+    if not all(
+        map(is_pytorchs_own, (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()))
+    ):
+        yield Refusal("a global step hook", "every optimizer")
+    if type(optimizer) in _KINDS and not is_pytorchs_own(optimizer.step):
+        yield Refusal("a replaced step method", "the optimizer")
+
+
+def warnings_of(optimizer: torch.optim.Optimizer) -> Iterator[str]:
+    rates = [float(group["lr"]) for group in optimizer.param_groups]
+    now = f"the learning rate stays {rates if len(rates) > 1 else rates[0]}" + ", so nothing trains" * (
+        not any(rates)
+    )
+    if any("initial_lr" in group for group in optimizer.param_groups):
+        yield (
+            f"a PyTorch scheduler does not reach a plan: {now}, unless you assign "
+            f'plan.state["{RATE}"] = schedule.get_last_lr() after each schedule.step()'
+        )
+    elif not any(rates):
+        yield f'{now}, unless you assign plan.state["{RATE}"]'
 
 
 class Update:

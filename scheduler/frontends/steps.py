@@ -6,36 +6,27 @@ import numpy as np
 import torch
 
 from pykernels._internal import kind_of
-from scheduler.frontends.graph import GRADIENTS, Graph, Refusal, Source, refusal_error
+from scheduler.frontends.graph import GRADIENTS, Graph, Refusal, Source, overlapping, refusal_error
 from scheduler.frontends.optimizers import Trained, Update, parameters_of, refusals_of
 from scheduler.frontends.translation import Translation
 from scheduler.ir import ALIGNMENT, View
 from scheduler.program import Program, editor_of
 
 
-def forward_pass(graph: Graph, trained: Sequence[Source]) -> Translation:
-    forward = Translation(graph, {source.name for source in trained})
+def forward_pass(graph: Graph) -> Translation:
+    forward = Translation(graph)
     if forward.refusals:
         raise refusal_error(forward.refusals)
     if not forward.results:
         raise ValueError("from_torch: the module returns no tensor")
     for number, result in enumerate(forward.results):
-        is_state = result.buffer.role == "state"  # It is returned as it was before the update.
-        forward.p.output(
-            f"output.{number}" if number else "output", forward.p.copy(result) if is_state else result
-        )
+        forward.p.output(f"output.{number}" if number else "output", forward.as_it_is_now(result))
     return forward
 
 
 def training_step(graph: Graph, optimizer: torch.optim.Optimizer, part: str) -> Program:
-    wanted = {id(parameter): parameter for parameter in parameters_of(optimizer) if parameter.requires_grad}
-    graph.refusals += (*refusals_of(optimizer), *_unfollowed([*graph.sources.values()], [*wanted.values()]))
-    # One that autograd does not reach is left as it is. One whose gradient is merely zero still decays.
-    reached = {id(each.tensor) for each in graph.sources.values() if each.name in graph.reached} & {*wanted}
-    trained = [
-        each for each in graph.sources.values() if each.kind == "parameter" and id(each.tensor) in reached
-    ]
-    forward = forward_pass(graph, trained)
+    graph.refusals += (*refusals_of(optimizer), *_unfollowed(graph, optimizer))
+    forward, trained = forward_pass(graph), graph.trained
     p, state, found = forward.p, forward.state, _gradients(forward, trained)
     if part == "update":
         p = Program()
@@ -71,7 +62,12 @@ def _gradients(forward: Translation, trained: Sequence[Source]) -> list[View]:
     try:
         return p.gradients(loss, [forward.state[source.name] for source in trained])
     except (TypeError, ValueError) as error:
-        raise ValueError(f"from_torch: the module cannot be trained: {error}") from error
+        cause = (
+            str(error)
+            .removeprefix("gradients: ")
+            .replace("y depends on wrt", "the loss depends on a parameter")
+        )
+        raise ValueError(f"from_torch: the module cannot be trained: {cause}") from error
 
 
 def _gradient_slots(p: Program, parameters: Sequence[View]) -> list[View]:
@@ -91,24 +87,10 @@ def _gradient_slots(p: Program, parameters: Sequence[View]) -> list[View]:
     return slots
 
 
-def _unfollowed(sources: Sequence[Source], wanted: Sequence[torch.Tensor]) -> Iterator[Refusal]:
+def _unfollowed(graph: Graph, optimizer: torch.optim.Optimizer) -> Iterator[Refusal]:
     """The tensors that PyTorch's step would change, but that are not parameters of their own."""
-    by_storage: dict[int, list[torch.Tensor]] = {}
-    for tensor in (each for each in wanted if each.layout == torch.strided):
-        by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
-    for kind, name, tensor in sources:
-        is_dense = tensor.layout == torch.strided and tensor.numel()
-        for other in by_storage.get(tensor.untyped_storage().data_ptr(), []) if is_dense else ():
-            own, theirs = _bytes_of(tensor), _bytes_of(other)
-            if (
-                (other is not tensor or kind != "parameter")
-                and own.start < theirs.stop
-                and theirs.start < own.stop
-            ):
-                reason = "it is trained but not registered as a parameter, or shares a trained one's memory"
-                yield Refusal(f"the {kind}", name, reason)
-
-
-def _bytes_of(tensor: torch.Tensor) -> range:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+    wanted = (each for each in parameters_of(optimizer) if each.requires_grad)
+    for parameter, (kind, name, tensor) in overlapping(wanted, graph.sources.values()):
+        if parameter is not tensor or kind != "parameter":
+            reason = "it is trained but not registered as a parameter, or shares a trained one's memory"
+            yield Refusal(f"the {kind}", name, reason)

@@ -1,108 +1,96 @@
 """From a traced graph to the commands of the forward pass."""
 
 import re
-from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
 
-from pykernels._internal import as_dtype, kind_of
+from pykernels._internal import as_dtype
 from scheduler.frontends.aten import Missing
 from scheduler.frontends.decomposing import is_covered
 from scheduler.frontends.graph import RANDOM_KEY, Graph, Node, Refusal, Source
-from scheduler.frontends.lowering import Lowering, NoRule, has_fixed_shape
-from scheduler.frontends.writes import Writes
+from scheduler.frontends.lowering import Lowering, NoRule, has_fixed_shape, results_read
 from scheduler.ir import View
 from scheduler.program import Program, editor_of
 
 _UNKNOWN = Missing("")  # The result of a call that has been refused.
-# With nothing to do they return the very tensor, which then keeps its gradient even under no_grad.
-_MAY_RETURN_OPERAND = re.compile(r"aten\.(to|type_as|contiguous|resolve_\w+|positive|\w*dropout)")
+# Our ops' errors speak of views that the user has never seen, as in "sin: t3[0:2].T is complex64".
+_OUR_OP = re.compile(r"^\w+: ")
+_OUR_VIEW = re.compile(r"[\w.#]+(\[[^]]*\]|\([^)]*\)|\.\w+)*(?= is (\(|0-d|bool|int\d|b?float|complex\d))")
 
 
 class Translation:
-    """`trained` names the parameters that are to be state."""
-
-    def __init__(self, graph: Graph, trained: Collection[str]) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.p = Program()
         self.refusals = list(graph.refusals)
         self.state: dict[str, View] = {}
-        self._writes = Writes(graph.sources, graph.calls, graph.results)
-        self._pending: list[tuple[View, View]] = []  # State, and the copy that the forward pass writes.
         self._random_key: View | None = None
         self._draws = 0
-        self._makers: dict[Hashable, Node] = {}
-        self._values: dict[Node, Any] = {}
-        for node, source in graph.sources.items():
-            self._makers.setdefault(node.memory, node)
-            self._values[node] = self._declare(node, source, source.name in trained)
+        editor, ends = editor_of(self.p), [*graph.results, *graph.written.values()]
+        changing = {
+            id(each.tensor) for each in (*graph.trained, *map(graph.sources.__getitem__, graph.written))
+        }
+        values = {
+            node: self._declare(each, id(each.tensor) in changing) for node, each in graph.sources.items()
+        }
+        lowering = Lowering(self.p, self._uniform, values, results_read(graph.calls, ends))
         for node in graph.calls:
-            self._makers.setdefault(node.memory, node)
-            editor_of(self.p).name, editor_of(self.p).source = node.layer or None, node.line or None
-            self._values[node] = self._translate(node)
-        editor_of(self.p).name = editor_of(self.p).source = None
-        self.results = [self._values[node] for node in graph.results]
-        for node, result in zip(graph.results, self.results, strict=True):
-            if isinstance(result, Missing) and result.reason:
-                self.refusals.append(node.refused(result.reason))
+            editor.name, editor.source = node.origin.layer or None, node.origin.line or None
+            editor.keeps_types = node.origin.no_autocast
+            values[node] = self._translate(lowering, node)
+        editor.name, editor.source, editor.keeps_types = None, None, False
+        for node in ends:
+            if isinstance(missing := values[node], Missing) and missing.reason:
+                self.refusals.append(node.origin.refused(missing.reason))
+        self.results: list[Any] = [values[node] for node in graph.results]
+        self._pending = [
+            (values[node], self.as_it_is_now(values[last]))
+            for node, last in graph.written.items()
+            if graph.sources[node].name in self.state
+        ]
+
+    def as_it_is_now(self, value: Any) -> Any:
+        """A value that is a view of state would change with that."""
+        return self.p.copy(value) if isinstance(value, View) and value.buffer.role == "state" else value
 
     def store_buffers(self) -> None:
         """Last of all, so that a run which stops on a bad label changes no state."""
-        for state, copy in self._pending:
-            self.p.copy(copy, out=state)
+        for state, value in self._pending:
+            self.p.copy(value, out=state)
         if self._random_key is not None:
             self._random_key += self._draws
 
-    def _declare(self, node: Node, source: Source, is_trained: bool) -> View | Missing:
-        p, (kind, name, tensor), is_written = self.p, source, node.memory in self._writes.memory
-        if is_written and (is_trained or kind == "attribute" or self._makers[node.memory] is not node):
-            reason = (
-                "register it as a buffer" if kind == "attribute" else "it is trained, or shares its memory"
-            )
-            self.refusals.append(Refusal(f"changing the {kind} in place", name, reason))
+    def _declare(self, source: Source, is_changing: bool) -> Any:
+        p, (kind, name, tensor) = self.p, source
+        is_registered = kind in ("parameter", "buffer")
         try:
             if kind == "input":
-                view = p.input(name, tuple(tensor.shape), tensor.dtype)
-            elif kind in ("parameter", "buffer") and (is_trained or is_written):
-                view = self.state[name] = p.state(name, tensor)
-            else:
-                view = p.constant(tensor, name=name)
+                return p.input(name, tuple(tensor.shape), tensor.dtype)
+            if is_registered and is_changing:
+                self.state[name] = p.state(name, tensor)
+                return self.state[name]
+            view = p.constant(tensor, name=name)
         except (TypeError, ValueError) as error:
             self.refusals.append(Refusal(f"the {kind}", name, str(error)))
             return _UNKNOWN
-        if view.buffer.role == "constant" and kind in ("parameter", "buffer"):
+        if is_registered:
             editor_of(p).provenance.imported |= {view.buffer}
-        if not is_written:
-            return view
-        copy = p.copy(view)
-        self._pending += [(view, copy)] * (view.buffer.role == "state")
-        return copy
+        return view
 
-    def _translate(self, node: Node) -> Any:
-        missing = [value for each in node.operands() if isinstance(value := self._values[each], Missing)]
+    def _translate(self, lowering: Lowering, node: Node) -> Any:
+        missing = [value for each in node.operands() if isinstance(value := lowering.values[each], Missing)]
         try:
             if not missing:
-                values = {each: self._given(node, each) for each in node.operands()}
-                return Lowering(self.p, self._uniform, self._writes, values).value_of(node)
+                return lowering.value_of(node)
             is_a_size = isinstance(node.example, (torch.SymInt, torch.SymBool))  # Of a refused call.
             is_known = is_a_size or is_covered(node)
             reasons = [each.reason for each in missing if each.reason] if is_known else [""]
         except NoRule as error:
-            reasons = ["" if str(error) == str(node) else f"it needs {error}"]
+            reasons = ["" if node.origin.op.startswith(str(error)) else f"it needs {error}"]
         except (TypeError, ValueError, IndexError) as error:
-            reasons = [str(error)]
-        self.refusals += map(node.refused, reasons)
+            reasons = [_OUR_VIEW.sub("a tensor", _OUR_OP.sub("", str(error)))]
+        self.refusals += map(node.origin.refused, reasons)
         return self._stand_in(node.example)
-
-    def _given(self, node: Node, operand: Node) -> Any:
-        value, maker = self._values[operand], self._makers[operand.memory]
-        is_tracked = isinstance(value, View) and kind_of(value.dtype) == "f" and maker.op != "buffer"
-        is_returned = _MAY_RETURN_OPERAND.fullmatch(node.op) and node.memory == operand.memory
-        if node.no_grad is None or is_returned or maker.no_grad is node.no_grad or not is_tracked:
-            return value
-        if node.is_in_place and operand is node.arguments[0]:
-            raise ValueError("under no_grad, it changes a tensor from outside that block")
-        return editor_of(self.p).emit("detach", (value,), alpha=1)
 
     def _stand_in(self, example: Any) -> Any:
         """So that the calls after a refused one are still examined."""

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from pykernels._internal import as_dtype, in_library_of, on_host
-from scheduler.frontends.capture import named_tensors
 from scheduler.frontends.graph import OWN_STATE, RATE, STEP
 from scheduler.frontends.importing import check_module
 from scheduler.frontends.optimizers import MOMENTS, parameters_of
+from scheduler.frontends.tracing import named_tensors
 from scheduler.plan import Plan, executor_of
 
 

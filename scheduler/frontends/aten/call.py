@@ -42,13 +42,13 @@ decomposition = partial(rule, table=DECOMPOSITIONS)
 
 
 def find(table: _Table, node: Node) -> Callable[..., Any] | None:
-    """The entry that takes this overload's arguments. None writes an `out`."""
+    """The entry that takes this overload's arguments."""
     found = table.get(f"{node.op}.{node.overload}") or table.get(node.op)
     try:
         inspect.signature(found).bind(*[None] * (table is RULES), *node.arguments)  # type: ignore[arg-type]
     except TypeError:
         return None
-    return None if node.has_out else found
+    return found
 
 
 @dataclass(frozen=True)

@@ -80,12 +80,25 @@ def unfold(x: Any, axis: int, size: int, step: int) -> Any:
 
 @decomposition("as_strided")
 def as_strided(x: Any, shape: list[int], strides: list[int], offset: int | None) -> Any:
-    stored = x.permute(sorted(range(x.ndim), key=lambda axis: -x.stride(axis)))
+    return x.take(_elements_at(x, shape, strides, offset))
+
+
+@decomposition("as_strided_scatter")
+def as_strided_scatter(x: Any, part: Any, shape: list[int], strides: list[int], offset: int | None) -> Any:
+    return x.flatten().index_put([_elements_at(x, shape, strides, offset)], part).view(x.shape)
+
+
+def _elements_at(x: Any, shape: list[int], strides: list[int], offset: int | None) -> Any:
+    """For each element of that view of its memory, which of the flattened `x` it is."""
+    order = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
     first = 0 if offset is None else offset - x.storage_offset()
     last = first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if not stored.is_contiguous() or first < 0 or last >= x.numel():
-        raise ValueError("it reads memory that is not its operand's")
-    return stored.take(_places(first, shape, strides, x.device))
+    if math.prod(shape) and (not x.permute(order).is_contiguous() or first < 0 or last >= x.numel()):
+        raise ValueError("it uses memory that is not its operand's")
+    places = _places(first, shape, strides, x.device)
+    if x.is_contiguous():
+        return places
+    return torch.arange(x.numel(), device=x.device).view(x.shape).permute(order).take(places)
 
 
 def _places(first: int, shape: list[int], strides: list[int], device: Any) -> Any:
@@ -95,20 +108,6 @@ def _places(first: int, shape: list[int], strides: list[int], device: Any) -> An
     return places
 
 
-@decomposition("resize")
-def resize(x: Any, shape: list[int], memory_format: object) -> Any:
-    if not x.is_contiguous() or math.prod(shape) > x.numel() or memory_format:
-        raise ValueError("its result holds memory that is not its operand's")
-    return x.flatten()[: math.prod(shape)].view(shape)
-
-
-def _with_part(view: Any, x: Any, part: Any, *options: Any) -> Any:
-    view(y := x.clone(), *options).copy_(part)
-    return y
-
-
-for _name in ("slice", "select", "diagonal"):
-    decomposition(f"{_name}_scatter")(partial(_with_part, getattr(_aten, _name)))
 decomposition("_cdist_forward")(lambda a, b, order, _: _length(a[..., None, :] - b[..., None, :, :], order))
 
 

@@ -1,16 +1,19 @@
 """Ops that make, view or join tensors."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 from scheduler.frontends.aten.call import RULES, Call, rule
+from scheduler.frontends.graph import AFTER
 from scheduler.ir import View
 from scheduler.ops import composed
 from scheduler.ops.composed import along
 
 _PARTS = ("real", "imag")
 RULES["getitem"] = lambda c, results, index: results[index]
+RULES[AFTER] = lambda c, x, update: x
 # The shapes and types that these check are fixed by now, or else come from an op that is refused.
 rule("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")(lambda c, *ignored: None)
 rule("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "to", "_to_copy")(lambda c, x, *_: x)
@@ -31,11 +34,21 @@ rule("zero", "zeros", "zeros_like", "new_zeros")(lambda c, *ignored: c.new(0))
 rule("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")(lambda c, *ignored: c.new(0))
 
 
-@rule("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+@rule("view", "_unsafe_view", "_reshape_alias", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 def reshape(c: Call, x: View, *ignored: object) -> View:
     if x.dtype != c.dtype:
         raise ValueError(f"it reads the bits of {x.dtype} as {c.dtype}")
     return x.reshape(c.shape)
+
+
+def _with_part(view: str, c: Call, x: View, part: View, *place: Any) -> View:
+    """What a write through that view becomes."""
+    RULES[f"aten.{view}"](c, y := c.p.copy(x), *place)[...] = c.typed(part)
+    return y
+
+
+for _view in ("slice", "select", "diagonal.default"):
+    rule(f"{_view.removesuffix('.default')}_scatter")(partial(_with_part, _view))
 
 
 @rule("transpose", "t")

@@ -24,7 +24,9 @@ def test_each_core_op_has_a_rule_or_a_decomposition():
         if namespace != "aten" or overload == "out" or op.startswith("sym_"):  # Tracing works sizes out.
             continue
         function = getattr(getattr(aten, op), overload or "default")
-        names = {f"aten.{op.rstrip('_')}", f"aten.{op}.{overload or 'default'}"}
+        if function._schema.is_mutable:  # Functionalization turns those into others.
+            continue
+        names = {f"aten.{op}", f"aten.{op}.{overload or 'default'}"}
         is_theirs = function in torch._decomp.decomposition_table or function._can_decompose()
         if torch.Tag.core in function.tags and not is_theirs and names.isdisjoint({*RULES, *DECOMPOSITIONS}):
             lacking.add(op)
@@ -121,7 +123,6 @@ def test_results_and_gradients(body):
     ],
     ids=["lstm", "gru", "rnn", "transformer"],
 )
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
 def test_layers_over_sequences(make):
     def loss(m, x):
         return sum(
@@ -139,13 +140,6 @@ def test_spectral_norm_iterates_as_it_trains():
     check_training(Cpu(), module, [{"x": torch.randn(2, 4).double()}] * 3)
 
 
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [
-        (lambda x: [torch.broadcast_tensors((y := x * 2)[0], y)[0], y.add_(1)][0], "changed in place"),
-        (lambda x: x.as_strided((2, 2), (1, 2)), "not contiguous"),
-    ],
-)
-def test_a_view_that_cannot_be_followed_is_refused(body, cause):
-    with pytest.raises(ValueError, match=cause):
-        scheduler.from_torch(Function(lambda m, x: body(x)), {"x": torch.ones(3, 4).t()})
+def test_as_strided_is_refused_if_an_example_is_not_contiguous():
+    with pytest.raises(ValueError, match="not contiguous"):
+        scheduler.from_torch(Function(lambda m, x: x.as_strided((2, 2), (1, 2))), {"x": torch.ones(3, 4).t()})

@@ -55,18 +55,18 @@ def test_gradients_that_the_graph_does_not_show_are_refused_only_in_training():
     assert torch.equal(scheduler.run(plan, X)["output"], X["x"])
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
         (lambda m, x: x if x.sum() > 0 else -x, "could not trace"),
         (lambda m, x: m.plain.add_(1) + x, "register it as a buffer"),
-        (lambda m, x: [(y := x * 2).detach().add_(1), y][1], "changed in place"),
+        (lambda m, x: x * x.data, "use .detach()"),
         (lambda m, x: torch.embedding_bag(x[0, 0], *[torch.arange(2)] * 2), "only PyTorch's gradient"),
         (lambda m, x: x.view(torch.int32), "reads the bits"),
+        (lambda m, x: torch.complex(x, x)[1:].mT.sin(), "aten.sin (a tensor is complex64, but must be"),
         (lambda m, x: x.to(torch.uint8), "uint8"),
         (lambda m, x: setattr(m, "plain", m.plain + 1) or x + m.plain, "replacing the attribute"),
-        (lambda m, x: torch.add(x, x, out=x.new_empty(0)), "aten.add with out="),
+        (lambda m, x: torch.add(x, x, out=x.new_empty(3)), "aten.add with out="),
         (lambda m, x: None, "returns no tensor"),
     ],
 )
@@ -105,6 +105,7 @@ def test_bad_arguments():
     assert "must return the loss first" in refusal(layer, optimizer=plain_sgd(layer))
     assert "no parameter" in refusal(Function(lambda m, x: x.sum()), optimizer=plain_sgd(layer))
     assert "part is 'update'" in refusal(layer, part="update")
+    assert "TorchScript" in refusal(torch.jit.script(layer))
     for module, inputs, optimizer, cause in (
         (torch.relu, X, None, "torch.nn.Module"),
         (layer, X["x"], None, "dict of example arrays"),

@@ -1,0 +1,140 @@
+"""Traces a module with `torch.export`, which runs it on tensors that have no values, and flattens that."""
+
+import operator
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from scheduler.frontends.graph import Node, Origin, Source, call_node, own_line
+from scheduler.frontends.tracing.calling import Caller, Findings, named_tensors
+
+_UNTRACED = "Instead of .data use .detach(). Gradients that forward takes itself cannot be imported."
+
+
+class Trace(NamedTuple):
+    """Its calls may write in place. Those of a second call of the module follow those of the first."""
+
+    findings: Findings
+    sources: dict[Node, Source]
+    next_inputs: list[Node]
+    calls: list[Node]
+    outputs: list[Node]
+    arrays: set[str]  # The sources that look at the memory of the module's NumPy arrays.
+
+
+def trace(
+    module: torch.nn.Module,
+    examples: Mapping[str, torch.Tensor],
+    optimized: Collection[str] | None,
+    may_repeat: bool = True,
+) -> Trace:
+    caller = Caller(module, optimized, may_repeat)
+    findings, attributes = caller.findings, [(vars(each), dict(vars(each))) for each in module.modules()]
+    try:
+        return _flattened(_export(caller, [*examples.values()]), module, examples, findings)
+    except Exception as error:
+        failure = error
+    finally:
+        for own, before in attributes:  # Export leaves copies of their lists and dicts.
+            own.update(before)
+        if findings.before:
+            findings.before.restore(arrays=True)
+    if findings.is_repeating:
+        return trace(module, examples, optimized, may_repeat=False)
+    if not all(each.is_contiguous() for each in examples.values()):  # The plan's inputs may well be.
+        return trace(module, {name: each.contiguous() for name, each in examples.items()}, optimized)
+    cause = str(failure).strip().partition("\n")[0]
+    cause = f"it makes a tensor that tracing does not see. {_UNTRACED}" if "fake tensor" in cause else cause
+    raise ValueError(
+        f"from_torch: PyTorch could not trace the module on the inputs {list(examples)}: "
+        f"{type(failure).__name__}: {cause}"
+    ) from failure
+
+
+def _export(caller: Caller, examples: list[torch.Tensor]) -> Any:
+    twins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in examples]
+    with torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        torch.rand((), device="cpu")  # No seed gives the state that this leaves.
+        state = torch.get_rng_state()
+        exported = torch.export.export(caller, (examples, twins), strict=False)
+        if not torch.equal(state, torch.get_rng_state()):
+            caller.findings.graph.warnings.append(
+                "forward seeds PyTorch's generator, but a plan draws new numbers on each run; "
+                "keep fixed noise in a buffer"
+            )
+    return exported
+
+
+def _flattened(
+    exported: Any, module: torch.nn.Module, examples: Mapping[str, torch.Tensor], findings: Findings
+) -> Trace:
+    """Tied tensors share one node, under their first name."""
+    flat = Trace(findings, {}, [], [], [], set())
+    registered = {source.name: source for source in named_tensors(module)}
+    firsts = {id(source.tensor): source for source in reversed(registered.values())}
+    given, nodes, operands = iter(examples.items()), dict[int, Node](), []
+    for spec, placeholder in zip(exported.graph_signature.input_specs, exported.graph.nodes, strict=False):
+        node = Node("source", example=placeholder.meta["val"])
+        if spec.kind.name != "USER_INPUT":
+            known = registered.get(_own_name(spec.target))
+            tensor = known.tensor if known else exported.constants[spec.target]
+            node = nodes.setdefault(id(tensor), node)
+            flat.sources[node] = firsts.get(id(tensor)) or _unregistered(tensor, spec.target, flat)
+        elif example := next(given, None):
+            flat.sources[node] = Source("input", *example)
+        else:
+            flat.next_inputs.append(node)
+        operands.append(node)
+    flat.outputs.extend(_add_calls(flat, exported.graph_module, operands, Origin()))
+    return flat
+
+
+def _own_name(name: str) -> str:
+    return re.sub(r"^imported_module(\.|$)", "", name)
+
+
+def _unregistered(tensor: torch.Tensor, name: str, flat: Trace) -> Source:
+    if isinstance(tensor, FakeTensor):
+        raise RuntimeError("there is a fake tensor among the constants")  # Newer versions say so themselves.
+    assert flat.findings.before is not None
+    paths = flat.findings.before.paths
+    if id(tensor) in paths:
+        return Source("attribute", paths[id(tensor)], tensor)
+    for array in flat.findings.before.arrays if tensor.layout == torch.strided else ():
+        if 0 <= tensor.data_ptr() - array.ctypes.data < array.nbytes:
+            flat.arrays.add(paths[id(array)])
+            return Source("attribute", paths[id(array)], tensor.clone())  # It is about to be put back.
+    return Source("literal", _own_name(name), tensor)
+
+
+def _add_calls(flat: Trace, traced: Any, operands: Sequence[Any], block: Origin) -> list[Any]:
+    """Gives the results. A `no_grad` or `autocast` block is a graph of its own, which joins the list."""
+    values: dict[Any, Any] = {}
+    given = iter(operands)
+    for step in traced.graph.nodes:
+        positional, keywords = torch.fx.node.map_arg((step.args, step.kwargs), values.__getitem__)
+        name = str(step.target)
+        if step.op == "output":
+            return list(positional[0])
+        if step.op in ("placeholder", "get_attr"):
+            values[step] = next(given) if step.op == "placeholder" else operator.attrgetter(name)(traced)
+        elif step.target is operator.getitem and not isinstance(positional[0], Node):
+            values[step] = positional[0][positional[1]]
+        elif name == "wrap_with_set_grad_enabled":
+            is_enabled, inner, *captured = positional
+            values[step] = _add_calls(flat, inner, captured, block._replace(no_grad=not is_enabled))
+        elif name == "wrap_with_autocast" and not positional[2]:  # It turns autocast off.
+            values[step] = _add_calls(flat, positional[4], positional[5:], block._replace(no_autocast=True))
+        elif name == "aten.lift_fresh_copy.default" and flat.sources[positional[0]].kind == "attribute":
+            values[step] = positional[0]  # `from_numpy` makes no copy.
+        else:
+            values[step] = node = call_node(step.target, positional, keywords, step.meta.get("val"))
+            layers = step.meta.get("nn_module_stack") or {"": ("", "")}
+            frames = re.findall(r'File "(.*)", line (\d+)', step.meta.get("stack_trace") or "")
+            layer = _own_name([*layers.values()][-1][0])
+            node.origin = block._replace(op=str(node), layer=layer, line=own_line(frames))
+            flat.calls.append(node)
+    raise AssertionError("a traced graph ends with its output")

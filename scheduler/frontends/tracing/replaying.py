@@ -1,0 +1,97 @@
+"""Functionalizes a trace, one call of the module at a time, and compares a second call with the first."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from itertools import islice
+
+import torch
+
+from scheduler.frontends.functionalizing import Functionalizer, is_write
+from scheduler.frontends.graph import Graph, Node, Source, swapped
+from scheduler.frontends.recording import fake_mode_of
+from scheduler.frontends.tracing.exporting import Trace
+
+
+class Replay:
+    def __init__(self, traced: Trace, trained: Collection[Node]) -> None:
+        self._traced, self._trained = traced, trained
+        self._calls, self._outputs = iter(traced.calls), iter(traced.outputs)
+        self._outcomes = iter(traced.findings.outcomes)
+        self._assigned: dict[str, Node] = {}  # The tensors that the last call put in buffers' places.
+        follows_views = traced.findings.is_repeating or any(map(is_write, traced.calls))
+        sources = [*traced.sources, *traced.next_inputs]
+        self._functionalizer = Functionalizer(sources, fake_mode_of(traced.calls), follows_views)
+        self._functionalizer.tracked.update(trained)
+
+    def next_call(self) -> tuple[list[Node], list[Node], dict[Node, Node]]:
+        """Gives the calls so far, its results, and the last value of each source that has changed."""
+        outcome, value_of = next(self._outcomes), self._functionalizer.value_of
+        results = [*islice(self._outputs, outcome.results)]
+        self._assigned = assigned = dict(zip(outcome.assigned, self._outputs, strict=False))
+        for node in iter(self._calls.__next__, next(self._outputs)):
+            self._functionalizer.add(node)
+        results, changed = [*map(value_of, results)], {}
+        for node, (kind, name, _) in self._traced.sources.items():
+            if (last := value_of(assigned.get(name, node) if kind == "buffer" else node)) is not node:
+                changed[node] = last
+        return self._functionalizer.calls_for([*results, *changed.values()]), results, changed
+
+    def repeats(self, graph: Graph, last_values: dict[Node, Node]) -> bool:
+        """Whether a second run of the first call's graph gives the second call's results and state."""
+        inputs = [node for node, each in graph.sources.items() if each.kind == "input"]
+        starts = last_values | dict(zip(inputs, self._traced.next_inputs, strict=True))
+        self._functionalizer.tracked.difference_update(last_values.values())
+        assigned = {each: self._functionalizer.value_of(each) for each in self._assigned.values()}
+        for node in self._trained:  # The optimizer steps between the two.
+            starts[node] = Node("updated", example=node.example)
+            self._functionalizer.tracked.add(starts[node])
+            self._functionalizer.overwrite(node, starts[node])
+        if any(self._functionalizer.value_of(each) is not value for each, value in assigned.items()):
+            return False  # A buffer has become a view of a trained parameter.
+        calls, results, changed = self.next_call()
+        values, earlier = _ValueNumbers(self._traced.sources), {*graph.calls}
+        theirs = values.of_run(1, graph.calls, {})
+        theirs = values.of_run(2, (each for each in calls if each not in earlier), theirs)
+        ours = values.of_run(2, graph.calls, {node: values.of(new, theirs) for node, new in starts.items()})
+        state = [node for node, each in graph.sources.items() if each.kind in ("parameter", "buffer")]
+        our_ends = [*graph.results, *(last_values.get(each, each) for each in state)]
+        their_ends = [*results, *(changed.get(each, each) for each in state)]
+        return [values.of(each, ours) for each in our_ends] == [
+            values.of(each, theirs) for each in their_ends
+        ]
+
+
+class _ValueNumbers:
+    """Two values get the same number if they are the same ops on the same sources."""
+
+    def __init__(self, sources: Mapping[Node, Source]) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._sources = sources
+
+    def of_run(self, run: int, calls: Iterable[Node], known: Mapping[Node, int]) -> dict[Node, int]:
+        """`known` has the numbers of earlier values. Random numbers are new in each run."""
+        numbers, draws = dict(known), Counter[Hashable]()
+        for node in calls:
+            arguments = swapped(node.arguments, Node, lambda each: {self.of(each, numbers)})
+            key: Hashable = node.op, node.overload, repr(arguments)
+            if node.has_tag(torch.Tag.nondeterministic_seeded):
+                draws[key] += 1
+                key = key, run, draws[key]
+            is_alias = node.op == "aten.alias"
+            numbers[node] = self.of(node.arguments[0], numbers) if is_alias else self._numbered(key)
+        return numbers
+
+    def of(self, node: Node, numbers: Mapping[Node, int]) -> int:
+        if node in numbers:
+            return numbers[node]
+        kind, _, tensor = self._sources.get(node, Source("input", "", None))
+        if kind not in ("literal", "attribute") or tensor.layout != torch.strided:
+            return self._numbered(node)
+        # Each call makes its own literals, so these go by their values.
+        values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        return self._numbered(
+            (tensor.shape, tensor.dtype, values.view(-1).view(torch.uint8).numpy().tobytes())
+        )
+
+    def _numbered(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
