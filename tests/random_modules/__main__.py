@@ -131,7 +131,8 @@ def main():
     logging.disable()  # PyTorch logs each trace that fails, and the tally has those already.
     torch.set_num_threads(1)
     pk.set_num_threads(1)
-    _warm_up()
+    if options.device == "cpu":  # Tracing starts CUDA, which a forked worker then could not use.
+        _warm_up()
     if options.show:
         return 0 if min([_show(seed, options.whole, options.device) for seed in options.show]) else 1
     seeds = options.seeds or range(options.first, options.first + options.count)
