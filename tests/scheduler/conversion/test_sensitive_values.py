@@ -278,3 +278,41 @@ def test_imported_attention_in_int8(layer):
     (y,), expected = scheduler.run(plan, arrays).values(), model(**inputs).detach().numpy()
     assert "quantized_matmul" in ops(plan)
     np.testing.assert_allclose(y, expected, atol=0.05 * abs(expected).max())
+
+
+@pytest.mark.filterwarnings("ignore:CUDA initialization")
+@pytest.mark.parametrize("form", ["block", "nested", "decorator"])
+def test_an_imported_block_without_autocast_is_unchanged(device, form):
+    torch = pytest.importorskip("torch")
+
+    def off():
+        return torch.autocast("cpu", enabled=False)
+
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rate = torch.nn.Parameter(torch.ones(1, 1))
+            self.w = torch.nn.Parameter(torch.full((1, 1), 2.0**-20))
+
+        def forward(self, x):
+            if form == "decorator":
+                y = off()(torch.matmul)(x, self.rate)
+            else:
+                with off():
+                    with off() if form == "nested" else nullcontext():
+                        x = x + 0
+                    y = x @ self.rate
+            return (y @ self.w).sum(), y
+
+    model, inputs = Scaled(), {"x": POSITIONS.astype("f4")}
+    tensors = {"x": torch.from_numpy(inputs["x"])}
+    inference = scheduler.from_torch(model, tensors)
+    for dtype in ("float16", "bfloat16", "int8"):
+        assert product_types(converted(inference, dtype, inputs)) == ["float32", dtype]
+        _, y = results(device, inference, dtype, **inputs).values()
+        assert y.tolist() == POSITIONS.tolist()
+    step = scheduler.from_torch(model, tensors, optimizer=torch.optim.SGD([model.rate], lr=1))
+    for dtype in ("float16", "bfloat16"):
+        plan = device.compile(scheduler.convert(step, dtype))
+        scheduler.run(plan, inputs)
+        assert np.array(plan.state["rate"]) == 1 - POSITIONS.sum() * 2.0**-20
