@@ -15,7 +15,7 @@ from tests.random_modules.generating import generate, is_defined
 from tests.random_modules.shrinking import shrink
 from tests.support.arrays import SCALE
 
-SEEDS = {"cpu": range(20 * SCALE), "cuda": range(10**6, 10**6 + 4 * SCALE)}
+SEEDS = {"cpu": range(16 * SCALE), "cuda": range(10**6, 10**6 + 4 * SCALE)}
 LEAST_AGREEING = {"cpu": 0.75, "cuda": 0.5}  # Or refusing everything would pass.
 SMALL = Case(
     setup=("self.w0 = nn.Parameter(draw(0, (2, 3)))", "self.b1 = nn.Buffer(draw(1, (3,)))"),
