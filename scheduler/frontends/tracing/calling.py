@@ -13,6 +13,7 @@ from scheduler.frontends.graph import Graph, Source
 from scheduler.frontends.tracing.reachable import Snapshot, shared_generators
 from scheduler.frontends.tracing.untraced import (
     CallWatcher,
+    backward_in,
     reached_by_autograd,
     unseen_gradients,
     watching_saved_tensors,
@@ -82,6 +83,8 @@ class Findings:
         self._buffers = dict(self._module.named_buffers())
         parameters = dict(self._module.named_parameters(remove_duplicate=False))
         optimized = {name: parameters[name] for name in self._optimized or ()}
+        for parameter in optimized.values():  # These are stand-ins.
+            parameter.grad = None
         watcher = CallWatcher(self.graph, optimized.values(), is_training)
         self.before = before = Snapshot(self._module)
         try:
@@ -89,6 +92,8 @@ class Findings:
                 results = _tensors_in(forward(*inputs))
             if is_training and results:
                 self.graph.refusals += unseen_gradients(results)
+                if any(each.grad is not None for each in optimized.values()):
+                    self.graph.refusals.append(backward_in("forward"))
                 leaves = reached_by_autograd(results[0])
                 self.reached = {name for name, each in optimized.items() if id(each) in leaves}
             self.draws = [name for name, now in shared_generators().items() if now != generators[name]]

@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
 from numbers import Number
 from types import MethodType
@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from scheduler.frontends.tracing.slots import ABSENT, GENERATORS, Slots, has_unseen_state, slots_of, tables_of
+from scheduler.frontends.tracing.slots import ABSENT, GENERATORS, Slots, names_in, slots_of, tables_of
 
 _VALUES = (Number, str, bytes, type(None), torch.dtype, torch.device)
+# Code that uses one of these names may read the clock or the system's entropy, which leave no trace.
+_UNSEEN = {"time", "datetime", "secrets", "uuid", "urandom", "default_rng", "Random", "RandomState"}
 
 
 class _Held(NamedTuple):
@@ -32,6 +34,9 @@ class Snapshot:
         self.arrays: list[np.ndarray[Any, Any]] = []
         self.is_complete = True  # Or there is state, such as an iterator's, that it cannot see.
         self._held: list[_Held] = []
+        # A class's member is followed only once some code names it, since few take part in a call.
+        self._named = {"forward", "__call__", "__getitem__"}
+        self._unnamed: dict[str, list[tuple[str, object]]] = defaultdict(list)
         pending = deque([("", root)])  # Breadth first, so that each object gets its shortest path.
         with torch._C.DisableTorchFunction():
             while pending:
@@ -64,7 +69,11 @@ class Snapshot:
     def _visit(self, path: str, owner: Any) -> Iterator[tuple[str, object]]:
         """Types are tested without `isinstance`, which would wake a lazy proxy."""
         self.paths[id(owner)] = path
-        self.is_complete &= not has_unseen_state(owner)
+        names = names_in(owner)
+        self.is_complete &= _UNSEEN.isdisjoint(names) and not issubclass(type(owner), (Iterator, random.SystemRandom))
+        self._named.update(names)
+        for name in names:
+            yield from self._unnamed.pop(name, ())
         if issubclass(type(owner), np.ndarray):
             self.arrays.append(owner)
         if issubclass(type(owner), torch.nn.Module):
@@ -72,7 +81,11 @@ class Snapshot:
         for slots in slots_of(owner):
             self._held.append(held := _Held(owner, path, slots, slots.read()))
             for key, value in held.values.items():
-                if not issubclass(type(value), _VALUES):
+                if issubclass(type(value), _VALUES):
+                    continue
+                if issubclass(type(owner), type) and key not in self._named:
+                    self._unnamed[key].append((held.path_of(key), value))
+                else:
                     yield held.path_of(key), value
 
     def _changed(self) -> list[tuple[_Held, Mapping[Any, Any]]]:

@@ -34,8 +34,6 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 _RECORDS = (SimpleNamespace, argparse.Namespace, UserDict, UserList)  # The standard library's plain data.
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "scheduler", "pykernels"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-# Code that uses one of these names may read the clock or the system's entropy, which leave no trace.
-_UNSEEN = {"time", "datetime", "secrets", "uuid", "urandom", "default_rng", "Random", "RandomState"}
 _LARGEST_ARRAY = 2**24  # In bytes. A larger one is data, and too costly to copy.
 # How a slot's path follows from its owner's path and its key.
 _ATTRIBUTE, _ITEM, _OWNER, _KEY = "{}.{}", "{}[{!r}]", "{}", "{1}"
@@ -64,10 +62,9 @@ def slots_of(owner: Any) -> Iterator[Slots]:
     yield _fixed(classes, _KEY)
 
 
-def has_unseen_state(owner: Any) -> bool:
-    if type(owner) is FunctionType:
-        return not _is_a_librarys(owner) and not _UNSEEN.isdisjoint(_names_in(owner.__code__))
-    return issubclass(type(owner), (Iterator, random.SystemRandom))
+def names_in(owner: Any) -> tuple[str, ...]:
+    """The globals and attributes that it uses, if it is a function of the user's."""
+    return _names_in(owner.__code__) if type(owner) is FunctionType and not _is_a_librarys(owner) else ()
 
 
 def tables_of(layer: torch.nn.Module) -> list[dict[str, Any]]:

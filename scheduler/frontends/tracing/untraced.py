@@ -15,17 +15,15 @@ from scheduler.frontends.graph import Graph, Refusal, is_pytorchs, own_line
 
 _HOOK = "a hook on a gradient"
 _SET_DATA = torch.Tensor.data.__set__
-_NOT_IN_TRAINING: dict[Any, tuple[str, str]] = {
-    torch.Tensor.register_hook: (_HOOK, ""),
-    torch.Tensor.register_post_accumulate_grad_hook: (_HOOK, ""),
-    **dict.fromkeys(
-        (torch.Tensor.backward, torch.autograd.backward), ("backward()", "return the loss instead")
-    ),
-}
+_ADD_HOOKS = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
 
 
 def _here() -> str:
     return own_line((frame.filename, frame.lineno) for frame in traceback.extract_stack())
+
+
+def backward_in(place: str) -> Refusal:
+    return Refusal("backward()", place, "return the loss instead")
 
 
 class CallWatcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -46,11 +44,11 @@ class CallWatcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         refusals, keywords = self._graph.refusals, keywords or {}
         if function == _SET_DATA:
             refusals.append(Refusal("assigning to .data", _here(), "use copy_ under no_grad"))
-        if self._is_training and function in _NOT_IN_TRAINING:
-            what, remedy = _NOT_IN_TRAINING[function]
-            refusals.append(Refusal(what, _here(), remedy))
-            if what != _HOOK:
-                return None
+        if self._is_training and function is torch.Tensor.backward:
+            refusals.append(backward_in(_here()))
+            return None
+        if self._is_training and function in _ADD_HOOKS:
+            refusals.append(Refusal(_HOOK, _here()))
         if self._is_training and torch.is_inference_mode_enabled():
             refusals.append(Refusal("inference_mode", _here(), "use no_grad"))
         if not self._detached or getattr(function, "__name__", "") in ("__set__", "requires_grad_"):

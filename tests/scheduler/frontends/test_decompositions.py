@@ -14,6 +14,9 @@ from tests.support.networks import Function, check_training
 aten = torch.ops.aten
 # FFTs, and those whose result's shape, or a number in Python, depends on values.
 LEFT_OUT = {"_fft_c2r", "_fft_r2c", "_fft_c2c", "nonzero", "_local_scalar_dense"}
+OLD = pytest.mark.xfail(
+    torch.__version__ < "2.13", reason="older versions may trace it wrongly, and it is refused", raises=ValueError
+)
 
 
 def test_each_core_op_has_a_rule_or_a_decomposition():
@@ -116,7 +119,7 @@ def test_results_and_gradients(body):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True, proj_size=3),
+        pytest.param(lambda: nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True, proj_size=3), marks=OLD),
         lambda: nn.GRU(4, 3, bias=False, bidirectional=True),
         lambda: nn.RNN(4, 3, 2, nonlinearity="relu"),
         lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True),
@@ -133,6 +136,7 @@ def test_layers_over_sequences(make):
     check_training(Cpu(), Function(loss, net=make()).double(), [{"x": torch.randn(2, 3, 4).double()}])
 
 
+@OLD
 def test_spectral_norm_iterates_as_it_trains():
     torch.manual_seed(0)
     layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))

@@ -150,6 +150,30 @@ def test_a_cache_is_imported_in_silence_and_left_empty(place, ending):
     assert not [*module.buffers()]
 
 
+class Annealed(nn.Module):
+    steps = [0]  # noqa: RUF012
+
+    def rate(self):
+        self.steps[0] += 1
+        return self.steps[0]
+
+    def forward(self, x):
+        return x * self.rate()
+
+    def unused(self):
+        return time.time()
+
+
+def test_only_the_members_that_a_call_names_are_followed():
+    with pytest.raises(ValueError, match=r"in Annealed\.steps\[0\]$"):
+        scheduler.from_torch(Annealed(), X)
+    assert Annealed.steps == [0]
+    calls = itertools.count()
+    quiet = type("Quiet", (Annealed,), {"rate": staticmethod(calls.__next__)})  # The walk cannot see this.
+    assert runs(quiet()) == [[0, 0]] * 2
+    assert next(calls) == 1
+
+
 def test_a_functions_cache_keeps_no_tensor_of_the_trace():
     ramp = functools.lru_cache(torch.arange)
     module = Function(lambda m, x: x + ramp(2))
@@ -343,7 +367,7 @@ def test_a_global_hook_is_refused(register, cause):
             "a hook on a gradient, in test_",
         ),
         (lambda m, y: y.sum().backward(retain_graph=True), r"backward\(\) .* in test_tracing.py"),
-        (lambda m, y: torch.autograd.backward(y.sum(), retain_graph=True), r"backward\(\)"),
+        (lambda m, y: torch.autograd.backward(m.layer.bias.sum()), r"backward\(\)"),
     ],
 )
 def test_what_forward_does_to_gradients_is_refused(action, cause):
@@ -410,7 +434,7 @@ def test_a_schedule_gets_a_warning_whose_advice_works(device, make, rate):
 
 
 @pytest.mark.parametrize(
-    "traced", [torch.fx.symbolic_trace, lambda it: torch.export.export(it, (X["x"],)).module()]
+    "traced", [torch.fx.symbolic_trace, lambda it: torch.export.export(it, (X["x"],), strict=False).module()]
 )
 def test_a_graph_module_keeps_its_layers_names(traced):
     net = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Tanh()))
