@@ -20,7 +20,7 @@ EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arc
 WAIT_FOR_BOTH = status=$$?; wait $$! && exit $$status
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-release test-install test-sanitize test-arm test-large test-opinfo gpu-check gpu-estimate bench bench-loops bench-elementwise bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
+.PHONY: demo test test-release test-install test-sanitize test-arm test-large test-opinfo test-oldest-torch test-random-modules gpu-check gpu-estimate bench bench-loops bench-elementwise bench-precision bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/examples.installed build
@@ -33,7 +33,7 @@ test:
 	$(EMULATOR) env $(RUN) -m pytest -q -n 2 --dist worksteal $(MATRIX_OPTION)
 
 # These take too long for every change.
-test-release: test-install test-sanitize test-arm test-large test-opinfo
+test-release: test-install test-sanitize test-arm test-large test-opinfo test-oldest-torch test-random-modules
 
 test-install: | $(VENV)/pyvenv.cfg
 	BIN=$(BIN) tests/builds/install.sh
@@ -49,6 +49,12 @@ test-large: $(VENV)/test.installed build
 
 test-opinfo: $(VENV)/test.installed build
 	$(RUN) -m tests.opinfo $(OPINFO_OPTIONS)
+
+test-oldest-torch: build
+	BIN=$(BIN) tests/builds/oldest_torch.sh
+
+test-random-modules: $(VENV)/test.installed build
+	$(RUN) -m tests.random_modules --count 20000 --jobs $$(nproc)
 
 # It uses the Python that it finds, and installs nothing.
 gpu-check:

@@ -83,6 +83,8 @@ class Functionalizer:
         if node.op in ("aten.detach", "aten.detach_"):
             return self._twin_of(arguments[0])
         given = swapped(arguments, Tensor, self._without_gradient) if node.origin.no_grad else arguments
+        if node.op == "aten.as_strided_scatter" and self._is_tracked(given[0]):
+            raise ValueError("PyTorch gives its first operand another gradient than its result implies")
         if node.has_tag(torch.Tag.inplace_view):
             # Autograd gives the tensor, or its older views, other gradients than the new strides imply.
             if (node.origin.no_grad or node.op == "aten.as_strided_") and self._is_tracked(arguments[0]):

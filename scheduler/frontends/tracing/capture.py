@@ -70,13 +70,18 @@ def _note_changes(traced: Trace, repeats: bool, scratch: list[str]) -> None:
             f"forward draws from {listed(draws)}, but every run repeats what it drew while it was traced; "
             "draw with PyTorch, and choose with torch.where"
         )
-    elif traced.findings.is_repeating:
-        # Both calls' tensors look at such an array's memory, so they seem to have the same values.
-        repeats = repeats and traced.arrays.isdisjoint(changes)
+    buffers = {each.name for each in graph.sources.values() if each.kind == "buffer"}
+    # Such a buffer cannot be state. Both calls' tensors look at such an array's memory, so they seem equal.
+    if traced.findings.is_repeating and not (buffers | traced.arrays).isdisjoint(changes):
+        repeats = False
     causes = [*outcomes[0].changes, *changes] or outcomes[0].assigned
     if not repeats and causes:
-        reason = f"the next call computes something else; {_REGISTER}, of a fixed shape and type"
-        graph.refusals += (Refusal("replacing the attribute", name, reason) for name in causes)
+        for name in causes:
+            remedy = "give it a copy, of the shape and type that it had" if name in buffers else _REGISTER
+            reason = f"the next call finds something else; {remedy}"
+            graph.refusals.append(
+                Refusal(f"replacing the {'buffer' if name in buffers else 'attribute'}", name, reason)
+            )
     elif not repeats:
         graph.warnings.append(
             "forward computes something else on each call, as it would with a clock or an iterator, "

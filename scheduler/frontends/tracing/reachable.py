@@ -70,7 +70,9 @@ class Snapshot:
         """Types are tested without `isinstance`, which would wake a lazy proxy."""
         self.paths[id(owner)] = path
         names = names_in(owner)
-        self.is_complete &= _UNSEEN.isdisjoint(names) and not issubclass(type(owner), (Iterator, random.SystemRandom))
+        self.is_complete &= _UNSEEN.isdisjoint(names) and not issubclass(
+            type(owner), (Iterator, random.SystemRandom)
+        )
         self._named.update(names)
         for name in names:
             yield from self._unnamed.pop(name, ())

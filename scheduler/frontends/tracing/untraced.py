@@ -100,7 +100,8 @@ def hooks_on(module: torch.nn.Module) -> Iterator[Refusal]:
             yield Refusal("a backward hook", name or "the module itself")
     for name, parameter in module.named_parameters():
         is_hooked = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
-        if is_hooked or (parameter.requires_grad and _has_hooks(get_gradient_edge(parameter).node)):
+        has_accumulator = parameter.requires_grad and parameter.layout == torch.strided
+        if is_hooked or (has_accumulator and _has_hooks(get_gradient_edge(parameter).node)):
             yield Refusal(_HOOK, name)
 
 

@@ -67,7 +67,9 @@ RESULTS = {
 @pytest.mark.parametrize("name", RESULTS)
 def test_a_result_has_pytorchs_digits(name):
     body, *inputs = RESULTS[name]
-    torch.testing.assert_close(run(body, *inputs), body(*inputs), rtol=1e-5, atol=1e-38, equal_nan=True)
+    # In float32, older versions of PyTorch lose some tails themselves.
+    expected = [y.float() for y in body(TAILS.double())] if inputs[0] is TAILS else body(*inputs)
+    torch.testing.assert_close(run(body, *inputs), expected, rtol=1e-5, atol=1e-38, equal_nan=True)
 
 
 GRADIENTS = {

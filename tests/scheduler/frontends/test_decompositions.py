@@ -15,7 +15,9 @@ aten = torch.ops.aten
 # FFTs, and those whose result's shape, or a number in Python, depends on values.
 LEFT_OUT = {"_fft_c2r", "_fft_r2c", "_fft_c2c", "nonzero", "_local_scalar_dense"}
 OLD = pytest.mark.xfail(
-    torch.__version__ < "2.13", reason="older versions may trace it wrongly, and it is refused", raises=ValueError
+    torch.__version__ < "2.13",
+    reason="older versions may trace it wrongly, and it is refused",
+    raises=ValueError,
 )
 
 

@@ -216,6 +216,7 @@ def first_call_only(make):
         (lambda m, x: m.tensors[0].add_(x), r"tensors\[0\]"),
         (lambda m, x: m.tensors.append(x) or sum(m.tensors), r"tensors\[1\]"),
         (lambda m, x: setattr(m, "seen", torch.cat([m.seen, x])) or m.seen.sum(), "seen"),
+        (lambda m, x: setattr(m, "seen", x.double()) or x, "seen"),
         (lambda m, x: m.seen.unsqueeze_(0) + x, "seen"),
         *((first_call_only(make), "first") for make in (lambda x: x, torch.mean, torch.randn_like)),
     ],
@@ -223,7 +224,9 @@ def first_call_only(make):
 def test_other_state_that_the_next_call_reads_is_refused(body, name):
     module = Function(body, calls=0, array=np.zeros(2, np.float32), tensors=[torch.zeros(2)], first=None)
     module.register_buffer("seen", torch.zeros(2))
-    with pytest.raises(ValueError, match=rf"register it as a buffer.*\), in {name}"):
+    with pytest.raises(
+        ValueError, match=rf"(register it as a buffer|shape and type that it had)\), in {name}"
+    ):
         scheduler.from_torch(module, X)
     assert (module.calls, module.first, module.array.tolist()) == (0, None, [0, 0])
     assert [each.tolist() for each in (*module.tensors, module.seen)] == [[0, 0]] * 2
