@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 
 from pykernels._internal import Array, WarnsOfAssignment, device_name
 from scheduler.devices import Device
+from scheduler.inspection import warn
 from scheduler.ir import Command
-from scheduler.ir.caller import warn
 from scheduler.planner import Compiled
 from scheduler.planner.assembly import Memory, PlannedBuffer
 from scheduler.planner.options import Options

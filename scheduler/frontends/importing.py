@@ -1,7 +1,6 @@
 """`from_torch`: checks its arguments, and takes a module from tracing to a program."""
 
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
@@ -12,6 +11,7 @@ from scheduler.frontends.graph import OWN_STATE, Graph, Refusal
 from scheduler.frontends.optimizers import parameters_of, warnings_of
 from scheduler.frontends.steps import forward_pass, training_step
 from scheduler.frontends.tracing import capture, hooks_on, named_tensors
+from scheduler.inspection import warn
 from scheduler.program import Program
 
 _PARTS = ("step", "gradients", "update")
@@ -49,7 +49,7 @@ def import_module(
             graph.warnings += warnings_of(optimizer) if part != "gradients" else ()
             program = training_step(graph, optimizer, part)
     for message in dict.fromkeys((*_misplaced(module, list(inputs)), *graph.warnings)):
-        warnings.warn(f"from_torch: {message}", RuntimeWarning, stacklevel=3)
+        warn(f"from_torch: {message}")
     return program
 
 

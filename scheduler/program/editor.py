@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import os
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from pykernels._internal import MAX_ROUND_AXES, Array, as_dtype, host_copy
+from scheduler.inspection import user_line
 from scheduler.ir import (
     OPS,
     Buffer,
@@ -36,7 +34,6 @@ from scheduler.program.provenance import Provenance
 from scheduler.program.rounds import LoopIndex, RoundView, indices_in, whole_of
 from scheduler.program.snapshots import Snapshots
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_BYTES = 2**56  # More than any address space, and far from overflowing an offset.
 
 
@@ -258,13 +255,3 @@ def checked_type(op: str, shape: Any, dtype: Any) -> Result:
     if prod(filter(None, shape)) * dtype.itemsize > _MAX_BYTES:
         raise ValueError(f"{op}: the shape {shape} is too large for any memory")
     return shape, dtype
-
-
-def user_line() -> str:
-    frame: FrameType = sys._getframe(1)  # noqa: SLF001
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_PACKAGE)
-        or str(frame.f_globals.get("__name__")).partition(".")[0] in ("contextlib", "numpy")
-    ):
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

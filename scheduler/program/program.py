@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pykernels._internal import Array, WarnsOfAssignment, host_copy
+from scheduler.inspection import user_line
 from scheduler.ir import Operand, View
 from scheduler.ops.checks import shared_dtype
 from scheduler.program.autodiff import add_gradients
-from scheduler.program.editor import Editor, user_line
+from scheduler.program.editor import Editor
 from scheduler.program.layers import Layers
 from scheduler.program.loop import Loop, watched_loop
 

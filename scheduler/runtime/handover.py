@@ -8,8 +8,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from scheduler.devices.base import Device, Native
+from scheduler.inspection import warn
 from scheduler.ir import Buffer, Listing
-from scheduler.ir.caller import warn
 
 GRADIENTS = "gradients"
 Part: TypeAlias = Literal["gradients", "update"]

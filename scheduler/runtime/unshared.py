@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from scheduler.inspection import warn
 from scheduler.ir import Buffer
-from scheduler.ir.caller import warn
 from scheduler.runtime.executor import Executor
 from scheduler.runtime.handover import BOTH_PARTS
 from scheduler.runtime.weights import Weight

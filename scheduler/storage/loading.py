@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 from pykernels._internal import uses_cudnn
 from scheduler.devices import Device
+from scheduler.inspection import warn
 from scheduler.ir import Command, Listing, Record
-from scheduler.ir.caller import warn
 from scheduler.planner import Compiled, compile_listing
 from scheduler.planner.budget import OverBudget
 from scheduler.runtime.executor import Executor

@@ -116,7 +116,7 @@ COPIES = """
     12345: {x}.scatter_reduce({a}, {places}, {same}, "«sum|mean|amax|prod»", include_self={flag})
     12345: F.pad({x}, («1|0|-1», «2|0»), value={number})
     23: F.pad({x}, («1|0», «1|2»), "«reflect|replicate|circular»")
-    12: «torch.diag({x}, 1)|torch.diag_embed({x})|torch.kron({x}, {x})»
+    12: «torch.diag({x}, 1)|torch.diag_embed({x})|torch.kron({x}.clone(), {x}.clone())»
 """
 PRODUCTS = """
     12345: {x} @ {matrix}

@@ -1,21 +1,28 @@
 """The Python state that a module can reach, so that what a call changes is noticed and put back."""
 
+import functools
+import gc
 import pickle
 import random
 from collections import defaultdict, deque
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from numbers import Number
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
-from scheduler.frontends.tracing.slots import ABSENT, GENERATORS, Slots, names_in, slots_of, tables_of
+from scheduler.inspection.slots import Slots, classes_of, entries, is_a, names_in, path_to, slots_of
 
 _VALUES = (Number, str, bytes, type(None), torch.dtype, torch.device)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 # Code that uses one of these names may read the clock or the system's entropy, which leave no trace.
 _UNSEEN = {"time", "datetime", "secrets", "uuid", "urandom", "default_rng", "Random", "RandomState"}
+_TABLES = ("_parameters", "_buffers", "_modules")
+_LARGEST_ARRAY = 2**24  # In bytes. A larger one is data, and too costly to copy.
+_ABSENT = object()
 
 
 class _Held(NamedTuple):
@@ -25,7 +32,7 @@ class _Held(NamedTuple):
     values: Mapping[Any, Any]
 
     def path_of(self, key: object) -> str:
-        return self.slots.form.format(self.path, key).lstrip(".")
+        return path_to(self.path, self.slots.kind, key)
 
 
 class Snapshot:
@@ -34,7 +41,7 @@ class Snapshot:
         self.arrays: list[np.ndarray[Any, Any]] = []
         self.is_complete = True  # Or there is state, such as an iterator's, that it cannot see.
         self._held: list[_Held] = []
-        # A class's member is followed only once some code names it, since few take part in a call.
+        # What a class or a Python module holds is followed only once code names it, since little is used.
         self._named = {"forward", "__call__", "__getitem__"}
         self._unnamed: dict[str, list[tuple[str, object]]] = defaultdict(list)
         pending = deque([("", root)])  # Breadth first, so that each object gets its shortest path.
@@ -50,45 +57,42 @@ class Snapshot:
             held.path_of(key)
             for held, now in self._changed()
             for key in {**held.values, **now}
-            if issubclass(type(held.owner), kinds)
-            and not _is_same(held.values.get(key, ABSENT), now.get(key, ABSENT))
+            if is_a(held.owner, kinds)
+            and not _is_same(held.values.get(key, _ABSENT), now.get(key, _ABSENT))
             and id(now.get(key)) not in ignored
         ]
 
     def draws(self) -> list[str]:
-        return self.changes(GENERATORS)
+        return self.changes(_GENERATORS)
 
     def restore(self, arrays: bool) -> None:
         """Either the NumPy arrays' values, or all else."""
         changed = self._changed()
         with torch._C.DisableTorchFunction():
             for held, _ in changed:
-                if arrays == issubclass(type(held.owner), np.ndarray):
+                if arrays == is_a(held.owner, np.ndarray):
                     held.slots.write(held.values)
 
     def _visit(self, path: str, owner: Any) -> Iterator[tuple[str, object]]:
-        """Types are tested without `isinstance`, which would wake a lazy proxy."""
-        self.paths[id(owner)] = path
-        names = names_in(owner)
-        self.is_complete &= _UNSEEN.isdisjoint(names) and not issubclass(
-            type(owner), (Iterator, random.SystemRandom)
-        )
+        self.paths[id(owner)], names = path, names_in(owner)
+        self.is_complete &= _UNSEEN.isdisjoint(names) and not is_a(owner, (Iterator, random.SystemRandom))
         self._named.update(names)
         for name in names:
             yield from self._unnamed.pop(name, ())
-        if issubclass(type(owner), np.ndarray):
+        if is_a(owner, np.ndarray):
             self.arrays.append(owner)
-        if issubclass(type(owner), torch.nn.Module):
-            self.paths.update(dict.fromkeys(map(id, tables_of(owner)), path))
-        for slots in slots_of(owner):
+        if is_a(owner, torch.nn.Module):  # Its tables' entries count as its attributes.
+            self.paths.update((id(vars(owner)[name]), path) for name in _TABLES)
+        for slots in _state_of.dispatch(type(owner))(owner):
             self._held.append(held := _Held(owner, path, slots, slots.read()))
             for key, value in held.values.items():
-                if issubclass(type(value), _VALUES):
+                if is_a(value, _VALUES):
                     continue
-                if issubclass(type(owner), type) and key not in self._named:
+                if is_a(owner, (type, ModuleType)) and key not in self._named:
                     self._unnamed[key].append((held.path_of(key), value))
                 else:
                     yield held.path_of(key), value
+        yield from ((each.__name__, each) for each in classes_of(owner))
 
     def _changed(self) -> list[tuple[_Held, Mapping[Any, Any]]]:
         with torch._C.DisableTorchFunction():
@@ -104,6 +108,62 @@ def shared_generators() -> dict[str, object]:
 def _is_same(old: Any, new: Any) -> bool:
     if old is new or type(old) is not type(new):
         return old is new
-    if issubclass(type(old), tuple):
+    if is_a(old, tuple):
         return len(old) == len(new) and all(map(_is_same, old, new))
-    return issubclass(type(old), (*_VALUES, MethodType)) and bool(old == new)
+    return is_a(old, (*_VALUES, MethodType)) and bool(old == new)
+
+
+@functools.singledispatch
+def _state_of(owner: Any) -> Iterable[Slots]:
+    return slots_of(owner)
+
+
+@_state_of.register(torch.nn.Module)
+def _layer(layer: Any) -> Iterator[Slots]:
+    yield from (entries(vars(layer)[name], "attribute") for name in _TABLES)
+    yield entries(vars(layer), "attribute")
+
+
+@_state_of.register(torch.Tensor)
+def _tensor(tensor: Any) -> Iterator[Slots]:
+    """Its values are safe, since tracing writes only stand-ins."""
+
+    def read() -> dict[str, Any]:
+        layout = tensor.shape, tensor.stride() if tensor.layout == torch.strided else None
+        return {"requires_grad": tensor.is_leaf and tensor.requires_grad, "shape": str(layout)}
+
+    yield Slots(
+        "attribute", read, lambda held: tensor.is_leaf and tensor.requires_grad_(held["requires_grad"])
+    )
+
+
+@_state_of.register(np.ndarray)
+def _array(array: Any) -> Iterator[Slots]:
+    def write(held: Mapping[int, bytes]) -> None:
+        array[...] = np.frombuffer(held[0], array.dtype).reshape(array.shape)
+
+    if array.flags.writeable and not array.dtype.hasobject and array.nbytes <= _LARGEST_ARRAY:
+        yield Slots("part", lambda: {0: array.tobytes()}, write)
+
+
+@_state_of.register(type(functools.cache(len)))
+def _cache(cached: Any) -> Iterator[Slots]:
+    """A function's cache is emptied if it would keep a tensor of the trace."""
+
+    def read() -> dict[int, int]:
+        return {0: sum(is_a(each, torch.Tensor) for each in tree_leaves(gc.get_referents(cached)))}
+
+    yield Slots("part", read, lambda held: cached.cache_clear())
+
+
+def _generator(generator: Any) -> Iterator[Slots]:
+    def write(held: Mapping[int, bytes]) -> None:
+        generator.__setstate__(pickle.loads(held[0]))
+
+    yield Slots("part", lambda: {0: pickle.dumps(generator.__getstate__())}, write)
+
+
+for _kind in _GENERATORS:
+    _state_of.register(_kind, _generator)
+_state_of.register(random.SystemRandom, lambda generator: ())
+_state_of.register(np.random.Generator, lambda it: [Slots("part", lambda: {0: it.bit_generator})])

@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from scheduler.inspection import warn
+from scheduler.inspection.slots import is_a
 from scheduler.ir import Command, View
-from scheduler.ir.caller import warn
 from scheduler.ir.regions import covers, is_same, overlaps
 from scheduler.program.rebinding.bytecode import ANY_ITEM, Key, Mention, mentions
-from scheduler.program.rebinding.variables import Snapshot, Variable, is_a
+from scheduler.program.rebinding.variables import Snapshot, Variable
 from scheduler.program.rounds import whole_of
 
 # Calling an object runs these, though the caller's code names only the object.
-_CALLED_UNNAMED = ("__call__", "forward", "__func__", "__wrapped__", "func")
+_CALLED_UNNAMED = ("__call__", "forward", "__func__", "__wrapped__", "func", "fget")
 _MOST_LISTED = 8
 
 
@@ -71,9 +72,7 @@ class Watch:
         """A function counts as run where it is first named."""
         functions: dict[Key, list[FunctionType]] = defaultdict(list)
         for each in self._before.all:
-            if is_a(each.value, FunctionType) and self._before.is_users(
-                each.value.__globals__.get("__name__")
-            ):
+            if is_a(each.value, FunctionType) and self._before.is_users(each.value):
                 named = each
                 while named.owner and (named.key[0] == "item" or named.key[1] in _CALLED_UNNAMED):
                     functions[named.key].append(each.value)
