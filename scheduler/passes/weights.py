@@ -12,7 +12,7 @@ from pykernels._internal import FLOATS
 from scheduler.analysis import Position, Timeline
 from scheduler.devices import Device
 from scheduler.ir import Buffer, Command, Record, View
-from scheduler.ir.geometry import Reshape
+from scheduler.ir.geometry import Reshape, broadcasts
 from scheduler.ir.regions import constant_view, is_same, is_whole, known_values, steps_between
 from scheduler.passes.context import Context
 from scheduler.passes.moves import only_read
@@ -68,6 +68,8 @@ def _by_channel(values: NDArray[Any], product: Command, read: View) -> NDArray[A
     """`values` broadcast to `read`. None if they vary within a channel of the product."""
     steps, shape = steps_between(product.out, read) or (), product.out.shape
     if not all(isinstance(step, Reshape) for step in steps) or not Reshape(shape).keeps_axes_of(read.shape):
+        return None
+    if not broadcasts(values.shape, read.shape):  # The reader's result is larger than the product's.
         return None
     assert product.row.algebra.channel_axes is not None
     spread = np.broadcast_to(values, read.shape).reshape(shape)

@@ -41,6 +41,8 @@ def test_batch_norm_and_relu_become_part_of_a_product(bias):
         lambda p, x: batch_norm(p, p.conv2d(x, W).transpose(0, 2, 1, 3)),
         lambda p, x: batch_norm(p, p.conv2d(x, W), np.full((1, 4, 1, 1), np.inf)),
         lambda p, x: p.conv2d(x, W) * normal(4, 1),
+        lambda p, x: p.conv2d(x, W) * normal(1, 1, 4, 1, 1),
+        lambda p, x: p.conv2d(x[:1], W) + normal(2, 4, 1, 1),
     ],
 )
 def test_what_may_not_be_folded(build):
