@@ -49,7 +49,7 @@ class OverBudget(ValueError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The search needs the program, which must not go with the error."""
-        return type(self), (self.budget, self.enough), vars(self)
+        return type(self), (self.budget, self.known), vars(self) | {"search": None}
 
 
 def leanest_refusal(refusals: Sequence[OverBudget]) -> OverBudget:

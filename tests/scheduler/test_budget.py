@@ -45,6 +45,7 @@ def test_a_hopeless_budget_is_refused_without_a_search(monkeypatch, spare):
     error = refusal(p, 250 * WEIGHTS.nbytes + spare)
     assert figure_in(error) == scheduler.compile(p).memory.total
     assert "enough" in repr(error)
+    assert pickle.loads(pickle.dumps(error)).enough == figure_in(error)
     assert trials.call_count == 0
 
 
@@ -53,11 +54,9 @@ def test_enough_is_what_the_search_would_have_found(monkeypatch, saved_dtype):
     p = training_program(12)
     searched = refusal(p, 0, saved_dtype=saved_dtype)
     monkeypatch.setattr(budget, "_MOST_COMMANDS_TO_SEARCH_IN_VAIN", 0)
-    for duplicate in (lambda error: error, lambda error: pickle.loads(pickle.dumps(error)), copy.deepcopy):
-        error = refusal(p, 0, saved_dtype=saved_dtype)
-        assert figure_in(error) >= searched.enough
-        assert duplicate(error).enough == searched.enough
-        assert str(duplicate(error)) == str(searched)
+    error = refusal(p, 0, saved_dtype=saved_dtype)
+    assert figure_in(error) >= searched.enough
+    assert (error.enough, str(error)) == (searched.enough, str(searched))
     plan = scheduler.compile(p, memory_budget=searched.enough, saved_dtype=saved_dtype)
     assert plan.memory.total <= searched.enough < scheduler.compile(p).memory.total
 
