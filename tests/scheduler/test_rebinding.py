@@ -55,6 +55,15 @@ def conjugate_gradients(p, x, y):
         square = new
 
 
+@warns_of("momentum")
+def a_name_that_was_none(p, x, y):
+    momentum = last = None
+    with p.loop(3):
+        momentum = x * 1 if momentum is None else 0.9 * momentum + x
+        last = momentum * 2
+        y -= last
+
+
 @warns_of("x")
 def a_moving_window(p, x, y):
     with p.loop(2):

@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ class Snapshot:
         """The views and numbers that are now others, each with the key that was assigned to make it so."""
         if value is not old.value:
             rebound = rebound or old.key
-            if is_a(old.value, (View, *HOST_VALUES)) and is_a(value, (View, *HOST_VALUES)):
+            if is_a(old.value, (View, NoneType, *HOST_VALUES)) and is_a(value, (View, *HOST_VALUES)):
                 yield old, value, rebound
             if is_a(value, FunctionType):  # Another function's variables only happen to have those names.
                 return
@@ -82,12 +82,12 @@ class Snapshot:
         if is_a(value, (FunctionType, ModuleType, type)) and not self.is_users(value):
             wrapped = vars(value).get("__wrapped__")  # A decorator may hold one of theirs.
             return {} if wrapped is None else {("attribute", "__wrapped__"): wrapped}
-        is_a_librarys = classes_of(value) and not classes
+        is_installed_object = classes_of(value) and not classes
         return {
             ("attribute" if kind == "part" else kind, key): member
             for owner in (*reversed(classes), value)
             for kind, read, _ in slots_of(owner)
-            if kind == "item" or not is_a_librarys
+            if kind == "item" or not is_installed_object
             for key, member in islice(read().items(), _MOST_ITEMS)
         }
 

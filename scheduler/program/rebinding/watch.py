@@ -41,13 +41,15 @@ class Watch:
             if isinstance(old.value, View):
                 is_swapped = id(old.value) in swapped and id(new) in swapped
                 is_lost = is_swapped or self._needs_view(old, new, key, body)
+            elif old.value is None:  # As in `m = x if m is None else 0.9 * m + x`.
+                is_lost = isinstance(new, View) and self._is_read_first(key) is True
             else:
                 is_read = self._is_read_first(key)
                 is_lost = isinstance(new, View) if is_read is None else is_read
                 if isinstance(new, np.ndarray):  # `array[0] = 1` also reads the name first.
                     is_lost &= key in self._assigned or key[0] == "item"
             if is_lost and str(old) not in reported:
-                lost[str(old)] = isinstance(old.value, View)
+                lost[str(old)] = old.value
         reported.update(lost)
         if lost:
             warn(_message(lost))
@@ -127,8 +129,8 @@ def _is_used(view: View, body: Sequence[Command], counts_writes: bool) -> bool:
     return False
 
 
-def _message(lost: dict[str, bool]) -> str:
-    """`lost` says of each name whether it was a view."""
+def _message(lost: dict[str, Any]) -> str:
+    """`lost` has what each name held before the loop."""
     names = list(lost)[:_MOST_LISTED]
     listed = ", ".join(map("`{}`".format, names)) + " and others" * (len(lost) > len(names))
     writes = ", ".join(f"`{name}[...] = ...`" for name in names)
@@ -136,8 +138,8 @@ def _message(lost: dict[str, bool]) -> str:
         f"loop: the body rebinds {listed}, but its Python runs only once, so every round starts again from "
         f"what was there before the loop. To carry a value to the next round, write it in place: {writes}."
     )
-    if number := next((name for name in names if not lost[name]), None):
-        message += (
-            f" A number or array must first be made a view, before the loop: `{number} = p.copy({number})`."
-        )
-    return message + " To swap two views, first take a `.copy()` of one." * (sum(lost.values()) > 1)
+    views = [name for name in lost if isinstance(lost[name], View)]
+    if other := next((name for name in names if name not in views), None):
+        first = "..." if lost[other] is None else other
+        message += f" It must first be made a view, before the loop: `{other} = p.copy({first})`."
+    return message + " To swap two views, first take a `.copy()` of one." * (len(views) > 1)
