@@ -6,7 +6,7 @@ base of its own, and a write to either of the two is repeated on the other.
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,14 @@ import torch
 
 from scheduler.frontends.aliasing import Aliases, Tensor
 from scheduler.frontends.aten import DECOMPOSITIONS, RULES, find
-from scheduler.frontends.graph import AFTER, REFUSED, Node, Origin, call_node, found_in, swapped
+from scheduler.frontends.graph import AFTER, REFUSED, Node, Origin, Refusal, call_node, found_in, swapped
 from scheduler.frontends.recording import fake_mode_of
 
 _aten = torch.ops.aten
 _NORMS = re.compile(r"aten\.(batch_norm|instance_norm|native_batch_norm|_native_batch_norm_legit)")
 _STATISTICS, _UPDATES_THEM = slice(3, 5), 5  # Among those ops' arguments.
 _PASSES_NO_GRADIENT = re.compile(rf"aten\.(detach|\w+_like|new_\w+)|{AFTER}")
-_UNSEEN_BY_AUTOGRAD = "under no_grad or through detach, it changes a tensor that has a gradient"
+_OTHER_GRADIENTS = ("aten.as_strided_", "aten.as_strided_scatter")
 
 
 def is_write(node: Node) -> bool:
@@ -51,6 +51,7 @@ class Functionalizer:
         self._traced: set[Node] = set()  # These stay even if nothing reads them, so that each is examined.
         self._origin, self._noted = Origin(), 0
         self._twins: dict[Tensor, list[tuple[Tensor, Tensor]]] = defaultdict(list)  # By the first's base.
+        self._unseen: set[Node] = set()  # Values that autograd takes for the ones that they replaced.
         self._under_no_grad: dict[Tensor, Tensor] = {}
 
     def add(self, node: Node) -> None:
@@ -77,19 +78,26 @@ class Functionalizer:
                 calls.append(node)
         return calls[::-1]
 
+    def refusals_for(self, differentiated: Iterable[Node]) -> Iterator[Refusal]:
+        """The changes that autograd does not see, and that a gradient of those values would go through."""
+        reached = self.tracked.intersection(differentiated)
+        for node in (each for each in reversed(self._aliases.calls) if each in reached):
+            reached.update(self.tracked.intersection(node.values_read()))
+            if node in self._unseen:
+                yield node.origin.refused(
+                    "under no_grad or through detach, it changes a tensor that has a gradient"
+                )
+
     def _result_of(self, node: Node, arguments: list[Any]) -> Any:
         if node.op == "getitem" and isinstance(arguments[0], list):
             return arguments[0][arguments[1]]
         if node.op in ("aten.detach", "aten.detach_"):
             return self._twin_of(arguments[0])
         given = swapped(arguments, Tensor, self._without_gradient) if node.origin.no_grad else arguments
-        if node.op == "aten.as_strided_scatter" and self._is_tracked(given[0]):
+        if node.op in _OTHER_GRADIENTS and self._is_tracked(given[0]):
             raise ValueError("PyTorch gives its first operand another gradient than its result implies")
         if node.has_tag(torch.Tag.inplace_view):
-            # Autograd gives the tensor, or its older views, other gradients than the new strides imply.
-            if (node.origin.no_grad or node.op == "aten.as_strided_") and self._is_tracked(arguments[0]):
-                raise ValueError("it changes the strides of a tensor that has a gradient")
-            result = self._aliases.run_call(node.function, given)
+            result = self._restrided(node, arguments)
         elif is_write(node):
             result = (self._norm if _NORMS.fullmatch(node.op) else self._in_place)(node, given)
         elif (self._follows_views or node.origin.no_grad) and _may_give_a_view(node):
@@ -121,6 +129,12 @@ class Functionalizer:
         operands = {*found_in(arguments, Tensor)}
         has_view = any(each.viewed or each in operands for each in found_in([result], Tensor))
         return result if has_view else self._kept(node, arguments)
+
+    def _restrided(self, node: Node, arguments: list[Any]) -> Any:
+        result = self._aliases.run_call(node.function, arguments)
+        if node.origin.no_grad and self._is_tracked(arguments[0]):
+            self._unseen.add(self._value(result))
+        return result
 
     def _in_place(self, node: Node, arguments: list[Any]) -> Any:
         """It runs on stand-ins that share no memory, so that it reads all its operands before it writes."""
@@ -161,13 +175,11 @@ class Functionalizer:
         for own, twin in self._twins[target.base]:
             if twin.base is twinned_with:
                 continue
-            if self._is_tracked(twin.base):  # That is a fault only if something reads it again.
-                lost = Node(REFUSED, "", [_UNSEEN_BY_AUTOGRAD], self._value(twin).example)
-                self._aliases.calls.append(lost)
-                self.tracked.add(lost)
-                self._write(twin, lost, target.base)
-            else:
-                self._write(twin, self._detached(own), target.base)
+            repeated = self._detached(own)
+            if self._is_tracked(twin.base):
+                self._unseen.add(repeated := self._made(_aten.alias.default, repeated))
+                self.tracked.add(repeated)
+            self._write(twin, repeated, target.base)
 
     def _twin_of(self, tensor: Tensor) -> Tensor:
         twin = Tensor(self._detached(tensor), is_invertible=tensor.is_invertible)
@@ -220,4 +232,6 @@ def without_writes(operands: Collection[Node], calls: list[Node], results: Any) 
     if any(functionalizer.value_of(each) is not each for each in operands):
         raise ValueError("it changes one of its operands")
     results = swapped(results, Node, functionalizer.value_of)
+    for refusal in functionalizer.refusals_for(found_in([results], Node)):
+        raise ValueError(refusal.reason)
     return functionalizer.calls_for(found_in([results], Node)), results

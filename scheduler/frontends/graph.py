@@ -76,6 +76,11 @@ class Node:
     def operands(self) -> Iterator[Node]:
         return found_in(self.arguments, Node)
 
+    def values_read(self) -> list[Node]:
+        """Its operands, but for one that it only overwrites."""
+        operands = [*self.operands()]
+        return operands[1:] if self.op in ("aten.copy", "aten.fill", "aten.zero") else operands
+
     def __str__(self) -> str:
         has_out = self.function is not None and any(each.is_out for each in self.schema.arguments)
         return self.op + " with out=" * has_out
@@ -94,6 +99,11 @@ def swapped(arguments: Any, kind: type[_Kind], swap: Callable[[_Kind], Any]) -> 
     if isinstance(arguments, (list, tuple)):
         return [swapped(each, kind, swap) for each in arguments]
     return swap(arguments) if isinstance(arguments, kind) else arguments
+
+
+def type_of(example: Any) -> str:
+    """A tensor's shape and type. It is text, since a size may be a symbol, which cannot be compared."""
+    return f"{example.shape} {example.dtype}" if isinstance(example, torch.Tensor) else ""
 
 
 def call_node(function: Any, positional: Sequence[Any], keywords: Mapping[str, Any], example: Any) -> Node:

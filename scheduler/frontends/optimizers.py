@@ -18,6 +18,9 @@ from scheduler.ir import View
 from scheduler.program import Program
 
 MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq")
+_BETWEEN_RUNS = (
+    "a plan cannot call it; remove it, and do its work between runs, or between a step's two parts"
+)
 _KINDS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
@@ -40,13 +43,13 @@ def refusals_of(optimizer: torch.optim.Optimizer) -> Iterator[Refusal]:
     if any("max_momentum" in group for group in optimizer.param_groups):
         yield Refusal("a schedule of momentum", "the optimizer", "give its scheduler cycle_momentum=False")
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-        yield Refusal("a step hook", "the optimizer")
+        yield Refusal("a step hook", "the optimizer", _BETWEEN_RUNS)
     if not all(
         map(is_pytorchs_own, (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()))
     ):
-        yield Refusal("a global step hook", "every optimizer")
+        yield Refusal("a global step hook", "every optimizer", _BETWEEN_RUNS)
     if type(optimizer) in _KINDS and not is_pytorchs_own(optimizer.step):
-        yield Refusal("a replaced step method", "the optimizer")
+        yield Refusal("a replaced step method", "the optimizer", _BETWEEN_RUNS)
 
 
 def warnings_of(optimizer: torch.optim.Optimizer) -> Iterator[str]:

@@ -7,8 +7,9 @@ may be using them.
 
 import functools
 import sys
+import threading
 from argparse import Namespace
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import (
@@ -21,11 +22,13 @@ from types import (
     SimpleNamespace,
 )
 from typing import Any, Literal, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 # A part is one that the user's code does not name, such as a method's function.
 Kind: TypeAlias = Literal["variable", "attribute", "item", "part"]
 
-_RECORDS = (SimpleNamespace, Namespace, UserDict, UserList)  # The standard library's plain data.
+# The standard library's plain data.
+_RECORDS = (SimpleNamespace, Namespace, UserDict, UserList, ChainMap, WeakKeyDictionary, WeakValueDictionary)
 _SHUT = {*sys.stdlib_module_names, "numpy", "torch", "scheduler", "pykernels"}
 _PARTS = {
     MethodType: ("__self__", "__func__"),
@@ -119,6 +122,7 @@ def _items(base: Any, items: Any) -> Iterator[Slots]:
 
 
 _contents.register(dict, lambda owner: [entries(owner, "item")])
+_contents.register(threading.local, lambda owner: [entries(vars(owner), "attribute")])
 for _base in (list, tuple, deque, set):
     _contents.register(_base, functools.partial(_items, _base))
 for _kind, _names in _PARTS.items():

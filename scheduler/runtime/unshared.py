@@ -40,13 +40,13 @@ class _Comparison:
         self._by_shape: dict[tuple[int, ...], list[Weight]] = defaultdict(list)
         self._values: dict[tuple[int, ...], dict[tuple[Any, Any], list[tuple[Weight, bool]]]] = {}
         for weight in shared.all_weights.values():
-            if weight.buffer.role == "state" and not weight.is_optimizers:
+            if weight.buffer.role == "state" and not weight.is_optimizer_state:
                 self._by_shape[_axes(weight.buffer)].append(weight)
 
     def findings(self) -> Iterator[str]:
         for name, weight in self._own.weights.items():
             is_shared = weight.buffer.role == "state" and name in self._shared.all_state
-            if not is_shared and not weight.is_optimizers and (reason := self._why_suspect(weight)):
+            if not is_shared and not weight.is_optimizer_state and (reason := self._why_suspect(weight)):
                 yield f"{name!r}, {reason}" if weight.is_named else f"a {weight.buffer.shape} array, {reason}"
 
     def _why_suspect(self, own: Weight) -> str | None:
@@ -83,28 +83,28 @@ class _Comparison:
     def _is_frozen_there(self, own: Weight) -> bool:
         """Under another name. Values that are all alike, such as a norm's first ones, prove nothing."""
         values = own.buffer.initial
-        known = self._constants.get((own.buffer.shape, _ends(values)), ()) if _ends(values) else ()
+        known = self._constants.get((own.buffer.shape, _extremes(values)), ()) if _extremes(values) else ()
         return not own.changes and any(_are_equal(values, each) for each in known)
 
     @cached_property
     def _constants(self) -> dict[Any, list[NDArray[Any] | None]]:
         constants = defaultdict(list)
         for buffer in (each.buffer for each in self._shared.all_weights.values() if not each.changes):
-            constants[buffer.shape, _ends(buffer.initial)].append(buffer.initial)
+            constants[buffer.shape, _extremes(buffer.initial)].append(buffer.initial)
         return constants
 
     def _with_values_of(self, own: Weight) -> Weight | None:
         """State that had these values at first, or has them now, in any order."""
         axes, values = _axes(own.buffer), own.buffer.initial
-        if values is None or not (ends := _ends(values)):
+        if values is None or not (extremes := _extremes(values)):
             return None
         if axes not in self._values:
             self._values[axes] = defaultdict(list)
             for weight in (each for each in self._by_shape[axes] if each.changes):
                 for is_now in (False, True):
-                    if theirs := _ends(self._read(weight, is_now)):
+                    if theirs := _extremes(self._read(weight, is_now)):
                         self._values[axes][theirs].append((weight, is_now))
-        candidates = self._values[axes].get(ends, ())
+        candidates = self._values[axes].get(extremes, ())
         for weight, is_now in sorted(candidates, key=lambda each: each[0].buffer.name in self._own.state):
             if _are_equal(np.sort(values, None), np.sort(self._read(weight, is_now), None)):
                 return weight
@@ -121,7 +121,7 @@ def _axes(buffer: Buffer) -> tuple[int, ...]:
     return tuple(sorted(size for size in buffer.shape if size != 1))
 
 
-def _ends(values: NDArray[Any] | None) -> tuple[Any, Any] | None:
+def _extremes(values: NDArray[Any] | None) -> tuple[Any, Any] | None:
     """The least and the greatest, if they differ."""
     if values is None or values.size < 2:
         return None

@@ -31,7 +31,7 @@ class Weight:
         return self.buffer.initial is not None and not self.buffer.initial.any()
 
     @property
-    def is_optimizers(self) -> bool:
+    def is_optimizer_state(self) -> bool:
         if self.buffer.role != "state":
             return False
         is_moment = self.changes and self.is_only_updated and self.is_zero_at_first

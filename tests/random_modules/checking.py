@@ -130,7 +130,12 @@ def _compare(case, task, found, has_warned_of_inputs):
             is_trained = task == TRAINING and name.partition(":")[0] in trained
             what = "the update" if is_trained else name.split()[0] if " " in name else "state"
             others = (runs[run][name] for runs in map(noisy, range(_TRIALS)) if runs)
-            doubts |= _judge(what, f"{name} of run {run}", ours[name], right, others)
+            try:
+                doubts |= _judge(what, f"{name} of run {run}", ours[name], right, others)
+            except _Wrong:
+                if not (is_trained and theirs["result 0"].isnan().any()):
+                    raise
+                doubts.add("the loss is NaN, so its gradient is only a convention")
         if doubts:  # The next run starts from another state.
             break
     return doubts

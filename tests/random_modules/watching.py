@@ -63,6 +63,9 @@ class Defined(TorchDispatchMode):
             values = torch.cat([each.flatten() for each in _tensors(arguments[::3])])
             if values.unique().numel() < values.numel() or values.isnan().any():
                 raise Undefined("ties")
+        keeps_a_size = "linear" in name and "upsample" in name and {*arguments[1]} & {*arguments[0].shape[2:]}
+        if keeps_a_size and arguments[0].isinf().any():
+            raise Undefined("an infinity that is resized to where it is")
         return function(*arguments, **keywords)
 
     def _check_write(self, function, arguments, keywords):

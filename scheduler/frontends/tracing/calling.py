@@ -9,7 +9,7 @@ import torch
 from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_leaves
 
-from scheduler.frontends.graph import Graph, Source
+from scheduler.frontends.graph import Graph, Source, type_of
 from scheduler.frontends.tracing.reachable import Snapshot, shared_generators
 from scheduler.frontends.tracing.untraced import (
     CallWatcher,
@@ -28,7 +28,7 @@ def named_tensors(module: torch.nn.Module) -> Iterator[Source]:
         yield Source("buffer", name, tensor)
 
 
-class Outcome(NamedTuple):
+class Effects(NamedTuple):
     """Of one call. The traced outputs are its results, those buffers, and then a mark for its end."""
 
     results: int
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     changes: list[str]  # All else that it changed.
 
 
-class Caller(torch.nn.Module):  # type: ignore[misc]
+class Wrapper(torch.nn.Module):  # type: ignore[misc]
     """If a call changes anything, a second one shows whether that matters.
 
     `optimized` names the optimizer's parameters, and is None without one.
@@ -65,7 +65,7 @@ class Caller(torch.nn.Module):  # type: ignore[misc]
 class Findings:
     def __init__(self, module: torch.nn.Module, optimized: Collection[str] | None, may_repeat: bool) -> None:
         self.graph = Graph()
-        self.outcomes: list[Outcome] = []
+        self.effects: list[Effects] = []
         self.draws: list[str] = []  # The generators, other than PyTorch's, that the first call used.
         self.reached: set[str] = set()  # Those of `optimized` that get a gradient.
         self.before: Snapshot | None = None
@@ -99,7 +99,7 @@ class Findings:
             self.draws = [name for name, now in shared_generators().items() if now != generators[name]]
             self.draws += before.draws()
             outputs = self._outputs(results, before)
-            _, assigned, changes = self.outcomes[0]
+            _, assigned, changes = self.effects[0]
             if self.draws or not self._may_repeat or not (assigned or changes or not before.is_complete):
                 return [*outputs, torch.empty(0)]
             self.is_repeating, between = True, Snapshot(self._module)
@@ -116,7 +116,7 @@ class Findings:
         assigned = {
             name: new
             for name, old in self._buffers.items()
-            if (new := now.get(name, old)) is not old and _type_of(new) == _type_of(old)
+            if (new := now.get(name, old)) is not old and type_of(new) == type_of(old)
         }
         # The hooks of weight_norm, spectral_norm and prune work their layer's weight out for each call.
         derived = (
@@ -125,13 +125,9 @@ class Findings:
             for hook in layer._forward_pre_hooks.values()
         )
         ignored = {id(each) for each in (*assigned.values(), *derived) if each is not None}
-        self.outcomes.append(Outcome(len(results), [*assigned], before.changes(ignored=ignored)))
+        self.effects.append(Effects(len(results), [*assigned], before.changes(ignored=ignored)))
         return [*results, *assigned.values()]
 
 
 def _tensors_in(result: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-
-
-def _type_of(tensor: torch.Tensor) -> str:
-    return f"{tensor.shape} {tensor.dtype}"  # As text, since a size may be a symbol.

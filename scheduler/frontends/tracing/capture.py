@@ -6,10 +6,10 @@ import torch
 
 from scheduler.frontends.graph import Graph, Node, Refusal, listed, overlapping
 from scheduler.frontends.tracing.exporting import Trace, trace
-from scheduler.frontends.tracing.replaying import Replay
+from scheduler.frontends.tracing.replaying import Repeat, Replay
 
 _REGISTER = "register it as a buffer"
-_IGNORE_OLD_VALUES = ("aten.copy", "aten.fill", "aten.zero")  # Of their first operand.
+_CALL_ONCE = "call the module once before you import it"
 
 
 def capture(
@@ -25,6 +25,7 @@ def capture(
     }
     replay = Replay(traced, trained)
     graph.calls, graph.results, last_values = replay.next_call()
+    graph.refusals += replay.refusals_for(graph.results[:1])
     read = {*graph.results, *last_values, *last_values.values()}
     read.update(operand for call in graph.calls for operand in call.operands())
     # The second call has literals of its own.
@@ -33,8 +34,8 @@ def capture(
     }
     graph.trained = [*trained.values()]
     scratch = _note_writes(graph, last_values, trained)
-    repeats = not findings.is_repeating or replay.repeats(graph, last_values)
-    _note_changes(traced, repeats, scratch)
+    repeat = replay.second_call(graph, last_values) if findings.is_repeating else "the same"
+    _note_changes(traced, repeat, scratch)
     return graph
 
 
@@ -54,41 +55,45 @@ def _note_writes(graph: Graph, last_values: Mapping[Node, Node], trained: Collec
             graph.refusals.append(Refusal(f"changing the {kind} in place", name, reason))
         elif kind in ("parameter", "buffer"):
             graph.written[node] = last
-        elif any(node in [*call.operands()][call.op in _IGNORE_OLD_VALUES :] for call in graph.calls):
+        elif any(node in call.values_read() for call in graph.calls):
             graph.refusals.append(Refusal("changing the attribute in place", name, _REGISTER))
         else:
             scratch.append(name)
     return scratch
 
 
-def _note_changes(traced: Trace, repeats: bool, scratch: list[str]) -> None:
-    """A change that the second call does not make again is a cache, and does no harm."""
-    graph, draws, outcomes = traced.findings.graph, traced.findings.draws, traced.findings.outcomes
-    changes = [each for each in (*outcomes[-1].changes, *scratch) if each not in draws]
-    if draws:
-        graph.warnings.append(
-            f"forward draws from {listed(draws)}, but every run repeats what it drew while it was traced; "
-            "draw with PyTorch, and choose with torch.where"
-        )
+def _note_changes(traced: Trace, repeat: Repeat, scratch: list[str]) -> None:
+    """A change that the second call does not make again is a cache, and alone does no harm."""
+    findings, graph = traced.findings, traced.findings.graph
+    first, last = findings.effects[0], findings.effects[-1]
+    ongoing = [each for each in last.changes if each not in findings.draws]
     buffers = {each.name for each in graph.sources.values() if each.kind == "buffer"}
-    # Such a buffer cannot be state. Both calls' tensors look at such an array's memory, so they seem equal.
-    if traced.findings.is_repeating and not (buffers | traced.arrays).isdisjoint(changes):
-        repeats = False
-    causes = [*outcomes[0].changes, *changes] or outcomes[0].assigned
-    if not repeats and causes:
-        for name in causes:
-            remedy = "give it a copy, of the shape and type that it had" if name in buffers else _REGISTER
-            reason = f"the next call finds something else; {remedy}"
-            graph.refusals.append(
-                Refusal(f"replacing the {'buffer' if name in buffers else 'attribute'}", name, reason)
-            )
-    elif not repeats:
+    # A buffer that changes its shape or type cannot be state. And a change to a NumPy array does not show
+    # in the graph, since both calls' tensors look at that array's memory.
+    is_unfollowed = findings.is_repeating and not (buffers | traced.arrays).isdisjoint(ongoing)
+    if findings.draws:
         graph.warnings.append(
-            "forward computes something else on each call, as it would with a clock or an iterator, "
-            "but every run repeats the first; pass what varies as an input"
+            f"forward draws from {listed(findings.draws)}, but every run repeats what it drew while it was "
+            "traced; draw with PyTorch, and choose with torch.where"
         )
-    elif changes:
+    if is_unfollowed or (ongoing and repeat != "the same"):
+        reason = f"the next call depends on it; {_REGISTER} that is always a tensor of one shape and type"
+        graph.refusals += (Refusal("replacing the attribute", name, reason) for name in ongoing)
+    elif repeat == "a carried value" and (first.changes or first.assigned):
+        remedy = _CALL_ONCE if first.changes else "assign it a copy, which shares no memory"
+        names, reason = first.changes or first.assigned, f"later calls depend on it; {remedy}"
+        graph.refusals += (Refusal("replacing the attribute", name, reason) for name in names)
+    elif repeat != "the same":
+        remedy = (
+            f"it sets {listed(first.changes)}, so {_CALL_ONCE}"
+            if first.changes
+            else "pass what varies as an input"
+        )
         graph.warnings.append(
-            f"forward changes {listed(changes)}, which a plan leaves alone, so every run is like the "
-            f"module's next call; if you read it, or a later call does, {_REGISTER} or return it"
+            f"forward computes something else on its second call, but every run repeats the first; {remedy}"
+        )
+    elif ongoing or scratch:
+        graph.warnings.append(
+            f"forward changes {listed([*ongoing, *scratch])}, which a plan leaves alone; if you read it, "
+            f"or a later call does, {_REGISTER} or return it"
         )

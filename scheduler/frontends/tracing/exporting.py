@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from scheduler.frontends.graph import Node, Origin, Source, call_node, own_line
-from scheduler.frontends.tracing.calling import Caller, Findings, named_tensors
+from scheduler.frontends.tracing.calling import Findings, Wrapper, named_tensors
 
 _UNTRACED = "Instead of .data use .detach(). Gradients that forward takes itself cannot be imported."
 
@@ -31,10 +31,10 @@ def trace(
     optimized: Collection[str] | None,
     may_repeat: bool = True,
 ) -> Trace:
-    caller = Caller(module, optimized, may_repeat)
-    findings, attributes = caller.findings, [(vars(each), dict(vars(each))) for each in module.modules()]
+    wrapper = Wrapper(module, optimized, may_repeat)
+    findings, attributes = wrapper.findings, [(vars(each), dict(vars(each))) for each in module.modules()]
     try:
-        return _flattened(_export(caller, [*examples.values()]), module, examples, findings)
+        return _flattened(_export(wrapper, [*examples.values()]), module, examples, findings)
     except Exception as error:
         failure = error
     finally:
@@ -54,14 +54,14 @@ def trace(
     ) from failure
 
 
-def _export(caller: Caller, examples: list[torch.Tensor]) -> Any:
+def _export(wrapper: Wrapper, examples: list[torch.Tensor]) -> Any:
     twins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in examples]
     with torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.rand((), device="cpu")  # No seed gives the state that this leaves.
         state = torch.get_rng_state()
-        exported = torch.export.export(caller, (examples, twins), strict=False)
+        exported = torch.export.export(wrapper, (examples, twins), strict=False)
         if not torch.equal(state, torch.get_rng_state()):
-            caller.findings.graph.warnings.append(
+            wrapper.findings.graph.warnings.append(
                 "forward seeds PyTorch's generator, but a plan draws new numbers on each run; "
                 "keep fixed noise in a buffer"
             )

@@ -6,13 +6,14 @@ import pickle
 import random
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from numbers import Number
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
+from torch._subclasses.fake_tensor import FakeTensor
 
 from scheduler.inspection.slots import Slots, classes_of, entries, is_a, names_in, path_to, slots_of
 
@@ -20,8 +21,8 @@ _VALUES = (Number, str, bytes, type(None), torch.dtype, torch.device)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 # Code that uses one of these names may read the clock or the system's entropy, which leave no trace.
 _UNSEEN = {"time", "datetime", "secrets", "uuid", "urandom", "default_rng", "Random", "RandomState"}
-_TABLES = ("_parameters", "_buffers", "_modules")
 _LARGEST_ARRAY = 2**24  # In bytes. A larger one is data, and too costly to copy.
+_DEEPEST_IN_A_CACHE = 5  # Enough for a tensor in a list in an object.
 _ABSENT = object()
 
 
@@ -39,7 +40,8 @@ class Snapshot:
     def __init__(self, root: object) -> None:
         self.paths: dict[int, str] = {}  # By the `id` of each object that was reached.
         self.arrays: list[np.ndarray[Any, Any]] = []
-        self.is_complete = True  # Or there is state, such as an iterator's, that it cannot see.
+        self.is_complete = True  # Or there is state, such as a clock, that it cannot see.
+        self._iterators: list[str] = []
         self._held: list[_Held] = []
         # What a class or a Python module holds is followed only once code names it, since little is used.
         self._named = {"forward", "__call__", "__getitem__"}
@@ -53,14 +55,16 @@ class Snapshot:
 
     def changes(self, kinds: type | tuple[type, ...] = object, ignored: Container[int] = ()) -> list[str]:
         """The paths that hold something else by now, in owners of those kinds. `ignored` is by `id`."""
-        return [
-            held.path_of(key)
+        found = [
+            held.path if held.slots.kind == "item" and key not in held.values else held.path_of(key)
             for held, now in self._changed()
             for key in {**held.values, **now}
             if is_a(held.owner, kinds)
             and not _is_same(held.values.get(key, _ABSENT), now.get(key, _ABSENT))
             and id(now.get(key)) not in ignored
         ]
+        # An iterator does not show how far it has gone.
+        return found + (self._iterators if kinds is object and "next" in self._named else [])
 
     def draws(self) -> list[str]:
         return self.changes(_GENERATORS)
@@ -75,14 +79,16 @@ class Snapshot:
 
     def _visit(self, path: str, owner: Any) -> Iterator[tuple[str, object]]:
         self.paths[id(owner)], names = path, names_in(owner)
-        self.is_complete &= _UNSEEN.isdisjoint(names) and not is_a(owner, (Iterator, random.SystemRandom))
+        self.is_complete &= _UNSEEN.isdisjoint(names) and not is_a(owner, random.SystemRandom)
         self._named.update(names)
         for name in names:
             yield from self._unnamed.pop(name, ())
+        if is_a(owner, Iterator):
+            self._iterators.append(path)
         if is_a(owner, np.ndarray):
             self.arrays.append(owner)
         if is_a(owner, torch.nn.Module):  # Its tables' entries count as its attributes.
-            self.paths.update((id(vars(owner)[name]), path) for name in _TABLES)
+            self.paths.update((id(table), path) for table in _tables_of(owner))
         for slots in _state_of.dispatch(type(owner))(owner):
             self._held.append(held := _Held(owner, path, slots, slots.read()))
             for key, value in held.values.items():
@@ -113,14 +119,23 @@ def _is_same(old: Any, new: Any) -> bool:
     return is_a(old, (*_VALUES, MethodType)) and bool(old == new)
 
 
+def _tables_of(layer: torch.nn.Module) -> list[dict[str, Any]]:
+    """TorchScript's are not dicts."""
+    tables = (vars(layer).get(name) for name in ("_parameters", "_buffers", "_modules"))
+    return [table for table in tables if isinstance(table, dict)]
+
+
 @functools.singledispatch
 def _state_of(owner: Any) -> Iterable[Slots]:
-    return slots_of(owner)
+    home = str(type(owner).__module__)  # A distribution, for one, keeps what it has worked out.
+    is_pytorchs = home.startswith("torch.") and not home.startswith(("torch._", "torch.fx"))
+    attributes = getattr(owner, "__dict__", None) if is_pytorchs else None
+    return [entries(attributes, "attribute")] if isinstance(attributes, dict) else slots_of(owner)
 
 
 @_state_of.register(torch.nn.Module)
 def _layer(layer: Any) -> Iterator[Slots]:
-    yield from (entries(vars(layer)[name], "attribute") for name in _TABLES)
+    yield from (entries(table, "attribute") for table in _tables_of(layer))
     yield entries(vars(layer), "attribute")
 
 
@@ -129,12 +144,23 @@ def _tensor(tensor: Any) -> Iterator[Slots]:
     """Its values are safe, since tracing writes only stand-ins."""
 
     def read() -> dict[str, Any]:
-        layout = tensor.shape, tensor.stride() if tensor.layout == torch.strided else None
-        return {"requires_grad": tensor.is_leaf and tensor.requires_grad, "shape": str(layout)}
+        held = {"requires_grad": tensor.is_leaf and tensor.requires_grad}
+        with suppress(RuntimeError):  # A nested, sparse or lazy one lacks a shape or strides.
+            held["shape"] = f"{tensor.shape} {tensor.stride()}"
+        return held
 
     yield Slots(
         "attribute", read, lambda held: tensor.is_leaf and tensor.requires_grad_(held["requires_grad"])
     )
+    if is_a(tensor, FakeTensor):  # Its other attributes lead into the tracer.
+        yield Slots(
+            "attribute",
+            lambda: {
+                name: it for name, it in vars(tensor).items() if type(it) in (int, float) and name[0] != "_"
+            },
+        )
+    else:
+        yield entries(vars(tensor), "attribute")
 
 
 @_state_of.register(np.ndarray)
@@ -151,7 +177,14 @@ def _cache(cached: Any) -> Iterator[Slots]:
     """A function's cache is emptied if it would keep a tensor of the trace."""
 
     def read() -> dict[int, int]:
-        return {0: sum(is_a(each, torch.Tensor) for each in tree_leaves(gc.get_referents(cached)))}
+        near, count = [cached], 0
+        for _ in range(_DEEPEST_IN_A_CACHE):
+            near = [
+                each for each in gc.get_referents(*near) if not is_a(each, (type, FunctionType, ModuleType))
+            ]
+            count += sum(is_a(each, FakeTensor) for each in near)
+            near = [each for each in near if not is_a(each, (torch.Tensor, torch.nn.Module))]
+        return {0: count}
 
     yield Slots("part", read, lambda held: cached.cache_clear())
 

@@ -1,22 +1,31 @@
 """Functionalizes a trace, one call of the module at a time, and compares a second call with the first."""
 
+import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from typing import Literal, TypeAlias
 
 import torch
 
 from scheduler.frontends.functionalizing import Functionalizer, is_write
-from scheduler.frontends.graph import Graph, Node, Source, swapped
+from scheduler.frontends.graph import Graph, Node, Refusal, Source, swapped, type_of
 from scheduler.frontends.recording import fake_mode_of
 from scheduler.frontends.tracing.exporting import Trace
+
+# What the module's second call gives, against a second run of its first call's graph. It may be the same by
+# another expression, unless it reads a value that is left from the first call's inputs, draws or weights.
+Repeat: TypeAlias = Literal["the same", "another expression", "a carried value"]
+_SCATTERS = re.compile(r"aten\.\w+_scatter")
+# These give their first operand's values, if the shape and the type stay the same.
+_COPIES = re.compile(r"aten\.(alias|clone|contiguous|expand|reshape|slice|to|_to_copy|view)")
 
 
 class Replay:
     def __init__(self, traced: Trace, trained: Collection[Node]) -> None:
         self._traced, self._trained = traced, trained
         self._calls, self._outputs = iter(traced.calls), iter(traced.outputs)
-        self._outcomes = iter(traced.findings.outcomes)
+        self._outcomes = iter(traced.findings.effects)
         self._assigned: dict[str, Node] = {}  # The tensors that the last call put in buffers' places.
         follows_views = traced.findings.is_repeating or any(map(is_write, traced.calls))
         sources = [*traced.sources, *traced.next_inputs]
@@ -25,9 +34,9 @@ class Replay:
 
     def next_call(self) -> tuple[list[Node], list[Node], dict[Node, Node]]:
         """Gives the calls so far, its results, and the last value of each source that has changed."""
-        outcome, value_of = next(self._outcomes), self._functionalizer.value_of
-        results = [*islice(self._outputs, outcome.results)]
-        self._assigned = assigned = dict(zip(outcome.assigned, self._outputs, strict=False))
+        effects, value_of = next(self._outcomes), self._functionalizer.value_of
+        results = [*islice(self._outputs, effects.results)]
+        self._assigned = assigned = dict(zip(effects.assigned, self._outputs, strict=False))
         for node in iter(self._calls.__next__, next(self._outputs)):
             self._functionalizer.add(node)
         results, changed = [*map(value_of, results)], {}
@@ -36,8 +45,10 @@ class Replay:
                 changed[node] = last
         return self._functionalizer.calls_for([*results, *changed.values()]), results, changed
 
-    def repeats(self, graph: Graph, last_values: dict[Node, Node]) -> bool:
-        """Whether a second run of the first call's graph gives the second call's results and state."""
+    def refusals_for(self, loss: Iterable[Node]) -> Iterator[Refusal]:
+        return self._functionalizer.refusals_for(loss)
+
+    def second_call(self, graph: Graph, last_values: dict[Node, Node]) -> Repeat:
         inputs = [node for node, each in graph.sources.items() if each.kind == "input"]
         starts = last_values | dict(zip(inputs, self._traced.next_inputs, strict=True))
         self._functionalizer.tracked.difference_update(last_values.values())
@@ -47,18 +58,40 @@ class Replay:
             self._functionalizer.tracked.add(starts[node])
             self._functionalizer.overwrite(node, starts[node])
         if any(self._functionalizer.value_of(each) is not value for each, value in assigned.items()):
-            return False  # A buffer has become a view of a trained parameter.
+            return "a carried value"  # A buffer has become a view of a trained parameter.
         calls, results, changed = self.next_call()
-        values, earlier = _ValueNumbers(self._traced.sources), {*graph.calls}
-        theirs = values.of_run(1, graph.calls, {})
-        theirs = values.of_run(2, (each for each in calls if each not in earlier), theirs)
+        values, earlier = _ValueNumbers(self._traced.sources), {*graph.calls, *graph.sources}
+        later = [each for each in calls if each not in earlier]
+        theirs = values.of_run(2, later, values.of_run(1, graph.calls, {}))
         ours = values.of_run(2, graph.calls, {node: values.of(new, theirs) for node, new in starts.items()})
         state = [node for node, each in graph.sources.items() if each.kind in ("parameter", "buffer")]
         our_ends = [*graph.results, *(last_values.get(each, each) for each in state)]
         their_ends = [*results, *(changed.get(each, each) for each in state)]
-        return [values.of(each, ours) for each in our_ends] == [
-            values.of(each, theirs) for each in their_ends
-        ]
+        if [values.of(each, ours) for each in our_ends] == [values.of(each, theirs) for each in their_ends]:
+            return "the same"
+        # State that each call writes is carried by the plan too.
+        in_state = {
+            values.of(last, theirs) for node, last in last_values.items() if changed.get(node) is not last
+        }
+        varying = (
+            each
+            for each in _surely_read(later, their_ends) & earlier
+            if values.of(each, ours) != values.of(each, theirs)
+        )
+        return (
+            "another expression"
+            if in_state.issuperset(values.of(each, theirs) for each in varying)
+            else "a carried value"
+        )
+
+
+def _surely_read(calls: Sequence[Node], ends: Iterable[Node]) -> set[Node]:
+    """What a write to part of a tensor leaves alone may never be looked at."""
+    read = set(ends)
+    for call in (each for each in reversed(calls) if each in read):
+        operands = call.values_read()
+        read.update(operands[1:] if _SCATTERS.fullmatch(call.op) else operands)
+    return read
 
 
 class _ValueNumbers:
@@ -72,13 +105,16 @@ class _ValueNumbers:
         """`known` has the numbers of earlier values. Random numbers are new in each run."""
         numbers, draws = dict(known), Counter[Hashable]()
         for node in calls:
-            arguments = swapped(node.arguments, Node, lambda each: {self.of(each, numbers)})
-            key: Hashable = node.op, node.overload, repr(arguments)
+            operands, form = node.values_read(), type_of(node.example)
+            if _COPIES.fullmatch(node.op) and form == type_of(operands[0].example):
+                numbers[node] = self.of(operands[0], numbers)
+                continue
+            others = repr(swapped(node.arguments, Node, lambda each: Node))
+            key: Hashable = node.op, form, others, *(self.of(each, numbers) for each in operands)
             if node.has_tag(torch.Tag.nondeterministic_seeded):
                 draws[key] += 1
                 key = key, run, draws[key]
-            is_alias = node.op == "aten.alias"
-            numbers[node] = self.of(node.arguments[0], numbers) if is_alias else self._numbered(key)
+            numbers[node] = self._numbered(key)
         return numbers
 
     def of(self, node: Node, numbers: Mapping[Node, int]) -> int:

@@ -107,13 +107,13 @@ def hooks_on(module: torch.nn.Module) -> Iterator[Refusal]:
 
 def reached_by_autograd(loss: torch.Tensor) -> set[int]:
     """The `id` of each leaf that `loss.backward()` would give a gradient."""
-    leaves = [loss, *(getattr(step, "variable", None) for step in _steps_behind([loss]))]
+    leaves = [loss, *(getattr(step, "variable", None) for step in _autograd_nodes([loss]))]
     return {id(leaf) for leaf in leaves if leaf is not None and leaf.requires_grad}
 
 
 def unseen_gradients(results: Sequence[torch.Tensor]) -> Iterator[Refusal]:
     """What would change the gradients of those results, in the graph that autograd has made for them."""
-    for step in _steps_behind(results):
+    for step in _autograd_nodes(results):
         function = getattr(step, "_forward_cls", None)
         if function and function.__name__ != "BackwardHookFunction":
             reason = "an autograd.Function has its own backward"
@@ -128,7 +128,7 @@ def _has_hooks(step: Any) -> bool:
         return any(len(each.hooks_dict_ref()) > 1 for each in (after, before))
 
 
-def _steps_behind(tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
+def _autograd_nodes(tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
     """The nodes of autograd's graph that a backward pass from them would run."""
     pending, seen = [tensor.grad_fn for tensor in tensors], {None}
     while pending:

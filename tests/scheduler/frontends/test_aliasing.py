@@ -136,10 +136,13 @@ def test_a_detached_tensor_shares_values_but_not_gradients(device, body):
         torch.no_grad()(torch.Tensor.t_),
     ],
 )
-def test_a_write_that_autograd_does_not_see_is_refused_only_in_training(device, write):
+def test_a_write_that_autograd_does_not_see_is_refused_only_on_the_way_to_the_loss(device, write):
     module = Function(lambda m, x: [y := x * m.w, write(y)][0][0].sum(), w=nn.Parameter(torch.ones(2, 2)))
     x = tensor([[1.0, 2], [4, 8]])
     assert imported(device, module, x)[0]() == [module(x)]
+    beside = Function(lambda m, x: ((x * m.inner.w).sum(), m.inner(x)), inner=module)
+    check = scheduler.compile(scheduler.from_torch(beside, {"x": x}, optimizer=plain_sgd(beside)))
+    assert scheduler.run(check, {"x": x})["output.1"] == module(x)  # No gradient goes through it.
     with pytest.raises(ValueError, match=r"that has a gradient\), in the module itself"):
         scheduler.from_torch(module, {"x": x}, optimizer=plain_sgd(module))
 
@@ -147,7 +150,7 @@ def test_a_write_that_autograd_does_not_see_is_refused_only_in_training(device, 
 def test_a_buffer_that_becomes_a_view_of_a_trained_parameter_is_refused():
     module = Function(lambda m, x: setattr(m, "old", m.w.detach()) or m.w @ x, w=nn.Parameter(torch.ones(2)))
     module.register_buffer("old", torch.zeros(2))
-    with pytest.raises(ValueError, match=r"something else.* in old"):
+    with pytest.raises(ValueError, match=r"shares no memory\), in old"):
         scheduler.from_torch(module, {"x": torch.ones(2)}, optimizer=plain_sgd(module))
 
 

@@ -8,9 +8,11 @@ import functools
 import itertools
 import pickle
 import random
+import threading
 import time
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -110,8 +112,20 @@ def in_a_global(m):
     return "TOTAL", lambda: TOTAL, keep
 
 
+def in_a_thread(m):
+    m.local = threading.local()
+    m.local.total = None
+    return "local.total", *attribute_of(m.local)
+
+
+def on_a_tensor(m):
+    m.table = torch.ones(1)
+    m.table.total = None
+    return "table.total", *attribute_of(m.table)
+
+
 PLACES = [in_a_none_buffer, in_a_new_buffer, in_a_tuple, in_a_list, in_a_dict, in_a_deque, in_an_object]
-PLACES += [in_a_class, in_a_closure, in_a_global]
+PLACES += [in_a_class, in_a_closure, in_a_global, in_a_thread, on_a_tensor]
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -175,15 +189,64 @@ def test_only_the_members_that_a_call_names_are_followed():
 
 
 def test_a_functions_cache_keeps_no_tensor_of_the_trace():
-    ramp = functools.lru_cache(torch.arange)
-    module = Function(lambda m, x: x + ramp(2))
+    ramp = functools.lru_cache(lambda size: Slotted([torch.arange(size)]))
+    module = Function(lambda m, x: x + ramp(2).total[0])
     assert runs(module) == [[1, 3]] * 2
     assert module(X["x"]).tolist() == [1, 3]
+
+
+def test_a_distribution_and_a_weak_dict_keep_no_tensor_of_the_trace():
+    known, prior = weakref.WeakKeyDictionary(), torch.distributions.Categorical(logits=torch.zeros(2))
+    module = Function(lambda m, x: x * m.prior.probs + known.setdefault(m, torch.ones(2)), prior=prior)
+    assert runs(module) == [[1.5, 2]] * 2
+    assert not known
+    assert module(X["x"]).tolist() == [1.5, 2]
+
+
+def sliced_later(m, x):
+    if m.cache is not None:
+        return x * m.cache[:2].to(x)
+    twos = torch.full((2,), 2.0)
+    m.cache = twos.clone()
+    return x * twos
+
+
+def as_a_workspace(m, x):
+    m.cache = torch.empty(2) if m.cache is None else m.cache
+    return m.cache.zero_().add_(x).copy_(x * 2)
+
+
+def padded(m, x):
+    m.cache = torch.zeros(3) if m.cache is None else m.cache
+    m.cache[1:] = x
+    return m.cache[1:] * 2
+
+
+def test_a_cache_that_later_calls_use_in_another_way_is_no_error():
+    for body in (sliced_later, as_a_workspace):
+        assert runs(Function(body, cache=None)) == [[2, 4]] * 2
+    with pytest.warns(RuntimeWarning, match="it sets 'cache', so call the module once"):
+        assert runs(Function(padded, cache=None)) == [[2, 4]] * 2
+
+
+def test_lazy_initialisation_is_refused_with_advice_that_works():
+    def body(m, x):
+        if not m.is_ready:
+            m.shift -= x
+            m.is_ready = True
+        return x + m.shift
+
+    module = Function(body, is_ready=False, shift=nn.Buffer(torch.ones(2)))
+    with pytest.raises(ValueError, match=r"call the module once before you import it\), in is_ready"):
+        scheduler.from_torch(module, X)
+    module(X["x"] * 2)
+    assert runs(module) == [[0, -1]] * 2
 
 
 def test_the_modules_own_objects_stay_in_it():
     sizes, module = [2], Function(lambda m, x: m.rnn(x[None])[0], rnn=nn.LSTM(2, 2))
     module.sizes = sizes
+    module.others = [torch.eye(2).to_sparse_csr(), nn.LazyLinear(2), torch.jit.script(nn.Tanh()), np.zeros(0)]
     np.testing.assert_allclose(runs(module)[0], module(X["x"]).detach(), atol=1e-6)
     assert module.sizes is sizes
     pickle.dumps(module.rnn)
@@ -214,7 +277,9 @@ def first_call_only(make):
         (counting_in_an_array, "array"),
         (lambda m, x: torch.from_numpy(m.array).add_(x), "array"),
         (lambda m, x: m.tensors[0].add_(x), r"tensors\[0\]"),
-        (lambda m, x: m.tensors.append(x) or sum(m.tensors), r"tensors\[1\]"),
+        (lambda m, x: m.tensors.append(x) or sum(m.tensors), "tensors$"),
+        (lambda m, x: x * next(m.counter), "counter"),
+        (lambda m, x: setattr(m.seen, "n", getattr(m.seen, "n", 0) + 1) or x * m.seen.n, r"seen\.n"),
         (lambda m, x: setattr(m, "seen", torch.cat([m.seen, x])) or m.seen.sum(), "seen"),
         (lambda m, x: setattr(m, "seen", x.double()) or x, "seen"),
         (lambda m, x: m.seen.unsqueeze_(0) + x, "seen"),
@@ -223,10 +288,8 @@ def first_call_only(make):
 )
 def test_other_state_that_the_next_call_reads_is_refused(body, name):
     module = Function(body, calls=0, array=np.zeros(2, np.float32), tensors=[torch.zeros(2)], first=None)
-    module.register_buffer("seen", torch.zeros(2))
-    with pytest.raises(
-        ValueError, match=rf"(register it as a buffer|shape and type that it had)\), in {name}"
-    ):
+    module.seen, module.counter = nn.Buffer(torch.zeros(2)), itertools.count()
+    with pytest.raises(ValueError, match=rf"(register it as a buffer|call the module once).*\), in {name}"):
         scheduler.from_torch(module, X)
     assert (module.calls, module.first, module.array.tolist()) == (0, None, [0, 0])
     assert [each.tolist() for each in (*module.tensors, module.seen)] == [[0, 0]] * 2
@@ -266,7 +329,7 @@ def logging_calls(m, x):
             lambda m, x: x * 2 + 0 * np.random.default_rng().random() * x.clamp(max=time.time()),
             "something else",
         ),
-        (lambda m, x: x * next(m.counter), "something else on each call"),
+        (lambda m, x: x * min(next(m.counter), 2), "changes 'counter'"),
         (lambda m, x: torch.manual_seed(0) and x * 2, "seeds PyTorch's generator"),
         (
             lambda m, x: x.mul_(2),
