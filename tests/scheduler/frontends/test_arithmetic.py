@@ -17,19 +17,19 @@ TAILS = tensor([-80, -17, -3, -1e-8, 0, 1e-8, 3, 17, 80])
 MASK = tensor([True, False, True])
 
 
-def run(body, *inputs):
+def run(device, body, *inputs):
     module = body if isinstance(body, nn.Module) else Function(lambda m, *given: body(*given))
     named = {f"x{at}": each for at, each in enumerate(inputs)}
-    return tuple(scheduler.run(scheduler.compile(scheduler.from_torch(module, named)), named).values())
+    return tuple(scheduler.run(device.compile(scheduler.from_torch(module, named)), named).values())
 
 
-def gradient(body, x):
+def gradient(device, body, x):
     module = Function(lambda m, one: (body(m.x) * one).sum(), x=nn.Parameter(x.clone()))
     optimizer, inputs = torch.optim.SGD(module.parameters(), lr=0, momentum=0.5), {"one": tensor(1.0)}
-    plan = scheduler.compile(scheduler.from_torch(module, inputs, optimizer=optimizer))
+    plan = device.compile(scheduler.from_torch(module, inputs, optimizer=optimizer))
     scheduler.run(plan, inputs)
     module(inputs["one"]).backward()
-    return torch.as_tensor(plan.state["x:momentum_buffer"]), module.x.grad
+    return torch.as_tensor(np.asarray(plan.state["x:momentum_buffer"])), module.x.grad
 
 
 RESULTS = {
@@ -65,11 +65,11 @@ RESULTS = {
 
 
 @pytest.mark.parametrize("name", RESULTS)
-def test_a_result_has_pytorchs_digits(name):
+def test_a_result_has_pytorchs_digits(device, name):
     body, *inputs = RESULTS[name]
     # In float32, older versions of PyTorch lose some tails themselves.
     expected = [y.float() for y in body(TAILS.double())] if inputs[0] is TAILS else body(*inputs)
-    torch.testing.assert_close(run(body, *inputs), expected, rtol=1e-5, atol=1e-38, equal_nan=True)
+    torch.testing.assert_close(run(device, body, *inputs), expected, rtol=1e-5, atol=1e-38, equal_nan=True)
 
 
 GRADIENTS = {
@@ -91,24 +91,32 @@ GRADIENTS = {
 
 
 @pytest.mark.parametrize("name", GRADIENTS)
-def test_a_gradient_has_pytorchs_digits(name):
-    torch.testing.assert_close(*gradient(*GRADIENTS[name]), rtol=1e-5, atol=0)
+def test_a_gradient_has_pytorchs_digits(device, name):
+    torch.testing.assert_close(*gradient(device, *GRADIENTS[name]), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("axis", [-3, -2, -1, 0, 1, 2, None])
-def test_weight_norm_along_any_axis(axis):
+def test_weight_norm_along_any_axis(device, axis):
     torch.manual_seed(0)
     layer, x = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 3, 3), dim=axis), torch.randn(2, 3, 5)
     layer.parametrizations.weight.original1.data += torch.rand(3, 3, 3)
-    torch.testing.assert_close(run(layer, x), (layer(x),))
+    torch.testing.assert_close(run(device, layer, x), (layer(x),))
 
 
-def test_an_empty_batch_leaves_running_statistics_alone():
+def test_a_step_on_the_log_of_softplus_far_in_its_tail(device):
+    module = Function(lambda m, x: F.softplus(m.w).log() * x, w=nn.Parameter(tensor(-18.0)))
+    plan = check_training(
+        device, module, [{"x": tensor(1.0)}], lambda m: torch.optim.SGD(m.parameters(), 1), 1e-6
+    )
+    assert np.asarray(plan.state["w"]) == pytest.approx(-19)
+
+
+def test_an_empty_batch_leaves_running_statistics_alone(device):
     module = Function(lambda m, x: m.norm(x).sum(), norm=nn.BatchNorm1d(3))
-    check_training(Cpu(), module, [{"x": torch.ones(0, 3)}])
+    check_training(device, module, [{"x": torch.ones(0, 3)}])
 
 
-def test_a_parameter_decays_if_its_gradient_is_zero_but_not_if_it_has_none():
+def test_a_parameter_decays_if_its_gradient_is_zero_but_not_if_it_has_none(device):
     def loss(m, x):
         m.frozen.requires_grad_(False)
         return (x * m.used + m.rounded.round() + m.powered**0 + (m.compared > 0) + m.frozen).sum() + m.cut[
@@ -118,7 +126,7 @@ def test_a_parameter_decays_if_its_gradient_is_zero_but_not_if_it_has_none():
     names = ("used", "rounded", "powered", "cut", "compared", "frozen")
     module = Function(loss, **{name: nn.Parameter(torch.ones(2).double()) for name in names})
     plan = check_training(
-        Cpu(),
+        device,
         module,
         [{"x": torch.ones(2).double()}],
         lambda m: torch.optim.SGD(m.parameters(), 0.1, weight_decay=0.5),
@@ -126,25 +134,25 @@ def test_a_parameter_decays_if_its_gradient_is_zero_but_not_if_it_has_none():
     assert set(plan.state) == {"lr", *names[:4]}
 
 
-def test_a_window_far_larger_than_the_image_takes_no_memory():
+def test_a_window_far_larger_than_the_image_takes_no_memory(device):
     layer, x = nn.AvgPool2d(1280, ceil_mode=True), torch.randn(1, 1280, 7, 7)
     program = scheduler.from_torch(layer, {"x": x})
     assert max(view.nbytes for each in program._editor.commands for view in each.views) <= x.nbytes
-    torch.testing.assert_close(run(layer, x), (layer(x),))
+    torch.testing.assert_close(run(device, layer, x), (layer(x),))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_narrow_random_number_is_never_one(dtype):
-    (numbers,) = run(torch.rand_like, torch.ones(100_000, dtype=dtype))
+def test_a_narrow_random_number_is_never_one(device, dtype):
+    (numbers,) = run(device, torch.rand_like, torch.ones(100_000, dtype=dtype))
     assert 0 <= numbers.min() < numbers.max() < 1
     assert numbers.double().mean() == pytest.approx(0.5, abs=0.01)
 
 
-def test_dropouts_scale_is_exact_in_float64():
-    assert set(run(nn.Dropout(0.1), torch.ones(200).double())[0].tolist()) == {0, 1 / 0.9}
+def test_dropouts_scale_is_exact_in_float64(device):
+    assert set(run(device, nn.Dropout(0.1), torch.ones(200).double())[0].tolist()) == {0, 1 / 0.9}
 
 
-def test_random_numbers_have_their_distributions():
+def test_random_numbers_have_their_distributions(device):
     def draws(x):
         normal = (torch.randn(len(x)), torch.randn_like(x), (torch.normal(x, 2) - x) / 2, x.clone().normal_())
         return (
@@ -156,7 +164,7 @@ def test_random_numbers_have_their_distributions():
         )
 
     torch.manual_seed(0)
-    *normal, uniform, exponential, bernoulli, order = run(draws, torch.full((20_000,), 0.25))
+    *normal, uniform, exponential, bernoulli, order = run(device, draws, torch.full((20_000,), 0.25))
     assert min(scipy.stats.kstest(each, "norm").pvalue for each in normal) > 1e-3
     assert scipy.stats.kstest(uniform, "uniform", (2, 2)).pvalue > 1e-3
     assert scipy.stats.kstest(exponential, "expon", (0, 0.5)).pvalue > 1e-3
