@@ -197,8 +197,8 @@ class Functionalizer:
         return self._made(_aten.detach.default, value) if value in self.tracked else value
 
     def _made(self, function: Any, *operands: Node) -> Node:
-        """A call whose result is like its first operand."""
-        node = call_node(function, operands, {}, operands[0].example)
+        """A call whose result is like its first operand. A recorder tells nodes apart by their examples."""
+        node = call_node(function, operands, {}, operands[0].example.detach())
         self._aliases.calls.append(node)
         return node
 

@@ -132,8 +132,8 @@ def run_eagerly(case, task, watcher=None, ours=()):
                 optimizer.step()
         if optimizer and all(each.grad is None for each in module.parameters()):
             raise RuntimeError("nothing is trained")
-        if any(each.requires_grad for each in module.buffers()):
-            raise RuntimeError("a buffer would carry one step's graph into the next")
+        if any(each.grad_fn for each in module.state_dict(keep_vars=True).values()):
+            raise RuntimeError("state would carry one step's graph into the next")
         yield record(given, module, optimizer, inputs)
         for name, each in _trained(module, optimizer).items() if ours else ():
             each.detach().copy_(ours[run][name])

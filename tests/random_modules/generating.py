@@ -33,7 +33,10 @@ def generate(seed):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for attempt in itertools.count():
-            case = _Draft(random.Random(f"{seed} {attempt}")).finished()
+            try:
+                case = _Draft(random.Random(f"{seed} {attempt}")).finished()
+            except RuntimeError:  # A statement that was dropped had let a later one pass.
+                continue
             if case and is_defined(case, INFERENCE) and is_defined(case, TRAINING):
                 return case
 

@@ -63,6 +63,8 @@ class Defined(TorchDispatchMode):
             values = torch.cat([each.flatten() for each in _tensors(arguments[::3])])
             if values.unique().numel() < values.numel() or values.isnan().any():
                 raise Undefined("ties")
+        if name == "repeat" and arguments[1] == [0]:
+            raise Undefined("instance norm's running statistics of an empty batch")
         keeps_a_size = "linear" in name and "upsample" in name and {*arguments[1]} & {*arguments[0].shape[2:]}
         if keeps_a_size and arguments[0].isinf().any():
             raise Undefined("an infinity that is resized to where it is")

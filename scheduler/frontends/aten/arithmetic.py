@@ -81,6 +81,8 @@ for _op, _name in (("left", "__lshift__"), ("right", "__rshift__")):
 @rule("pow")
 def power(c: Call, x: Any, exponent: Any) -> View:
     """The row takes no complex numbers, but a small whole power of one is a product."""
+    if isinstance(exponent, bool) and x.dtype == BOOL != c.dtype:
+        raise ValueError("PyTorch traces a mask to the power of a bool with another type than it gives")
     if c.dtype.kind == "c" and isinstance(exponent, (int, float)) and abs(exponent) in range(1, 17):
         product: View = reduce(c.p.mul, [c.typed(x)] * int(abs(exponent)))
         return product if exponent > 0 else 1 / product

@@ -40,6 +40,12 @@ def sinc(x: Any) -> Any:
     return torch.where(is_small, 1 - near / 6 * (1 - near / 20), far.sin() / far)
 
 
+@decomposition("softshrink")
+def softshrink(x: Any, width: float) -> Any:
+    """PyTorch's multiplies by a mask, which lets an infinite gradient through as NaN."""
+    return torch.where(x.abs() <= width, 0, x - x.detach().sign() * width)
+
+
 @decomposition("index_reduce")
 def index_reduce(x: Any, axis: int, indices: Any, values: Any, how: str, with_x: bool) -> Any:
     return x.scatter_reduce(axis, _spread(indices, axis, values), values, how, include_self=with_x)

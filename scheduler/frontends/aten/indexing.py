@@ -80,11 +80,15 @@ def _key(indices: Sequence[View | None]) -> tuple[Any, ...]:
     return tuple(slice(None) if each is None else each for each in indices)
 
 
-rule("index", "_unsafe_index")(lambda c, x, indices: composed.take(x, _key(indices)))
+rule("index", "_unsafe_index")(
+    lambda c, x, indices: composed.take(x, _key(indices)) if 0 not in c.shape else c.new(0)
+)
 
 
 @rule("index_put", "_unsafe_index_put")
 def index_put(c: Call, x: View, indices: Sequence[View | None], values: View, accumulates: bool) -> View:
+    if not x.size:  # PyTorch then looks at no index.
+        return x
     *skipped, mask = indices
     if mask is not None and mask.dtype == bool and values.size == 1 and all(each is None for each in skipped):
         mask, value = mask[(..., *[None] * (x.ndim - len(skipped) - mask.ndim))], c.number(values.reshape(()))

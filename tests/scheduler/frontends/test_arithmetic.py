@@ -46,6 +46,11 @@ RESULTS = {
     ),
     "masks": (lambda m: (m * m, m + m, torch.where(m, 1.0, 0.0), m.to(m.device), m.sum()), MASK),
     "0-d": (lambda x, at: (x.flip(0), x.index_select(0, at), x.cumsum(0)), tensor(2.0), tensor([0])),
+    "indices that pick nothing": (
+        lambda x, at: (x[at], x.index_put((at,), tensor(1.0), True)),
+        torch.ones(1, 0),
+        tensor([2]),
+    ),
     "pools to nothing": (
         lambda x: (F.adaptive_avg_pool2d(x, 0), F.adaptive_max_pool2d(x, (0, 2))),
         torch.ones(1, 2, 4, 4),
@@ -82,6 +87,11 @@ GRADIENTS = {
         lambda x: F.binary_cross_entropy(x, tensor([0.0, 1, 1])),
         tensor([0.0, 1, 0]),
     ),
+    "the root of a flat part": (
+        lambda x: sum(f(x).abs().sqrt() for f in (F.softshrink, F.hardshrink)),
+        tensor([0.25, 2.0]),
+    ),
+    "a tensor beside its detached self": (lambda x: x.detach().addcdiv(x + 1, x), tensor([0.5, 2])),
     "equal points": (lambda x: torch.cdist(x, x), torch.ones(30, 2)),
     "a row with nothing to attend to": (
         lambda x: F.scaled_dot_product_attention(x, x, x, MASK[:, None] & MASK),
