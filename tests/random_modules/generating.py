@@ -13,6 +13,7 @@ from tests.random_modules import prelude, statements
 from tests.random_modules.case import INFERENCE, NO_GRAD, TRAINING, Case, names_in, run_eagerly
 from tests.random_modules.watching import Defined, is_alias
 
+_MOST_TRIES = 1000  # After some statements eager PyTorch rejects every other.
 _LARGEST = 400  # Elements in a tensor.
 _TYPES = {getattr(prelude, name): name for name in ("f64", "f32", "f16", "bf16", "i64", "i32")}
 _TYPES[torch.bool] = "torch.bool"
@@ -206,8 +207,12 @@ class _Draft:
             self.body.append(f"v{next(self.numbers)} = {first} {rng.choice('+*')} {weight}")
             self.replay()
         length = rng.randint(4, 9)
-        while len(self.body) < length:
+        for _ in range(_MOST_TRIES):
+            if len(self.body) == length:
+                break
             self.try_statement()
+        else:
+            return None
         tensors = self.tensors()
         written = [tensors[name] for name in self.written]
         # What nothing reads, and aliases of what was written. The rest is left for the passes to merge.
