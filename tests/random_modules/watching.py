@@ -13,7 +13,7 @@ _COPY = """
     sort stack threshold threshold_backward topk tril triu where zero zeros zeros_like
 """
 _CHOOSING, _COPYING = set(_CHOOSE.split()), set(_COPY.split())
-_CANCELLING = {"gelu", "remainder"}  # Though pointwise, they subtract inside.
+_CANCELLING = {"logaddexp", "gelu", "remainder"}  # Though pointwise, they subtract inside.
 _SHARE_TIES = {"topk", "scatter_reduce", "_embedding_bag"}  # docs/importing.md says how these differ.
 
 
@@ -42,6 +42,14 @@ def is_alias(a, b):
     return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 
 
+def _check_strides_do_not_matter(function, arguments, results):
+    """With an axis of size 1, PyTorch's gradient of batch norm can disagree with finite differences."""
+    dense = [x.clone(memory_format=torch.contiguous_format) for x in arguments[:2]]
+    for given, right in zip(_tensors(results), _tensors(function(*dense, *arguments[2:])), strict=True):
+        if not torch.allclose(given, right, 1e-4, 1e-6, equal_nan=True):
+            raise Undefined("a gradient that depends on its operands' strides")
+
+
 class Defined(TorchDispatchMode):
     """Raises `Undefined` where PyTorch promises no result, or the manual says that ours is another."""
 
@@ -68,7 +76,16 @@ class Defined(TorchDispatchMode):
         keeps_a_size = "linear" in name and "upsample" in name and {*arguments[1]} & {*arguments[0].shape[2:]}
         if keeps_a_size and arguments[0].isinf().any():
             raise Undefined("an infinity that is resized to where it is")
-        return function(*arguments, **keywords)
+        if (
+            name == "native_layer_norm"
+            and arguments[0].square().isinf().any()
+            and arguments[0].isfinite().all()
+        ):
+            raise Undefined("a variance that overflows")
+        result = function(*arguments, **keywords)
+        if name == "native_batch_norm_backward":
+            _check_strides_do_not_matter(function, arguments, result)
+        return result
 
     def _check_write(self, function, arguments, keywords):
         others = [*_tensors([*arguments, *keywords.values()])]
@@ -104,15 +121,16 @@ class Rounding(TorchDispatchMode):
         for each in _tensors([result]) if not is_view else ():
             if not each.is_floating_point() or not each.numel() or 0 in each.stride():
                 continue
-            if name in _CHOOSING:
+            if name in (*_CHOOSING, "add", "sub"):  # A plan drops an add of 0, which would turn -0 into 0.
                 each.copy_(torch.where((each == 0) & (self._noise(each) < 0), -each, each))
-            elif name not in _COPYING or (
-                name in ("_to_copy", "copy") and read and self._narrows(read, each)
-            ):
+            is_narrowed = name in ("_to_copy", "copy") and read and self._narrows(read, each)
+            if name not in _CHOOSING | _COPYING or is_narrowed:
                 is_pointwise = torch.Tag.pointwise in function.tags or name in (*_COPYING, "_softmax")
                 cancels = not is_pointwise or name in _CANCELLING or name.endswith("_backward")
                 # That one multiplies by a sixth that is rounded to float32.
                 dtype = torch.float32 if name == "hardsigmoid_backward" and each.itemsize > 4 else each.dtype
+                if name.startswith("binary_cross_entropy"):  # It works partly in its narrower operand's type.
+                    dtype = min((x.dtype for x in (each, *read)), key=lambda it: it.itemsize)
                 is_exact = _is_round(each) & (not name.startswith("gelu"))  # Its tail cancels to 0.
                 self._move(each, is_exact, read if cancels else [], torch.finfo(dtype))
         return result

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pykernels._internal import kind_of
+from pykernels._internal import kind_of, wide_type
 from scheduler.frontends.aten.call import Call, rule
 from scheduler.ir import View
 
@@ -60,7 +60,9 @@ def mse_loss(c: Call, x: View, target: View, reduction: int) -> View:
 def binary_cross_entropy_with_logits(
     c: Call, x: View, target: View, weight: View | None, positive_weight: View | None, reduction: int
 ) -> View:
-    x, target = c.wide(x), c.wide(target)
-    positive = target if positive_weight is None else target * c.wide(positive_weight)
+    """Its result has the target's type, but wider logits keep their digits for the gradient."""
+    dtype = np.promote_types(wide_type(x.dtype), wide_type(c.dtype))
+    x, target = c.typed(x, dtype), c.typed(target, dtype)
+    positive = target if positive_weight is None else target * c.typed(positive_weight, dtype)
     losses = positive * c.emit("softplus", -x) + (1 - target) * c.emit("softplus", x)
-    return _reduced(c, losses if weight is None else losses * c.wide(weight), reduction)
+    return _reduced(c, losses if weight is None else losses * c.typed(weight, dtype), reduction)

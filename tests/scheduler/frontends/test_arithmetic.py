@@ -113,6 +113,14 @@ def test_weight_norm_along_any_axis(device, axis):
     torch.testing.assert_close(run(device, layer, x), (layer(x),))
 
 
+def test_logits_that_are_wider_than_their_targets_keep_their_digits(device):
+    def losses(x):
+        return F.binary_cross_entropy_with_logits(x, torch.full((2,), 0.5), reduction="none")
+
+    ours, _ = gradient(device, losses, x := tensor([1e-6, 0.1]).double())
+    torch.testing.assert_close(ours, x.sigmoid() - 0.5, rtol=1e-9, atol=0)
+
+
 def test_a_step_on_the_log_of_softplus_far_in_its_tail(device):
     module = Function(lambda m, x: F.softplus(m.w).log() * x, w=nn.Parameter(tensor(-18.0)))
     plan = check_training(
