@@ -82,6 +82,8 @@ class Defined(TorchDispatchMode):
             and arguments[0].isfinite().all()
         ):
             raise Undefined("a variance that overflows")
+        if name == "binary_cross_entropy_with_logits" and arguments[0].isinf().any():
+            raise Undefined("an infinite logit")
         result = function(*arguments, **keywords)
         if name == "native_batch_norm_backward":
             _check_strides_do_not_matter(function, arguments, result)
@@ -117,6 +119,8 @@ class Rounding(TorchDispatchMode):
         name = _name(function)
         read = [each.clone() for each in _tensors(arguments) if each.is_floating_point()]
         result = function(*arguments, **keywords or {})
+        if name == "native_batch_norm" and result[2].numel():  # It scales first, and then subtracts.
+            read.append(read[0] * result[2].max())
         is_view = function.is_view or torch.Tag.inplace_view in function.tags
         for each in _tensors([result]) if not is_view else ():
             if not each.is_floating_point() or not each.numel() or 0 in each.stride():
@@ -127,6 +131,8 @@ class Rounding(TorchDispatchMode):
             if name not in _CHOOSING | _COPYING or is_narrowed:
                 is_pointwise = torch.Tag.pointwise in function.tags or name in (*_COPYING, "_softmax")
                 cancels = not is_pointwise or name in _CANCELLING or name.endswith("_backward")
+                # The terms of a gradient may be added in any order.
+                cancels |= name == "add" and torch._C._current_autograd_node() is not None
                 # That one multiplies by a sixth that is rounded to float32.
                 dtype = torch.float32 if name == "hardsigmoid_backward" and each.itemsize > 4 else each.dtype
                 if name.startswith("binary_cross_entropy"):  # It works partly in its narrower operand's type.

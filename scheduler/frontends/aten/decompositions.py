@@ -130,6 +130,19 @@ def _length(x: Any, order: float) -> Any:
     return length.detach() + (largest - largest.detach()) if order == math.inf else length
 
 
+@decomposition("cosine_similarity")
+def cosine_similarity(a: Any, b: Any, axis: int, epsilon: float) -> Any:
+    """PyTorch raises each length to `epsilon` under `no_grad`, so the length keeps its gradient."""
+
+    def unit(x: Any) -> Any:
+        length = torch.linalg.vector_norm(x, 2, axis, keepdim=True)
+        return x / torch.where(length < epsilon, length - length.detach() + epsilon, length)
+
+    dtype = torch.result_type(a, b)
+    a, b = torch.broadcast_tensors(a.to(dtype), b.to(dtype))
+    return (unit(a) * unit(b)).sum(axis)
+
+
 @decomposition("_euclidean_dist")
 def euclidean_distances(a: Any, b: Any) -> Any:
     return ((a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :] - 2 * a @ b.mT).relu().sqrt()

@@ -42,6 +42,8 @@ def nll_loss(c: Call, logs: View, labels: View, weight: View | None, reduction: 
 def cross_entropy(
     c: Call, logits: View, target: View, weight: View | None, reduction: int, ignored: int, smoothing: float
 ) -> View:
+    if smoothing and not logits.shape[logits.ndim > 1]:
+        raise ValueError("there are no classes to smooth over")
     logs, weight = c.p.log_softmax(_classes_last(c.wide(logits))), c.wide(weight)
     if kind_of(target.dtype) != "f":
         return _likelihood_loss(c, logs, target, weight, reduction, ignored, smoothing)

@@ -92,6 +92,7 @@ GRADIENTS = {
         tensor([0.25, 2.0]),
     ),
     "a tensor beside its detached self": (lambda x: x.detach().addcdiv(x + 1, x), tensor([0.5, 2])),
+    "a length under epsilon": (lambda x: F.cosine_similarity(x, x.new_ones(2), 0, 1.0), tensor([0.5, 0.25])),
     "equal points": (lambda x: torch.cdist(x, x), torch.ones(30, 2)),
     "a row with nothing to attend to": (
         lambda x: F.scaled_dot_product_attention(x, x, x, MASK[:, None] & MASK),
