@@ -82,6 +82,8 @@ class Defined(TorchDispatchMode):
             and arguments[0].isfinite().all()
         ):
             raise Undefined("a variance that overflows")
+        if name == "soft_margin_loss" and arguments[0].dtype != arguments[1].dtype:
+            raise Undefined("a type that PyTorch's tracer gives otherwise")
         if name == "binary_cross_entropy_with_logits" and arguments[0].isinf().any():
             raise Undefined("an infinite logit")
         result = function(*arguments, **keywords)

@@ -68,6 +68,9 @@ def _note_changes(traced: Trace, repeat: Repeat, scratch: list[str]) -> None:
     first, last = findings.effects[0], findings.effects[-1]
     ongoing = [each for each in last.changes if each not in findings.draws]
     buffers = {each.name for each in graph.sources.values() if each.kind == "buffer"}
+    for kind, name, _ in graph.sources.values():
+        if f"{name}.shape" in first.changes:
+            graph.refusals.append(Refusal(f"reshaping the {kind} in place", name, "use a view of it"))
     # A buffer that changes its shape or type cannot be state. And a change to a NumPy array does not show
     # in the graph, since both calls' tensors look at that array's memory.
     is_unfollowed = findings.is_repeating and not (buffers | traced.arrays).isdisjoint(ongoing)

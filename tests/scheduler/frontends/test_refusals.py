@@ -67,11 +67,12 @@ def test_gradients_that_the_graph_does_not_show_are_refused_only_in_training():
         (lambda m, x: x.to(torch.uint8), "uint8"),
         (lambda m, x: setattr(m, "plain", m.plain + 1) or x + m.plain, "replacing the attribute"),
         (lambda m, x: torch.add(x, x, out=x.new_empty(3)), "aten.add with out="),
+        (lambda m, x: m.kept.squeeze_() * x, "reshaping the buffer in place (use a view of it), in kept"),
         (lambda m, x: None, "returns no tensor"),
     ],
 )
 def test_other_causes(body, cause):
-    assert cause in refusal(Function(body, plain=torch.zeros(4)))
+    assert cause in refusal(Function(body, plain=torch.zeros(4), kept=nn.Buffer(torch.ones(1, 4))))
 
 
 def test_what_pytorch_would_train_differently_is_refused():
