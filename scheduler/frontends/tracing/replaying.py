@@ -69,6 +69,8 @@ class Replay:
         their_ends = [*results, *(changed.get(each, each) for each in state)]
         if [values.of(each, ours) for each in our_ends] == [values.of(each, theirs) for each in their_ends]:
             return "the same"
+        if any(each in changed and each not in last_values for each in state):
+            return "a carried value"  # Only later calls write it, as through a buffer that is now its view.
         # State that each call writes is carried by the plan too.
         in_state = {
             values.of(last, theirs) for node, last in last_values.items() if changed.get(node) is not last

@@ -154,6 +154,17 @@ def test_a_buffer_that_becomes_a_view_of_a_trained_parameter_is_refused():
         scheduler.from_torch(module, {"x": torch.ones(2)}, optimizer=plain_sgd(module))
 
 
+def test_a_write_that_would_reach_a_parameter_on_the_next_call_is_refused():
+    def body(m, x):
+        m.old.mul_(3)
+        m.old = m.w.detach()
+        return x + 1
+
+    module = Function(body, w=nn.Parameter(torch.ones(2)), old=nn.Buffer(torch.zeros(2)))
+    with pytest.raises(ValueError, match=r"shares no memory\), in old"):
+        scheduler.from_torch(module, {"x": torch.ones(2)})
+
+
 def test_buffers_of_one_name_in_several_layers_are_assigned_apart(device):
     def counter(step, **members):
         def body(m, x):
