@@ -1,12 +1,14 @@
 """From a program to a plan."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from numpy.typing import DTypeLike
 
 from scheduler.plan import Plan, checked_plan, shared_executor
 from scheduler.planner import compile_listing
-from scheduler.planner.options import checked_options
+from scheduler.planner.options import Options, checked_options
 from scheduler.program import Program, editor_of
 from scheduler.runtime.sharing import device_for, shared_orders, with_state
 
@@ -51,3 +53,13 @@ def compile(
         listing = with_state(listing, weights)
     place, orders = device_for("compile", device, shared), shared_orders("compile: ", listing, shared)
     return checked_plan("compile", compile_listing(listing, place, options, orders), place, shared)
+
+
+def named_options(op: str, given: Mapping[str, Any]) -> Options:
+    """From keywords of `compile` that were given to something else."""
+    parameters = inspect.signature(compile).parameters
+    defaults = {name: parameters[name].default for name in inspect.signature(checked_options).parameters}
+    for name in given:
+        if name not in defaults:
+            raise TypeError(f"{op}: there is no option {name!r}; it takes compile's {', '.join(defaults)}")
+    return checked_options(**defaults | dict(given))

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from pykernels._internal import Array, WarnsOfAssignment, device_name
 from scheduler.devices import Device
+from scheduler.devices.base import Native
 from scheduler.inspection import warn
 from scheduler.ir import Command
 from scheduler.planner import Compiled
@@ -41,12 +42,19 @@ class Plan(WarnsOfAssignment):
         "a plan is fixed once it is made; give the new setting to scheduler.compile or scheduler.load",
     )
 
-    def __init__(self, compiled: Compiled, device: Device, shared: Executor | None = None) -> None:
+    def __init__(
+        self,
+        compiled: Compiled,
+        device: Device,
+        shared: Executor | None = None,
+        lent: Mapping[str, Native] | None = None,
+        arena: Native | None = None,
+    ) -> None:
         self.device = device_name(device.context)
         self.buffers: tuple[PlannedBuffer, ...] = compiled.assembly.buffers
         self.memory: Memory = compiled.assembly.memory
-        self._compiled, self._executor = compiled, Executor(compiled, device, shared)
-        self._state = State(self._executor.state_arrays(), device, self._executor.handover)
+        self._compiled, self._executor = compiled, Executor(compiled, device, shared, lent or {}, arena)
+        self._state = State(self._executor.state_arrays, device, self._executor.handover)
 
     @cached_property
     def commands(self) -> tuple[Command, ...]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from functools import cached_property
 from itertools import accumulate
 
 from pykernels._internal import native
@@ -17,8 +16,15 @@ from scheduler.runtime.weights import Weight, joined, weights_of
 
 
 class Executor:
-    def __init__(self, compiled: Compiled, device: Device, shared: Executor | None) -> None:
-        """`shared` is the executor of the plan whose state this one uses."""
+    def __init__(
+        self,
+        compiled: Compiled,
+        device: Device,
+        shared: Executor | None,
+        lent: Mapping[str, Native],
+        arena: Native | None,
+    ) -> None:
+        """`shared` is the executor of the plan whose state this one uses. `lent` is state of the caller's."""
         source, options, listing, assembly = compiled
 
         def named(role: Role) -> dict[str, Buffer]:
@@ -28,17 +34,18 @@ class Executor:
         self.inputs, self.outputs, self.state = named("input"), named("output"), named("state")
         self.is_dry_run = False
         self.direct: native.DirectRun | None = None  # Runs from C++ on the CPU, once there is an arena.
-        self._assembly = assembly
+        self._assembly, self._arena = assembly, arena
         self._written = {out.buffer for command in listing.commands for out in command.outs}
 
-        borrowed = shared.all_state_arrays if shared else {}
+        borrowed = shared.all_state_arrays if shared else dict(lent)
         self.arrays = {buffer: borrowed[name] for name, buffer in self.state.items() if name in borrowed}
         kept = [buffer for buffer in assembly.blocks if buffer.role in ("state", "constant")]
         block = self.load({buffer: buffer.initial for buffer in kept if buffer not in self.arrays})
+        self.state_arrays = {name: self.arrays[buffer] for name, buffer in self.state.items()}
         self.blocks: list[Native] = [block, *(shared.blocks if shared else ())]
         # With the state of the plans that it shares with, so that a third plan can share that too.
         self.all_state: dict[str, Buffer] = (shared.all_state if shared else {}) | self.state
-        self.all_state_arrays: dict[str, Native] = borrowed | self.state_arrays()
+        self.all_state_arrays: dict[str, Native] = (borrowed if shared else {}) | self.state_arrays
         self.part = part_of(source)
         self.weights = weights_of(source, self.part)
         self.all_weights: dict[str, Weight] = joined(shared.all_weights if shared else {}, self.weights)
@@ -46,12 +53,13 @@ class Executor:
         if self.handover is None and (slot := self.state.get(GRADIENTS)):
             self.handover = Handover(slot, self.arrays[slot], device)
         is_kept = [True, *(buffer in self.arrays for buffer in assembly.blocks)]
-        self.runner = device.runner(assembly.script, [options.runs("graph") and each for each in is_kept])
+        self._graph_blocks = [options.runs("graph") and each for each in is_kept]
+        self.runner = device.runner(assembly.script, self._graph_blocks)
         for buffer in set(kept).difference(source.buffers()):
             if buffer.role == "constant":
                 buffer.forget_initial()
         if device.context is not None:
-            self._arena  # noqa: B018  A card that is too small should say so now.
+            self._allocated_arena()  # A card that is too small should say so now.
 
     def join_step(self, shared: Executor | None) -> None:
         """An update knows the state of the part that makes its gradients, whichever of them came first."""
@@ -63,8 +71,19 @@ class Executor:
             shared.all_state_arrays = self.all_state_arrays | shared.all_state_arrays
             shared.all_weights, shared.blocks = self.all_weights, self.blocks
 
-    def state_arrays(self) -> dict[str, Native]:
-        return {name: self.arrays[buffer] for name, buffer in self.state.items()}
+    def lend(self, lent: Mapping[str, Native]) -> None:
+        """Moves lent state to other arrays, which have the same shapes, types and strides."""
+        moved = {name: array for name, array in lent.items() if name in self.state}
+        self.arrays.update((self.state[name], array) for name, array in moved.items())
+        self.state_arrays.update(moved)
+        self.all_state_arrays.update(moved)
+        if moved:
+            self._forget_addresses()
+
+    def use_arena(self, arena: Native | None) -> None:
+        """With None, it allocates its own when it next runs."""
+        self._arena = arena
+        self._forget_addresses()
 
     def holds(self, array: Native) -> bool:
         return any(overlap(array, block) for block in self.blocks)
@@ -76,14 +95,14 @@ class Executor:
     def run(self, given: Mapping[Buffer, Native], stream: int) -> None:
         """`given` has a usable array for each input and output."""
         arrays = {**given, **self.arrays}
-        self.runner.run([self._arena, *map(arrays.__getitem__, self._assembly.blocks)], stream)
+        self.runner.run([self._allocated_arena(), *map(arrays.__getitem__, self._assembly.blocks)], stream)
         if self.direct is None and self.device.context is None and not self.is_dry_run:
             self.direct = self._direct_run()
 
     def dry_run(self, script: native.Script) -> Executor:
         """One that runs `script` on a copy of the state as it is now, and leaves donated inputs alone."""
         with self.device.lock:
-            self._arena  # noqa: B018  So that the two share it.
+            self._allocated_arena()  # So that the two share it.
             other = copy.copy(self)
             other.is_dry_run, other.direct, other.arrays = True, None, dict(self.arrays)
             other.runner = self.device.runner(script, [False] * (len(self._assembly.blocks) + 1))
@@ -100,10 +119,17 @@ class Executor:
         kept = [self._arena, *map(self.arrays.get, blocks)]
         return native.DirectRun(self._assembly.script, kept, self.blocks, inputs, outputs)
 
-    @cached_property
-    def _arena(self) -> Native:
+    def _allocated_arena(self) -> Native:
         """The CPU waits for the first run, so that a plan too large to run can still be looked at."""
-        return self.device.allocate(self._assembly.memory.arena, 0)
+        if self._arena is None:
+            self._arena = self.device.allocate(self._assembly.memory.arena, 0)
+        return self._arena
+
+    def _forget_addresses(self) -> None:
+        """A direct run and a CUDA graph have them built in."""
+        with self.device.lock:
+            self.runner.synchronize()
+            self.direct, self.runner = None, self.device.runner(self._assembly.script, self._graph_blocks)
 
     def load(self, values: Mapping[Buffer, Native]) -> Native:
         *offsets, nbytes = accumulate((aligned(buffer.nbytes) for buffer in values), initial=0)

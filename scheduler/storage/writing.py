@@ -32,7 +32,7 @@ def write_plan(file: BinaryIO, compiled: Compiled, executor: Executor) -> None:
 
 def _arrays(stored: list[Buffer | SparseMatrix], executor: Executor) -> Iterator[NDArray[Any]]:
     """They come from the device one at a time, so that the host never holds them all."""
-    state = executor.state_arrays()
+    state = executor.state_arrays
     for owner in stored:
         if isinstance(owner, SparseMatrix):
             data, *integers = rows_of(owner).arrays()

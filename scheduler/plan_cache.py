@@ -1,0 +1,106 @@
+"""Plans for several shapes, which take turns in one arena and together keep to one budget."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from scheduler.compiler import named_options
+from scheduler.devices import open_device
+from scheduler.devices.base import Native
+from scheduler.ir import Role
+from scheduler.ir.geometry import Order
+from scheduler.plan import Plan, executor_of
+from scheduler.planner import Compiled, compile_listing
+from scheduler.planner.assembly import Assembly
+from scheduler.planner.budget import OverBudget
+from scheduler.program import Program, editor_of
+
+MOST_PLANS = 32
+
+
+class PlanCache:
+    """When it is full, or the budget is, the plan that has waited longest for a use is dropped."""
+
+    def __init__(self, op: str, device: str, options: Mapping[str, Any]) -> None:
+        """`options` are keywords of `compile`."""
+        self.device, self._options = open_device(op, device), named_options(op, options)
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._arena: Native | None = None
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The last is the one that was used last."""
+        return [*self._plans.values()]
+
+    def get(self, key: Hashable) -> Plan | None:
+        if key in self._plans:
+            self._plans.move_to_end(key)
+        return self._plans.get(key)
+
+    def add(self, key: Hashable, program: Program, lent: Mapping[str, Native] | None = None) -> Plan:
+        """The state that `lent` names stays in those arrays, which are dense in some order of their axes."""
+        lent = lent or {}
+        self.drop(key)
+        compiled = self._compiled(program, {name: _order_of(array) for name, array in lent.items()})
+        while self._plans and not self._has_room_for(compiled):
+            self.drop(next(iter(self._plans)))
+        self._resize_arena(max([compiled.assembly.memory.arena, *(each.memory.arena for each in self.plans)]))
+        self._plans[key] = Plan(compiled, self.device, lent=lent, arena=self._arena)
+        return self._plans[key]
+
+    def drop(self, key: Hashable) -> None:
+        """Whoever still holds that plan can run it, in an arena of its own."""
+        if plan := self._plans.pop(key, None):
+            executor_of(plan).use_arena(None)
+
+    def clear(self) -> None:
+        for key in [*self._plans]:
+            self.drop(key)
+        self._arena = None
+
+    def _compiled(self, program: Program, orders: Mapping[str, Order]) -> Compiled:
+        """It leaves room for the other plans' constants if it can, so that they need not be dropped."""
+        listing, options = editor_of(program).listing(), self._options
+        others = sum(_bytes_of(each, "constant") for each in self.plans)
+        if options.memory_budget is not None and 0 < others < options.memory_budget:
+            try:
+                smaller = replace(options, memory_budget=options.memory_budget - others)
+                return compile_listing(listing, self.device, smaller, orders)
+            except OverBudget:
+                pass
+        return compile_listing(listing, self.device, options, orders)
+
+    def _has_room_for(self, compiled: Compiled) -> bool:
+        """State counts once for each name, and outputs only for the plan that has most."""
+        plans: list[Plan | Assembly] = [compiled.assembly, *self.plans]
+        if (budget := self._options.memory_budget) is None or len(plans) > MOST_PLANS:
+            return len(plans) <= MOST_PLANS
+        state = {b.name: b.nbytes for each in plans for b in each.buffers if b.role == "state"}
+        constants = sum(_bytes_of(each, "constant") for each in plans)
+        running = max(each.memory.arena for each in plans) + max(_bytes_of(each, "output") for each in plans)
+        return sum(state.values()) + constants + running <= budget
+
+    def _resize_arena(self, nbytes: int) -> None:
+        """The old one is freed first, so that the two never add up."""
+        if self._arena is not None and self._arena.shape == (nbytes,):
+            return
+        self._share(None)
+        try:
+            self._share(self.device.allocate(nbytes, 0))
+        except MemoryError:
+            self.clear()
+            raise
+
+    def _share(self, arena: Native | None) -> None:
+        self._arena = arena
+        for plan in self.plans:
+            executor_of(plan).use_arena(arena)
+
+
+def _bytes_of(plan: Plan | Assembly, role: Role) -> int:
+    return sum(buffer.nbytes for buffer in plan.buffers if buffer.role == role)
+
+
+def _order_of(array: Native) -> Order:
+    return tuple(sorted(range(len(array.shape)), key=lambda axis: -array.strides[axis]))

@@ -1,0 +1,77 @@
+"""Plans for several shapes, on lent state and in one arena."""
+
+import weakref
+
+import numpy as np
+import pytest
+
+import pykernels as pk
+import scheduler
+from scheduler.plan import executor_of
+from scheduler.plan_cache import MOST_PLANS, PlanCache
+
+WIDTH = 16
+
+
+def step_for(rows, table=1):
+    p = scheduler.Program()
+    x, w = p.input("x", (rows, WIDTH), "float64"), p.state("w", np.zeros((WIDTH, WIDTH)))
+    w += 1e-3 * x.T @ p.tanh(p.tanh(x @ w) @ w) * p.sum(p.constant(np.ones(table)) * x[0, 0])
+    return p
+
+
+def expected(w, x):
+    return w + 1e-3 * x.T @ np.tanh(np.tanh(x @ w) @ w) * x[0, 0]
+
+
+def placed(device, cache, values):
+    array = values.copy(order="K") if device.device == "cpu" else pk.to_device(values)
+    return array, cache.device.take("test", "w", array, 0, True)
+
+
+def arena_of(plan):
+    return executor_of(plan)._arena
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_plans_work_in_lent_state_while_it_and_the_arena_move(device, order):
+    rng, cache = np.random.default_rng(0), PlanCache("test", device.device, {})
+    w = rng.standard_normal((WIDTH, WIDTH)).copy(order)
+    array, lent = placed(device, cache, w)
+    for turn, rows in enumerate([4, 4, 4, 64, 4, 4, 4, 64, 64, 8, 4, 64]):
+        if turn == 9:
+            old, last = array, np.array(array)
+            array, lent = placed(device, cache, np.asarray(w, order=order))
+            for each in cache.plans:
+                executor_of(each).lend({"w": lent})
+        plan, x = cache.get(rows) or cache.add(rows, step_for(rows), {"w": lent}), rng.random((rows, WIDTH))
+        scheduler.run(plan, {"x": x})
+        plan.synchronize()
+        w = expected(w, x)
+        np.testing.assert_allclose(np.asarray(array), w, rtol=1e-9)
+    assert np.array_equal(old, last)
+    assert len({id(arena_of(each)) for each in cache.plans}) == 1
+    assert arena_of(plan).shape == (max(each.memory.arena for each in cache.plans),)
+
+
+def test_the_plan_that_has_waited_longest_is_dropped_with_its_arena():
+    cache, lent = PlanCache("test", "cpu", {"disable": "stage"}), {"w": np.ones((WIDTH, WIDTH))}
+    largest = cache.add("largest", step_for(1000), lent)
+    arena = weakref.ref(arena_of(largest))
+    scheduler.run(largest, {"x": np.zeros((1000, WIDTH))})
+    for rows in range(1, MOST_PLANS + 2):
+        cache.add(rows, step_for(rows), lent)
+        assert cache.get(1)
+    assert (len(cache.plans), cache.get("largest"), cache.get(2)) == (MOST_PLANS, None, None)
+    assert arena() is None
+    x = np.full((1000, WIDTH), 0.1)
+    scheduler.run(largest, {"x": x})
+    np.testing.assert_allclose(lent["w"], expected(np.ones((WIDTH, WIDTH)), x))
+
+
+def test_a_budget_holds_for_the_plans_together():
+    table, lent = 10_000, {"w": np.ones((WIDTH, WIDTH))}
+    budget = scheduler.compile(step_for(8, table)).memory.total + 8 * table + 1000
+    cache = PlanCache("test", "cpu", {"memory_budget": budget})
+    counts = [cache.add(rows, step_for(rows, table), lent) and len(cache.plans) for rows in (5, 6, 7, 8)]
+    assert counts == [1, 2, 2, 2]
