@@ -1,6 +1,7 @@
 """All that the scheduler may use of pykernels, beyond its public names."""
 
 from pykernels import _native as native
+from pykernels._arrays import pages
 from pykernels._arrays.device import copy_on_device, dense_strides, download, new_view, upload
 from pykernels._arrays.host import (
     Array,
@@ -101,6 +102,7 @@ __all__ = [
     "on_host",
     "optional_dtype",
     "options_of",
+    "pages",
     "readable",
     "rows_of",
     "spmv_operation",

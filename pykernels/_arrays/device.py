@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pykernels import _native
+from pykernels._arrays.pages import is_zero_bits, lasting_zeros
 from pykernels._cuda import LEGACY_STREAM
 from pykernels._dtypes import DType
 
@@ -179,7 +180,9 @@ def compacted(
 def upload(target: _native.DeviceView, source: NDArray[Any], stream: int) -> None:
     """`target` has no gaps. `source` has its type, and broadcasts to it."""
     is_alike = (source.shape, source.strides) == (target.shape, target.strides)
-    if not is_alike:
+    if not is_alike and not any(source.strides) and is_zero_bits(source):
+        source = _host_twin(target, lasting_zeros)  # Its pages are only read, so they take no memory.
+    elif not is_alike:
         source, given = _host_twin(target), source
         source[...] = given
     _native.transfer(_context_of(target), target, source, True, stream)
@@ -194,9 +197,9 @@ def download(source: _native.DeviceView, stream: int, into: NDArray[Any] | None 
     return twin
 
 
-def _host_twin(view: _native.DeviceView) -> NDArray[Any]:
+def _host_twin(view: _native.DeviceView, new: Callable[..., NDArray[Any]] = np.empty) -> NDArray[Any]:
     shape, order = view.shape, order_of(view.strides)
-    return np.empty([shape[axis] for axis in order], view.dtype).transpose(np.argsort(order))
+    return new(tuple(shape[axis] for axis in order), view.dtype).transpose(np.argsort(order))
 
 
 def _context_of(view: _native.DeviceView) -> _native.Context:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from pykernels import _native
 from pykernels._arrays.device import DeviceArray, compacted, download, new_view, order_of, upload
 from pykernels._arrays.host import Array, is_on_gpu, is_tensor, readable
 from pykernels._arrays.libraries import current_stream, device_view
+from pykernels._arrays.pages import broadcast_zeros, is_zero_bits, lasting_zeros
 from pykernels._cuda import LEGACY_STREAM, context_for
 from pykernels._dtypes import as_dtype
 
@@ -43,8 +43,15 @@ def on_host(op: str, argument: str, array: Array) -> NDArray[Any]:
 
 
 def host_copy(op: str, argument: str, array: Array) -> NDArray[Any]:
-    """A private, read-only copy in C order. A tensor that requires grad is copied as it stands."""
+    """A private, read-only copy: a broadcast for zeros, and otherwise in C order.
+
+    A tensor that requires grad is copied as it stands.
+    """
     view = on_host(op, argument, array.detach() if is_tensor(array) else array)
-    copy = np.array(view, as_dtype(op, argument, view.dtype.newbyteorder("=")), order="C")
+    dtype = as_dtype(op, argument, view.dtype.newbyteorder("="))
+    if view.size > 1 and is_zero_bits(view):
+        return broadcast_zeros(view.shape, dtype)
+    copy = lasting_zeros(view.shape, dtype)
+    copy[...] = view
     copy.flags.writeable = False
     return copy

@@ -61,6 +61,10 @@ class Device(ABC):
     @abstractmethod
     def allocate(self, nbytes: int, stream: int) -> Native: ...
 
+    def initialize(self, target: Native, values: Native) -> None:
+        """Writes to memory that `allocate` has just given."""
+        self.copy(target, values, 0)
+
     @abstractmethod
     def part(self, block: Native, buffer: Buffer, offset: int) -> Native:
         """The buffer, with the strides that layout chose, at a byte offset in the block."""

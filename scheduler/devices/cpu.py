@@ -13,6 +13,7 @@ from pykernels._internal import (
     check_no_stream,
     in_library_of,
     native,
+    pages,
     readable,
     staged_for_host,
     why_host_cannot_compile,
@@ -20,7 +21,7 @@ from pykernels._internal import (
     writable,
 )
 from scheduler.devices.base import Device, Runner
-from scheduler.ir import ALIGNMENT, Buffer, Command
+from scheduler.ir import Buffer, Command
 from scheduler.ir.regions import last_placed
 from scheduler.ops.staged import loop_nest
 
@@ -56,11 +57,14 @@ class Cpu(Device):
 
     def allocate(self, nbytes: int, stream: int) -> NDArray[np.bool_]:
         try:
-            memory = np.empty(nbytes + ALIGNMENT, np.bool_)  # The one type of a byte that the C++ knows.
+            return pages.zeroed_bytes(nbytes)
         except MemoryError:
             raise MemoryError(f"could not allocate the {nbytes} bytes that the plan needs") from None
-        start = -memory.ctypes.data % ALIGNMENT
-        return memory[start : start + nbytes]
+
+    def initialize(self, target: NDArray[Any], values: NDArray[Any]) -> None:
+        """New memory is zero already, and takes none of the system's until it is written."""
+        if not pages.is_zero_bits(values):
+            target[...] = values
 
     def part(self, block: NDArray[np.bool_], buffer: Buffer, offset: int) -> NDArray[Any]:
         order = buffer.order or range(len(buffer.shape))

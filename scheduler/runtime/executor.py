@@ -136,5 +136,5 @@ class Executor:
         block = self.device.allocate(nbytes, 0)
         for buffer, offset in zip(values, offsets, strict=True):
             self.arrays[buffer] = self.device.part(block, buffer, offset)
-            self.device.copy(self.arrays[buffer], values[buffer], 0)
+            self.device.initialize(self.arrays[buffer], values[buffer])
         return block

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from pykernels._internal import pages
 from scheduler.devices.base import Device, Native
 from scheduler.inspection import warn
 from scheduler.ir import Buffer, Listing
@@ -36,7 +37,9 @@ class Handover:
         self.has_writer = False
         self.is_exposed = False  # The user has a live array of it.
         self.is_written_by_hand = False
-        self._is_new = bool(slot.initial.any())  # The parts may have been saved between their runs.
+        self._is_new = not pages.is_zero_bits(
+            slot.initial
+        )  # The parts may have been saved between their runs.
 
     def note_run(self, part: Part, has_own_stream: bool) -> None:
         if part == "update" and not (self.has_writer and self._is_new) and not self._by_hand(has_own_stream):
