@@ -70,6 +70,8 @@ void bind_script(py::module_& module) {
            })
       .def("begin_loop", [](Script& script, int64_t rounds,
                             const AddressPair& count) { script.begin_loop(rounds, take_address(count)); })
+      .def("add_exit",
+           [](Script& script, const AddressPair& condition) { script.add_exit(take_address(condition)); })
       .def("end_loop",
            [](Script& script, const std::optional<std::tuple<AddressPair, py::dtype, double>>& stop) {
              std::optional<StopRule> rule;

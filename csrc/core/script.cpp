@@ -22,6 +22,13 @@ void Script::begin_loop(int64_t rounds, Address count) {
   steps_.push_back(Loop{rounds, count, std::nullopt, steps_.size() + 1});
 }
 
+void Script::add_exit(Address condition) {
+  if (open_loops_.empty()) throw std::logic_error("add_exit without begin_loop");
+  note(condition);
+  std::get<Loop>(steps_[open_loops_.back()]).has_exit = true;
+  steps_.push_back(Exit{condition});
+}
+
 void Script::end_loop(std::optional<StopRule> stop) {
   if (open_loops_.empty()) throw std::logic_error("end_loop without begin_loop");
   if (stop) note(stop->address);

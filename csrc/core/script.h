@@ -40,11 +40,17 @@ class Script {
     Address count;
     std::optional<StopRule> stop;
     size_t end;
+    bool has_exit = false;
   };
-  using Step = std::variant<Call, Loop>;
+  // Leaves the innermost loop at once if the bool at `condition` is true. That round is not counted.
+  struct Exit {
+    Address condition;
+  };
+  using Step = std::variant<Call, Loop, Exit>;
 
   void add_call(Call call);
   void begin_loop(int64_t rounds, Address count);
+  void add_exit(Address condition);
   void end_loop(std::optional<StopRule> stop);
 
   const std::vector<Step>& steps() const { return steps_; }

@@ -59,30 +59,43 @@ class BoundBody {
   bool bind(const Script::Step* first, const Script::Step* end, char* const* blocks) {
     char** next = pointers_;
     for (; first != end; ++first) {
+      if (end_ == std::end(calls_)) return false;
+      if (const auto* exit = std::get_if<Script::Exit>(first)) {
+        *end_++ = {nullptr, nullptr, nullptr, nullptr, exit->condition.in(blocks)};
+        continue;
+      }
       const auto* call = std::get_if<Script::Call>(first);
-      if (!call || end_ == std::end(calls_) || call->operands.size() > size_t(std::end(pointers_) - next))
-        return false;
-      *end_++ = {call->launch.get(), next, call->workspace.in(blocks), call};
+      if (!call || call->operands.size() > size_t(std::end(pointers_) - next)) return false;
+      *end_++ = {call->launch.get(), next, call->workspace.in(blocks), call, nullptr};
       for (const Address& operand : call->operands) *next++ = operand.in(blocks);
     }
     return true;
   }
 
-  void run() const {
+  // False if it left by an exit.
+  bool run() const {
     const Bound* bound = calls_;
     try {
-      for (; bound != end_; ++bound) bound->launch->run(bound->pointers, bound->workspace, kNoStream);
+      for (; bound != end_; ++bound) {
+        if (bound->launch) {
+          bound->launch->run(bound->pointers, bound->workspace, kNoStream);
+        } else if (*bound->condition) {
+          return false;
+        }
+      }
     } catch (const ValueError& error) {
       blame(*bound->call, error);
     }
+    return true;
   }
 
  private:
   struct Bound {
-    const Launch* launch;
+    const Launch* launch;  // Null for an exit, which has only a condition.
     char* const* pointers;
     char* workspace;
     const Script::Call* call;
+    const char* condition;
   };
 
   Bound calls_[64], *end_ = calls_;
@@ -94,15 +107,20 @@ struct Run {
   char* const* blocks;
   const Poll& poll;
 
-  void run_steps(size_t first, size_t end) const {
+  // False if it left by an exit.
+  bool run_steps(size_t first, size_t end) const {
     for (size_t step = first; step < end;) {
       if (const auto* loop = std::get_if<Script::Loop>(&steps[step])) {
-        if (!run_bound_loop(*loop, step + 1)) repeat(*loop, [&] { run_steps(step + 1, loop->end); });
+        if (!run_bound_loop(*loop, step + 1)) repeat(*loop, [&] { return run_steps(step + 1, loop->end); });
         step = loop->end;
+      } else if (const auto* exit = std::get_if<Script::Exit>(&steps[step])) {
+        if (*exit->condition.in(blocks)) return false;
+        ++step;
       } else {
         run_call(std::get<Script::Call>(steps[step++]));
       }
     }
+    return true;
   }
 
   void run_call(const Script::Call& call) const {
@@ -116,7 +134,7 @@ struct Run {
   __attribute__((noinline)) bool run_bound_loop(const Script::Loop& loop, size_t first) const {
     BoundBody body;
     if (!body.bind(steps.data() + first, steps.data() + loop.end, blocks)) return false;
-    repeat(loop, [&] { body.run(); });
+    repeat(loop, [&] { return body.run(); });
     return true;
   }
 
@@ -127,7 +145,7 @@ struct Run {
     Pace pace;
     count = 0;
     for (int64_t round = 0, rounds = loop.rounds; round < rounds;) {
-      body();
+      if (!body()) return;
       count = ++round;
       if (watched && !(value_at(watched, loop.stop->dtype) >= loop.stop->below)) return;
       pace.end_round(round, poll);

@@ -1,6 +1,6 @@
 #include "cuda/player.h"
 
-#include "cuda/arguments/rows.h"
+#include "cuda/arguments/loop.h"
 #include "cuda/runtime/kernel.h"
 
 namespace pk::cuda {
@@ -10,7 +10,7 @@ constexpr size_t kShortestGraph = 3;  // Launching a graph costs about as much a
 // Up to twice this many rounds are launched, and do nothing, after a loop has ended.
 constexpr int64_t kRoundsBetweenLooks = 16;
 
-// Its operands are the count and, with a rule, the value that is tested.
+// Its operands are the count and, with a rule, the value that is tested. An exit has only its condition.
 class LoopLaunch final : public Launch {
  public:
   LoopLaunch(Context& context, LoopPhase phase, const std::optional<StopRule>& rule, uint32_t reason)
@@ -26,8 +26,12 @@ class LoopLaunch final : public Launch {
 
   void run(char* const* pointers, char*, const Stream& stream) const override {
     LoopArguments arguments = arguments_;
-    arguments.count = reinterpret_cast<int64_t*>(pointers[0]);
-    arguments.value = has_rule_ ? pointers[1] : nullptr;
+    if (arguments.phase == LoopPhase::Exit) {
+      arguments.value = pointers[0];
+    } else {
+      arguments.count = reinterpret_cast<int64_t*>(pointers[0]);
+      arguments.value = has_rule_ ? pointers[1] : nullptr;
+    }
     kernel_.launch(arguments, stream);
   }
 
@@ -45,6 +49,12 @@ Script::Call loop_call(Context& context, const Script::Loop& loop, LoopPhase pha
       std::make_shared<LoopLaunch>(context, phase, rule, Halt::kLoopEnded + depth), {loop.count}, {0, 0}, ""};
   if (rule) call.operands.push_back(rule->address);
   return call;
+}
+
+Script::Call exit_call(Context& context, const Script::Exit& exit, int depth) {
+  const auto launch =
+      std::make_shared<LoopLaunch>(context, LoopPhase::Exit, std::nullopt, Halt::kLoopEnded + depth);
+  return {launch, {exit.condition}, {0, 0}, ""};
 }
 
 bool is_fault(uint32_t reason) { return reason == Halt::kBadIndex || reason == Halt::kBadLabel; }
@@ -135,13 +145,17 @@ std::vector<Player::Node> Player::build(size_t first, size_t end, int depth) {
       append(nodes, *call, step++);
       continue;
     }
+    if (const auto* exit = std::get_if<Script::Exit>(&script_.steps()[step])) {
+      append(nodes, exit_call(context(), *exit, depth - 1), step++);
+      continue;
+    }
     const auto& loop = std::get<Script::Loop>(script_.steps()[step]);
     append(nodes, loop_call(context(), loop, LoopPhase::Begin, depth), step);
     Node node;
     node.rounds = loop.rounds;
     node.body = build(step + 1, loop.end, depth + 1);
     append(node.body, loop_call(context(), loop, LoopPhase::EndRound, depth), step);
-    if (loop.stop) {
+    if (loop.stop || loop.has_exit) {
       node.lift_halt = loop_call(context(), loop, LoopPhase::End, depth);
       node.watch = std::make_unique<Watch>(context());
       can_halt_ = true;

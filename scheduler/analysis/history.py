@@ -27,7 +27,8 @@ class Access(NamedTuple):
 
     The caller writes inputs, constants and state before the run, and afterwards reads all that must be
     intact. And whatever a loop's body does to an outer buffer is echoed at both ends of the loop, since
-    other rounds do it before and after. So a rule that is right for a straight list is right with loops.
+    other rounds do it before and after. What it writes there is also read at each of the loop's exits, since
+    all that follows the loop may see it. So a rule that is right for a straight list is right with loops.
     """
 
     at: Position

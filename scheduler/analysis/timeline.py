@@ -8,7 +8,7 @@ from math import inf
 
 from scheduler.analysis.history import PAST, READS, WRITE, Access, History, Position
 from scheduler.analysis.occupancy import Occupancy
-from scheduler.ir import Buffer, Command, Listing, View
+from scheduler.ir import Buffer, Command, Listing, Scope, View
 from scheduler.ir.regions import covers, moved, steps_between
 
 BEFORE_RUN = -1
@@ -30,9 +30,11 @@ class Timeline:
         self._positions: list[Position] = [BEFORE_RUN, *self._commands, self.after_run]
         self._stops: list[Position] = [at for at, command in self._commands.items() if command.can_stop]
         self._loop_ends: dict[int, list[Position]] = defaultdict(list)
+        self._loop_exits: dict[int, list[Position]] = defaultdict(list)
         for at in self._stops:
-            if self._commands[at].row.flow.bracket:
-                self._loop_ends[self._commands[at].attributes["loop"]].append(at)
+            if bracket := self._commands[at].row.flow.bracket:
+                places = self._loop_exits if bracket == "exit" else self._loop_ends
+                places[self._commands[at].attributes["loop"]].append(at)
         self._journal: list[tuple[Position, Command | None]] | None = None
 
         self._histories: dict[Buffer, History] = {}
@@ -60,13 +62,15 @@ class Timeline:
         for out in command.other_outs:
             accesses.append(Access(at, True, at, out, command))
         if command.scope:
-            accesses += [
-                Access(end, own.writes, at, own.view, None)
-                for own in accesses
-                for loop in command.scope[len(own.view.buffer.scope) :]
-                for end in self._loop_ends[loop]
-            ]
+            accesses += [echo for own in accesses for echo in self._echoes(own, command.scope)]
         return accesses
+
+    def _echoes(self, own: Access, scope: Scope) -> Iterator[Access]:
+        for loop in scope[len(own.view.buffer.scope) :]:
+            for end in self._loop_ends[loop]:
+                yield Access(end, own.writes, own.at, own.view, None)
+            for exit_at in self._loop_exits[loop] if own.writes else ():
+                yield Access(exit_at, False, own.at, own.view, None)
 
     # Questions.
 

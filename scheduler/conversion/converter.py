@@ -230,7 +230,7 @@ class Converter:
             if result is not out:
                 self.make_conversion(result, out, None)
         became = Counterpart(tuple(editor.commands[first:]), outs, left_because=self._left.get(original))
-        if original.row.flow.bracket:
+        if original.row.flow.bracket in ("open", "close"):
             is_open = original.row.flow.bracket == "open"
             editor.scope = (*original.scope, original.attributes["loop"]) if is_open else original.scope[:-1]
         self.after_command(command)
@@ -264,7 +264,7 @@ class Converter:
 
 
 def _is_structure(command: Command) -> bool:
-    """The ends of a loop, and the commands behind `loop.index`."""
+    """The ends and exits of a loop, and the commands behind `loop.index`."""
     return bool(command.row.flow.bracket or command.counts)
 
 

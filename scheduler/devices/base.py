@@ -123,7 +123,7 @@ class Device(ABC):
 
 
 def prepare_all(commands: Sequence[Command], prepare: Preparer) -> list[native.Launch | None]:
-    """None for the two ends of a loop."""
+    """None for the ends and exits of loops."""
     can_stop = any(command.can_stop for command in commands)
 
     def launch(command: Command) -> native.Launch:

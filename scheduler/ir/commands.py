@@ -20,6 +20,7 @@ class Command:
     """Runs as though it read all its operands before it wrote.
 
     A loop is a `loop` command, then its body and an `end_loop`, whose `scope` is one deeper.
+    An `exit_if` in the body leaves the innermost loop around it.
     """
 
     op: str

@@ -103,7 +103,8 @@ class Flow:
     can_stop: bool = False  # It can end a run, on a bad index or an interrupt.
     bounds: Callable[[Command], Bounds] | None = None  # Set if it stops only on an index outside these.
     gives_indices: Callable[[Command], Bounds] | None = None  # Set if its last result is within these.
-    bracket: Literal["open", "close"] | None = None  # Set for the two ends of a loop.
+    # Set for the two ends of a loop, and for an exit between them. No command is moved across one.
+    bracket: Literal["open", "exit", "close"] | None = None
     counts_at: int | None = None  # For `table[loop.index]`: where the loops' counts start among its inputs.
 
 

@@ -1,4 +1,4 @@
-"""The two commands around a loop's body. Each writes the count of rounds; neither has a kernel."""
+"""The commands around a loop's body, and its exits. Each writes the count of rounds; none has a kernel."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -19,11 +19,11 @@ def rounds_by_scope(commands: Iterable[Command]) -> dict[Scope, int]:
     return rounds
 
 
-def _bracket(name: str, side: Literal["open", "close"]) -> Op:
+def _bracket(name: str, side: Literal["open", "exit", "close"]) -> Op:
     count = (), np.dtype(np.int64)
     flow = Flow(can_stop=True, bracket=side)
     return Op(name, None, lambda call: count, None, None, None, lambda c: 0, flow=flow)
 
 
-# `end_loop` reads the view of `until`, if there is one.
-register(_bracket("loop", "open"), _bracket("end_loop", "close"))
+# `exit_if` reads its condition, and `end_loop` the view of `until`, if there is one.
+register(_bracket("loop", "open"), _bracket("exit_if", "exit"), _bracket("end_loop", "close"))

@@ -1,7 +1,7 @@
 """Refuses a program that reads memory which nothing has written."""
 
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import dataclass, field, replace
+from math import inf, prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from scheduler.passes.written import Written, assign
 def check(timeline: Timeline, context: Context) -> list[Record]:
     """If a loop's first round reads only what was written, so do the others, but for `loop.index`.
 
+    After a loop with exits, only what was written before the first of them counts.
     A table that loops fill is reserved before its first use, so that to later passes it is written.
     """
     listing, checker = timeline.listing(), _Checker()
@@ -36,6 +37,7 @@ class _RoundAccess:
     at: int
     command: Command
     certain: list[int | slice]  # For a write, the rounds of each loop that have surely happened by now.
+    skipped_until: int | None = None  # For a write after an exit, the end of that loop, once it has closed.
     missing: NDArray[np.bool_] | None = None  # For a read, what nothing before the loop has written.
 
     @property
@@ -47,6 +49,13 @@ class _RoundAccess:
         return [count.buffer for count in self.command.counts]
 
 
+@dataclass
+class _FirstExit:
+    at: int
+    # For each buffer that the loop has added to since, what it held at the exit.
+    held: dict[Buffer, Written] = field(default_factory=dict)
+
+
 class _Checker:
     def __init__(self) -> None:
         self.filled_by_loops: set[Buffer] = set()
@@ -56,7 +65,8 @@ class _Checker:
         self._unproven_reads: list[_RoundAccess] = []
         self._ends: dict[Buffer, int] = {}  # Loops are known by their counts.
         self._may_end_early: set[Buffer] = set()
-        self._cut_short: set[Buffer] = set()
+        self._cut_short: dict[Buffer, str] = {}  # What may end the loop that writes it.
+        self._exits: dict[Buffer, _FirstExit] = {}  # Of the loops that are open.
 
     def _state(self, buffer: Buffer) -> Written:
         return self._written.get(buffer) or self._written.setdefault(buffer, Written(buffer))
@@ -65,7 +75,20 @@ class _Checker:
         return view.buffer in self._full or self._state(view.buffer).has(view)
 
     def hint(self, buffer: Buffer) -> str:
-        return ", since `until` may end the loop that writes it; fill it first" * (buffer in self._cut_short)
+        cause = self._cut_short.get(buffer)
+        return f", since `{cause}` may end the loop that writes it; fill it first" if cause else ""
+
+    def _add(self, view: View) -> None:
+        buffer = view.buffer
+        if buffer in self._full:
+            return
+        for first_exit in self._exits.values():
+            if buffer not in first_exit.held:
+                first_exit.held[buffer] = self._state(buffer).copy()
+        if is_whole(view):
+            self._full.add(buffer)
+        else:
+            self._state(buffer).add(view)
 
     def take(self, at: int, command: Command) -> None:
         is_by_round = command.row.flow.counts_at is not None
@@ -75,11 +98,10 @@ class _Checker:
         if is_by_round and self._take_round_access(at, command):
             return
         for out in command.outs:
-            if is_whole(out):
-                self._full.add(out.buffer)
-            elif out.buffer not in self._full:
-                self._state(out.buffer).add(out)
-        if command.row.flow.bracket == "close":
+            self._add(out)
+        if command.row.flow.bracket == "exit":
+            self._exits.setdefault(command.out.buffer, _FirstExit(at))
+        elif command.row.flow.bracket == "close":
             self._close(at, command)
 
     def _take_round_access(self, at: int, command: Command) -> bool:
@@ -94,20 +116,23 @@ class _Checker:
             return False
         self.filled_by_loops.add(table.buffer)
         self._writes.append(access)
-        self._state(table.buffer).add(table[tuple(access.certain)])
+        self._add(table[tuple(access.certain)])
         return True
 
     def _close(self, at: int, end: Command) -> None:
         loop = end.out.buffer
         self._ends[loop] = at
-        if end.inputs:
+        first_exit = self._exits.pop(loop, None)
+        if first_exit:
+            self._forget_since(first_exit, loop, at)
+        if end.inputs or first_exit:
             self._may_end_early.add(loop)
-        for write in (each for each in self._writes if loop in each.loops):
-            if end.inputs:
-                self._cut_short.add(write.table.buffer)
+        for write in (each for each in self._writes if loop in each.loops and not each.skipped_until):
+            if loop in self._may_end_early:
+                self._cut_short[write.table.buffer] = "exit_if" if first_exit else "until"
             else:
                 write.certain[write.loops.index(loop)] = slice(None)
-                self._state(write.table.buffer).add(write.table[tuple(write.certain)])
+                self._add(write.table[tuple(write.certain)])
         for read in (each for each in self._unproven_reads if each.loops[0] is loop):
             assert read.missing is not None
             for write in self._writes:
@@ -117,6 +142,15 @@ class _Checker:
                 raise self._unwritten(read.command, read.table)
         self._writes = [each for each in self._writes if each.loops[0] is not loop]
         self._unproven_reads = [each for each in self._unproven_reads if each.loops[0] is not loop]
+
+    def _forget_since(self, first_exit: _FirstExit, loop: Buffer, end: int) -> None:
+        """The loop may leave there in its first round, and then nothing later in its body has ever run."""
+        for buffer, held in first_exit.held.items():
+            self._full.discard(buffer)
+            self._written[buffer], self._cut_short[buffer] = held, "exit_if"
+        for write in self._writes:
+            if write.at > first_exit.at and write.loops[0] is not loop:
+                write.skipped_until = write.skipped_until or end
 
     def _supplies(self, write: _RoundAccess, read: _RoundAccess) -> NDArray[np.bool_]:
         """For each element that the read takes in any round, whether the write has given it by then."""
@@ -134,9 +168,10 @@ class _Checker:
         assign(when, written.steps, round_numbers(written))
         given = seen_as(read.table, when)
         supplied = np.zeros(read.table.shape, bool)
-        if self._may_end_early.isdisjoint(read.loops[1:shared]):
+        if self._may_end_early.isdisjoint(read.loops[1:shared]) and not write.skipped_until:
             supplied |= given < round_numbers(read.table)
-        if write.at < read.at and all(self._ends[loop] < read.at for loop in write.loops[shared:]):
+        is_after = write.at < read.at < (write.skipped_until or inf)
+        if is_after and all(self._ends[loop] < read.at for loop in write.loops[shared:]):
             supplied |= given == round_numbers(read.table)
         return supplied
 

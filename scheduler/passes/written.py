@@ -1,5 +1,6 @@
 """Which elements of a buffer hold a value."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,11 @@ class Written:
         self._gaps_are_exact = True  # If not, they hold every unwritten element, and others too.
         self._unmarked: list[View] = []
         self._mask: NDArray[np.bool_] | None = None
+
+    def copy(self) -> "Written":
+        other = object.__new__(Written)
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return other
 
     def add(self, view: View) -> None:
         if not self._gaps or is_whole(view):
@@ -62,5 +68,5 @@ def assign(whole: NDArray[Any], steps: Sequence[Step], values: Any) -> None:
         if isinstance(step, Reshape) and not np.may_share_memory(part, before):
             copies.append((before, part))
     part[...] = values
-    for original, copy in reversed(copies):
-        original[...] = copy.reshape(original.shape)
+    for original, reshaped in reversed(copies):
+        original[...] = reshaped.reshape(original.shape)

@@ -112,6 +112,8 @@ def _script(
             script.add_call(launch, operands, (ARENA, workspace_offsets.get(at, 0)), f"run: {command.label}")
         elif command.row.flow.bracket == "open":
             script.begin_loop(command.attributes["rounds"], address(command.out))
+        elif command.row.flow.bracket == "exit":
+            script.add_exit(address(command.inputs[0]))
         else:
             stops = [(address(view), view.dtype, command.attributes["below"]) for view in command.inputs]
             script.end_loop(stops[0] if stops else None)

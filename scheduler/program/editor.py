@@ -51,6 +51,8 @@ class Editor:
         self.snapshots = Snapshots()
         self.numbers = itertools.count()  # For new buffers' names, and for loops.
         self.indices: list[LoopIndex] = []  # Of the loops that are open.
+        # Exits that have still to leave an outer loop: the scope of that loop's body, and the condition.
+        self.outer_exits: list[tuple[Scope, View]] = []
         self.name_counts: Counter[str] = Counter()
 
         # What new commands get. With no `source`, that is the user's line.

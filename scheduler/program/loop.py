@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
+
 from pykernels._internal import WarnsOfAssignment
-from scheduler.ir import View, encloses
+from scheduler.ir import Scope, View, encloses
 from scheduler.ir.literals import as_integer, as_number
 from scheduler.ops.checks import shared_dtype
 from scheduler.program.editor import Editor
@@ -30,6 +32,29 @@ class Loop(WarnsOfAssignment):
         self.count, self.index = index.count, index
         self._editor, self._until = editor, until
 
+    def exit_if(self, condition: View) -> None:
+        """Leaves the loop here if the one bool of `condition` is true. That round is not counted."""
+        editor, scope = self._editor, self.index.scope
+        if self.index not in editor.indices:
+            raise ValueError("exit_if: its loop has ended; call it inside the `with` block")
+        if isinstance(condition, (bool, np.bool_)):  # Most likely what == made of a view.
+            raise TypeError(
+                f"exit_if: condition is {condition}, which Python has worked out before the plan runs; "
+                "compare views with <, > or, for ==, np.equal"
+            )
+        editor.check_view("exit_if", "condition", condition, editor.scope)
+        if condition.dtype != np.bool_:
+            raise TypeError(f"exit_if: {condition} is {condition.dtype}, but must be bool, as `x < 1e-8` is")
+        if condition.size != 1:
+            raise ValueError(
+                f"exit_if: {condition} is {condition.shape}, but must have one element; use np.any or np.all"
+            )
+        if editor.scope != scope:
+            # A command leaves only the innermost loop, so a flag takes the exit on through the others.
+            condition = editor.program.copy(condition.reshape(()), out=_lowered_flag(editor, scope))
+            editor.outer_exits.append((scope, condition))
+        _exit_innermost(editor, condition)
+
     def until(self, view: View, below: float) -> None:
         """Ends the loop after a round that leaves the one element of `view` under `below`, or NaN."""
         if self._editor.scope != self.index.scope or self._until.watched:
@@ -46,27 +71,58 @@ class Loop(WarnsOfAssignment):
         self._until.watched, self._until.below = (watched,), float(limit)
 
 
+def _exit_innermost(editor: Editor, condition: View) -> None:
+    editor.emit("exit_if", (condition,), editor.indices[-1].count, loop=editor.scope[-1])
+
+
+def _opening(editor: Editor, scope: Scope) -> int:
+    """The place of the command that opens the loop whose body has that scope."""
+    commands = editor.commands
+    return next(at for at in reversed(range(len(commands))) if not encloses(scope, commands[at].scope))
+
+
+def _lowered_flag(editor: Editor, scope: Scope) -> View:
+    """A bool of that outer scope, which is false until the loops that are open inside it write it."""
+    at = _opening(editor, editor.scope[: len(scope) + 1])
+    flag = editor.declare("exit_if", "exits", (), bool, scope=scope)
+    fill = editor.commands[at].fill_beside(flag, False)
+    editor.commands.insert(at, fill)
+    return flag
+
+
 @contextmanager
 def open_loop(editor: Editor, rounds: int, count: View | None = None) -> Iterator[Loop]:
     rounds = as_integer("loop", "rounds", rounds)
     if rounds < 0:
         raise ValueError(f"loop: rounds is {rounds}, but may not be negative")
-    first, outer, number, until = len(editor.commands), editor.scope, next(editor.numbers), _Until()
+    outer, number, until, earlier_exits = (
+        editor.scope,
+        next(editor.numbers),
+        _Until(),
+        len(editor.outer_exits),
+    )
     count = editor.emit("loop", (), count, loop=number, rounds=rounds)
-    editor.scope = (*outer, number)
+    editor.scope = body = (*outer, number)
     editor.indices.append(LoopIndex(count, rounds, editor.scope))
     try:
         yield Loop(editor, editor.indices[-1], until)
         editor.emit("end_loop", until.watched, count, loop=number, below=until.below)
     except BaseException:
-        del editor.commands[first:]
+        del editor.commands[_opening(editor, body) :]
         raise
     finally:
         editor.scope = outer
         editor.indices.pop()
+        exits = editor.outer_exits[earlier_exits:]
+        del editor.outer_exits[earlier_exits:]
     if not rounds:
-        del editor.commands[first:]
+        del editor.commands[_opening(editor, body) :]
         editor.program.fill(count, 0)
+        return
+    for scope, flag in exits:
+        _exit_innermost(editor, flag)
+        if scope != outer:
+            editor.outer_exits.append((scope, flag))
 
 
 @contextmanager

@@ -23,14 +23,16 @@ from scheduler.ir.fields import (
 from scheduler.planner.options import Options, checked_options
 from scheduler.program import Program, editor_of
 from scheduler.program.editor import checked_type
-from scheduler.program.loop import open_loop
+from scheduler.program.loop import Loop, open_loop
 from scheduler.storage import limits
 from scheduler.storage.container import Reader, decode_record
 from scheduler.storage.steps import apply_step
 
 _Item = TypeVar("_Item")
 _ROLES = ("input", "output", "state", "constant", "temporary")
-_KIND = one_of("kind of record", ("plan", *_ROLES, "view", "matrix", "command", "loop", "end_loop"))
+_KIND = one_of(
+    "kind of record", ("plan", *_ROLES, "view", "matrix", "command", "loop", "exit_if", "end_loop")
+)
 _PHASE = one_of("phase", ("forward", "backward", "update"))
 _INDEX_DTYPE = one_of("index_dtype", map(DTYPE.decode, ("int32", "int64")))
 _OBJECTS, _TEXTS = list_of(OBJECT), list_of(TEXT)
@@ -95,7 +97,7 @@ class _ProgramReader:
         self.records_read += 1
         return Fields(decode_record(line))
 
-    def _read_block(self) -> Fields | None:
+    def _read_block(self, loop: Loop | None = None) -> Fields | None:
         """Returns the `end_loop` record that it stops at, or None at the end of the file."""
         while (record := self._next_record()) is not None:
             match record.take("kind", _KIND):
@@ -105,6 +107,11 @@ class _ProgramReader:
                     return record
                 case "loop":
                     self._read_loop(record)
+                case "exit_if":
+                    if loop is None:
+                        raise ValueError("an exit_if must be inside a loop")
+                    loop.exit_if(self._operand(record.take("condition", COUNT)))
+                    self._finish_command(record)
                 case "command":
                     self._read_command(record)
                 case "view":
@@ -195,7 +202,7 @@ class _ProgramReader:
             raise ValueError(f"a loop's count is {count}, but must be a new buffer beside the loop")
         self._written.add(count.buffer)
         with open_loop(self._editor, rounds, count) as loop:
-            end = self._read_block()
+            end = self._read_block(loop)
             if end is None:
                 raise ValueError("it is the last, but a loop is still open")
             if "until" in end:

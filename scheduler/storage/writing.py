@@ -113,6 +113,8 @@ class _Description:
         if command.row.flow.bracket == "open":
             self._add("loop", rounds=attributes["rounds"], count=out, **origin)
             self._declare_buffers((*command.scope, attributes["loop"]))
+        elif command.row.flow.bracket == "exit":
+            self._add("exit_if", condition=inputs[0], **origin)
         elif command.row.flow.bracket == "close":
             until = {"until": inputs[0], "below": NUMBER.encode(attributes["below"])} if inputs else {}
             self._add("end_loop", **until, **origin)

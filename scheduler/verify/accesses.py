@@ -38,7 +38,10 @@ def checked_accesses(listing: Listing) -> Accesses:
     for at, command in enumerate(commands):
         for view in command.reads:
             note(at, "read", view)
-        if command.scope and command.row.flow.bracket == "close":  # It adds one to the count of rounds.
+        if command.scope and command.row.flow.bracket in (
+            "exit",
+            "close",
+        ):  # It keeps the count, or adds one.
             note(at, "read", command.out)
         for out in command.outs:
             role = out.buffer.role

@@ -4,7 +4,9 @@ To use part of a reshape that no strides describe, a plan copies all of it out a
 plain copy may move a *hole*, an element that holds nothing, as long as nothing else reads it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +17,22 @@ from scheduler.ir.views import View
 from scheduler.verify.faults import unwritten_read
 from scheduler.verify.loops import Loops
 
+_Holes: TypeAlias = dict[Buffer, NDArray[np.bool_]]
+
 
 def is_plain_copy(command: Command) -> bool:
     return command.op == "copy" and command.attributes["alpha"] == 1 and len(command.reads) == 1
 
 
+def _unite(holes: _Holes, others: _Holes) -> None:
+    for buffer, mask in others.items():
+        holes[buffer] = mask | holes.get(buffer, False)
+
+
 def check_holes(commands: Sequence[Command], loops: Loops, sources: Iterable[Buffer]) -> None:
     """Only `sources` are read where no command wrote, so any other buffer gets its holes from a copy."""
     holes = {buffer: np.ones(buffer.size, bool) for buffer in sources}
+    at_exits: dict[int, _Holes] = defaultdict(dict)  # By where their loop opens.
 
     def part(view: View) -> NDArray[np.bool_]:
         assert view.placement is not None
@@ -42,8 +52,11 @@ def check_holes(commands: Sequence[Command], loops: Loops, sources: Iterable[Buf
     def play_all(at: int, stop: int) -> None:
         while at < stop:
             play(at)
+            if at in loops.exits:
+                _unite(at_exits[loops.exits[at]], holes)
             if (close := loops.closes.get(at)) is not None:
                 play_rounds(at + 1, close + 1)
+                _unite(holes, at_exits.pop(at, {}))
                 at = close
             at += 1
 
@@ -55,8 +68,7 @@ def check_holes(commands: Sequence[Command], loops: Loops, sources: Iterable[Buf
             play_all(start, stop)
             if not any((holes[each] > before.get(each, False)).any() for each in targets if each in holes):
                 return
-            for buffer, mask in before.items():
-                holes[buffer] |= mask
+            _unite(holes, before)
 
     play_all(0, len(commands))
     for buffer, mask in holes.items():

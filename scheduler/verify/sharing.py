@@ -117,11 +117,21 @@ def _history(
         if effect == "write":  # A workspace, or another result, can also land after this one has.
             steps += [step for step in steps if step[1] is not allocation]
             steps.append(((at, "read", footprint), allocation))
+    for exit_at, event in _read_at_exits(events_of(allocation), loops):
+        by_command[exit_at].append((event, allocation))
     # Only a neighbour's write is at fault here, so the bytes start good even if a copy reads them unwritten.
     run: list[tuple[Event, Allocation]]
     run = [((0, "write", Footprint.run(allocation.start, allocation.stop - allocation.start)), allocation)]
     run += [step for at in loops.unrolled() for step in by_command.get(at, ())]
     return [event for event, _ in run], [owner for _, owner in run]
+
+
+def _read_at_exits(events: list[Event], loops: Loops) -> Iterator[tuple[int, Event]]:
+    """An exit skips its loop's later writes, so a read outside it may see the bytes as they are there."""
+    for exit_at, opened in loops.exits.items():
+        body = range(opened, loops.closes[opened] + 1)
+        if events[0][0] <= exit_at and any(at in body and effect == "write" for at, effect, _ in events):
+            yield from ((exit_at, event) for event in events if event[1] == "read" and event[0] not in body)
 
 
 def _check_survives(

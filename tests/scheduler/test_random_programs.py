@@ -1,10 +1,11 @@
 from collections import Counter
-from itertools import count, islice
+from itertools import count, cycle, islice
 
 import numpy as np
 import pytest
 
 import scheduler
+from scheduler.planner.pipeline import PIPELINE
 from tests.support.arrays import SCALE, generators, pick, seeded
 from tests.support.interpreter import Interpreter
 from tests.support.programs import RandomProgram
@@ -59,10 +60,10 @@ def product_kernels(plan):
     return Counter(kernel.split(",")[0] for command, kernel in pairs if command.op == "matmul")
 
 
-def well_behaved_programs(rngs):
+def well_behaved_programs(rngs, **kind):
     """With what the NumPy references give. Values that have blown up would hide errors."""
     for rng in rngs:
-        made = RandomProgram(rng)
+        made = RandomProgram(rng, **kind)
         reference = Interpreter(made.p)
         reference.run(made.inputs)
         expected = reference.run(made.inputs) | reference.named("state")
@@ -128,11 +129,31 @@ def test_every_choice_of_passes_agrees_with_the_references(device):
     assert min(changes[name] for name in (*ROUNDING_PASSES, "layout", "reorder", "merge")) > device.share(20)
 
 
-def test_a_bad_index_leaves_state_as_it_does_without_the_passes(device, monkeypatch):
+def test_programs_with_exits_agree_with_the_references_with_each_pass_on_and_off(device, monkeypatch):
+    switches = cycle(sorted({name for stage in PIPELINE for name in stage.switches} | {*EXACT_PASSES}))
+    exits = 0
+    for made, expected, tolerance in well_behaved_programs(generators(device.share(90)), exits=True):
+        monkeypatch.setattr("scheduler.passes.stage._LEAST_WORK", pick(made.rng, 0, *[2**62] * 7))
+        for options in ({"optimize": False}, {}, {"disable": next(switches)}):
+            plan = device.compile(made.p, **options)
+            assert_agree(outcome(plan, made.inputs), expected, tolerance)
+        exits += any(command.op == "exit_if" for command in plan.commands)
+    assert exits > device.share(30)
+
+
+def follows_its_rows(made):
+    """An exit may skip the commands that do."""
+    reference = Interpreter(made.p)
+    reference.run(made.inputs)
+    return any(view.buffer is made.rows.buffer for command in reference.ran for view in command.inputs)
+
+
+@pytest.mark.parametrize(("exits", "programs", "least"), [(False, 400, 70), (True, 80, 8)])
+def test_a_bad_index_leaves_state_as_it_does_without_the_passes(device, monkeypatch, exits, programs, least):
     stopped = 0
-    for made, _, tolerance in well_behaved_programs(generators(device.share(400))):
+    for made, _, tolerance in well_behaved_programs(generators(device.share(programs)), exits=exits):
         monkeypatch.setattr("scheduler.passes.stage._LEAST_WORK", 2**62 * (stopped % 5))
-        if not any(made.rows in command.inputs for command in made.p._editor.commands):
+        if not follows_its_rows(made):
             continue
         plans = [device.compile(made.p, optimize=optimize) for optimize in (True, False)]
         for plan in plans:
@@ -140,7 +161,7 @@ def test_a_bad_index_leaves_state_as_it_does_without_the_passes(device, monkeypa
                 outcome(plan, made.inputs | {"rows": np.array([0, 3, 0])})
         assert_agree(*({name: np.array(a) for name, a in plan.state.items()} for plan in plans), tolerance)
         stopped += 1
-    assert stopped > device.share(70)
+    assert stopped > device.share(least)
 
 
 def test_merging_never_raises_the_peak():

@@ -16,6 +16,7 @@ class Interpreter:
             else buffer.initial.flatten()
             for buffer in self.listing.buffers()
         }
+        self.ran = set()
         self.largest = 1.0  # The scale of the rounding errors.
 
     def run(self, inputs):
@@ -30,6 +31,7 @@ class Interpreter:
         return {buffer.name: self.read(View(buffer)) for buffer in self.listing.named if buffer.role == role}
 
     def run_commands(self, commands):
+        """False if they end at an exit."""
         at = 0
         while at < len(commands):
             command = commands[at]
@@ -41,11 +43,15 @@ class Interpreter:
                 )
                 self.run_loop(command, commands[at + 1 : end], commands[end])
                 at = end
-            else:
+            elif command.op != "exit_if":
                 self.run_command(command)
+            elif self.read(command.inputs[0]).item():
+                return False
             at += 1
+        return True
 
     def run_command(self, command):
+        self.ran.add(command)
         found = command.row.reference(command, *map(self.read, command.reads))
         for out, values in zip(command.outs, found if command.other_outs else [found], strict=True):
             self.write(out, values)
@@ -53,7 +59,8 @@ class Interpreter:
     def run_loop(self, begin, body, end):
         self.write(begin.out, 0)
         for done in range(1, begin.attributes["rounds"] + 1):
-            self.run_commands(body)
+            if not self.run_commands(body):
+                break
             self.write(begin.out, done)
             if any(not self.read(view).item() >= end.attributes["below"] for view in end.inputs):
                 break

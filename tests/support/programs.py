@@ -17,9 +17,12 @@ IMAGE = (1, 2, 3, 2)
 
 
 class RandomProgram:
-    """`differentiable` leaves out loops. `inputs["rows"]` holds the indices for take_rows."""
+    """`differentiable` leaves out loops, and `exits` makes many, with exits in them.
 
-    def __init__(self, rng, differentiable=False):
+    `inputs["rows"]` holds the indices for take_rows.
+    """
+
+    def __init__(self, rng, differentiable=False, exits=False):
         self.rng, self.p, self.differentiable = rng, scheduler.Program(), differentiable
         self.inputs = {name: self.values(pick(rng, *MATRICES)) for name in ("x", "donated")}
         self.inputs |= {
@@ -40,7 +43,8 @@ class RandomProgram:
         if differentiable:  # Recent views are used the most.
             self.views.reverse()
         self.written = {view.buffer: np.ones(view.size, bool) for view in self.views}
-        self.indices = []
+        self.has_exits, self.loops = exits, []
+        self.written_at_exit = {}  # For each open loop, at its first exit.
         self.add_commands(rng.integers(2, 16))
         self.results = [self.readable() for _ in range(rng.integers(1, 4))]
         for index, view in enumerate(self.results):
@@ -112,7 +116,11 @@ class RandomProgram:
         steps = [self.copy] * 4 + [self.unary, self.binary, self.sum_of_products, self.fill] * 2
         steps += [self.buffer, self.product, self.reduce, self.gather, self.update, self.statistics]
         steps += [self.chain, self.layer, self.repeat, self.known, self.concatenate, self.scatter, self.total]
-        steps += [self.by_round] * 8 * bool(self.indices)
+        steps += [self.by_round] * 8 * bool(self.loops)
+        if self.has_exits:
+            steps += (
+                [self.exit, self.around_exit] * 8 + [self.maybe_loop] * 4 if self.loops else [self.loop] * 10
+            )
         for _ in range(how_many):
             pick(self.rng, *steps, self.maybe_loop)()
 
@@ -309,7 +317,7 @@ class RandomProgram:
         rng, p = self.rng, self.p
 
         def part(table):
-            index = pick(rng, *self.indices)
+            index = pick(rng, *self.loops).index
             return pick(rng, table, table.T, table[::-1])[index]
 
         source = part(self.readable((3, 3))) if rng.random() < 0.7 else self.readable((3,))
@@ -326,9 +334,47 @@ class RandomProgram:
 
     def loop(self):
         with self.p.loop(self.rng.integers(1, 4)) as loop:
-            self.indices.append(loop.index)
+            self.loops.append(loop)
             self.add_commands(self.rng.integers(1, 6))
-            self.indices.pop()
+            self.loops.pop()
             if self.rng.random() < 0.3:
                 loop.until(self.readable(()), below=-0.123)
         self.views = [view for view in self.views if len(view.buffer.scope) <= len(self.p._editor.scope)]
+        self.written |= self.written_at_exit.pop(loop, {})
+        if self.has_exits and self.rng.random() < 0.3:
+            self.note(self.readable((3, 3)) + self.p.cast(loop.count, "float64"))
+
+    def exit(self):
+        """Of any open loop. Its condition is known beforehand, or depends on the round or on a value."""
+        rng, depth = self.rng, pick(self.rng, -1, -1, 0)
+        conditions = [
+            lambda: self.readable(()) < -0.123,
+            lambda: self.p.sum(self.readable((3, 3))) > 1.234,
+            lambda: np.equal(pick(rng, *self.loops).index, int(rng.integers(3))),
+            lambda: self.p.constant(rng.random((3, 1)) < 0.3)[pick(rng, self.loops[-1].index, 0)],
+        ]
+        self.loops[depth].exit_if(pick(rng, *conditions)())
+        for loop in self.loops[depth:]:
+            self.written_at_exit.setdefault(loop, {each: mask.copy() for each, mask in self.written.items()})
+
+    def around_exit(self):
+        """Two steps that passes would join, or of which they would drop the first, but for the exit."""
+        rng, p, shape = self.rng, self.p, self.shape()
+        target = self.writable(shape, must_hold_values=True)
+        made = pick(
+            rng,
+            lambda: p.tanh(target),
+            lambda: p.tanh(self.readable(shape), out=target),
+            lambda: p.fill(target, 0),
+            lambda: self.product(shape),
+        )()
+        self.exit()
+        pick(
+            rng,
+            lambda: p.copy(made, out=target),
+            lambda: p.relu(made, out=target),
+            lambda: p.add(target, made, out=target),
+            lambda: p.add(target, self.product(shape), out=target),
+            lambda: p.copy(self.readable(shape), out=target),
+        )()
+        self.note(target)

@@ -128,16 +128,4 @@ struct CheckIndicesArguments {
   IndexList indices;
 };
 
-enum class LoopPhase : uint8_t { Begin, EndRound, End, Resume };
-
-struct LoopArguments {
-  Halt* halt;  // Null if nothing in the plan can stop early.
-  int64_t* count;
-  const char* value;  // Null without `until`.
-  double below;
-  uint32_t reason;
-  LoopPhase phase;
-  DType dtype;
-};
-
 }  // namespace pk::cuda

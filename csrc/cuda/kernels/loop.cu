@@ -1,7 +1,7 @@
-// Counts a loop's rounds and tests its `until`, in one thread. When the test passes it halts the plan, so
-// that the rounds which are already in the stream do nothing, and the end of the loop lifts that halt.
+// Counts a loop's rounds and tests its exits and its `until`, in one thread. When a test passes it halts the
+// plan, so that all of the loop that is already in the stream does nothing. The loop's end lifts that halt.
 // It also sets a fault aside at the start of a captured run.
-#include "cuda/arguments/rows.h"
+#include "cuda/arguments/loop.h"
 #include "cuda/primitives/memory.cuh"
 
 namespace pk::cuda {
@@ -14,6 +14,10 @@ PK_KERNEL(loop_step, 1, LoopArguments) {
   }
   if (arguments.phase == LoopPhase::End && halt->reason == arguments.reason) halt->reason = Halt::kRunning;
   if (arguments.phase == LoopPhase::End || is_halted(halt)) return;
+  if (arguments.phase == LoopPhase::Exit) {
+    if (*arguments.value) halt->reason = arguments.reason;
+    return;
+  }
   *arguments.count = arguments.phase == LoopPhase::Begin ? 0 : *arguments.count + 1;
   if (!arguments.value) return;
   with_type(arguments.dtype, [&](auto zero) {

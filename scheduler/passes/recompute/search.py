@@ -117,7 +117,7 @@ def _loads(commands: list[Command]) -> list[int]:
     last: dict[Buffer, int] = {}
     spans: dict[int, list[int]] = {}  # The two ends of each loop.
     for at, command in enumerate(commands):
-        if command.row.flow.bracket:
+        if command.row.flow.bracket in ("open", "close"):
             spans.setdefault(command.attributes["loop"], []).append(at)
     for at, command in enumerate(commands):
         for buffer in (view.buffer for view in command.views if view.buffer.role == "temporary"):
