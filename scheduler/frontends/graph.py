@@ -15,6 +15,7 @@ from scheduler.program import RANDOM_KEY
 _Kind = TypeVar("_Kind")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
+SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool  # What a size is while it is left open.
 # The state that an imported program may have beside its module's and each parameter's moments.
 RATE, STEP, GRADIENTS = "lr", "step", "gradients"
 OWN_STATE = RATE, STEP, GRADIENTS, RANDOM_KEY

@@ -4,4 +4,5 @@ from scheduler.frontends.tracing.allocating import allocated
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.calling import named_tensors
 from scheduler.frontends.tracing.capture import capture
+from scheduler.frontends.tracing.tracer import Tracer
 from scheduler.frontends.tracing.untraced import hooks_on, is_pytorchs_own

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from copy import copy, deepcopy
 from typing import Any, NamedTuple, TypeVar
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from scheduler.frontends.graph import Graph, Source, type_of
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.reachable import Snapshot, shared_generators
+from scheduler.frontends.tracing.symbols import equate_sizes
 from scheduler.frontends.tracing.untraced import (
     CallWatcher,
     backward_in,
@@ -127,6 +129,7 @@ class Findings:
         self._module, self._optimized, self._may_repeat = module, optimized, may_repeat
 
     def call(self, inputs: Sequence[torch.Tensor], next_inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        equate_sizes(inputs, next_inputs)
         is_training, generators = self._optimized is not None, shared_generators()
         self._buffers = dict(self._module.named_buffers())
         parameters = dict(self._module.named_parameters(remove_duplicate=False))
@@ -159,6 +162,13 @@ class Findings:
             return [*outputs, *self._outputs(results, between), torch.empty(0)]
         finally:
             before.restore(arrays=False)  # Their values are read once the trace is done.
+
+    def summary(self, arguments: Arguments | None = None) -> "Findings":
+        """A copy for other arguments, which keeps nothing of the trace alive."""
+        other = copy(self)
+        other.graph, other.before, other._buffers = deepcopy(self.graph), None, {}
+        other.arguments = arguments or Arguments({}, None, None)
+        return other
 
     def _results_of(self, inputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         result = self.arguments.call(self._module, inputs)

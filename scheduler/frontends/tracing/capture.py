@@ -16,14 +16,19 @@ _CALL_ONCE = "call the module once before you import it"
 
 def capture(module: torch.nn.Module, arguments: Arguments, optimized: Collection[str] | None) -> Graph:
     """`optimized` names the optimizer's parameters, and is None without one."""
-    traced = trace(module, arguments, optimized)
+    return graph_of(trace(module, arguments, optimized))
+
+
+def graph_of(traced: Trace, repeats_itself: bool = False) -> Graph:
+    """With `repeats_itself`, the second call is known to be the same as the first, and is not looked at."""
     findings, graph = traced.findings, traced.findings.graph
     trained = {
         node: each
         for node, each in traced.sources.items()
         if each.kind == "parameter" and each.name in findings.reached
     }
-    replay = Replay(traced, trained)
+    compares = findings.is_repeating and not repeats_itself
+    replay = Replay(traced, trained, compares)
     graph.calls, graph.results, last_values = replay.next_call()
     graph.refusals += replay.refusals_for(graph.results[:1])
     read = {*graph.results, *last_values, *last_values.values()}
@@ -47,7 +52,7 @@ def capture(module: torch.nn.Module, arguments: Arguments, optimized: Collection
             f"no result depends on the input {listed(ignored)}, and {listed(kept)} will be constant. If "
             "those were computed from an earlier input, every run will use that one; import without them"
         )
-    repeat = replay.second_call(graph, last_values) if findings.is_repeating else "the same"
+    repeat = replay.second_call(graph, last_values) if compares else "the same"
     _note_changes(traced, repeat, scratch)
     return graph
 

@@ -1,19 +1,21 @@
 """Traces a module with `torch.export`, which runs it on tensors that have no values, and flattens that."""
 
-import operator
 import re
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from scheduler.frontends.graph import Node, Origin, Source, call_node, own_line
+from scheduler.frontends.flattening import flattened
+from scheduler.frontends.graph import Node, Source, own_line
 from scheduler.frontends.tracing.arguments import Arguments, NoSuchField
 from scheduler.frontends.tracing.calling import Findings, Untraceable, Wrapper, named_tensors
 from scheduler.frontends.tracing.reachable import keeping_plain_tensors
+from scheduler.frontends.tracing.symbols import free_axes, symbols_as_numbers
 
 _UNTRACED = "Instead of .data use .detach(). Gradients that forward takes itself cannot be imported."
 
@@ -34,12 +36,14 @@ def trace(
     arguments: Arguments,
     optimized: Collection[str] | None,
     may_repeat: bool = True,
+    is_symbolic: bool = False,
 ) -> Trace:
+    """With `is_symbolic`, the inputs' sizes are symbols where PyTorch can leave them so."""
     findings, examples = Findings(module, arguments, optimized, may_repeat), arguments.examples
     attributes = [(vars(each), dict(vars(each))) for each in module.modules()]
     try:
-        with keeping_plain_tensors(module):
-            exported = _export(Wrapper(module, findings), [*examples.values()])
+        with keeping_plain_tensors(module), symbols_as_numbers() if is_symbolic else nullcontext():
+            exported = _export(Wrapper(module, findings), [*examples.values()], is_symbolic)
         return _flattened(exported, module, findings)
     except NoSuchField as error:
         raise ValueError(*error.args) from None
@@ -54,6 +58,8 @@ def trace(
             own.update(before)
         if findings.before:
             findings.before.restore(arrays=True)
+    if is_symbolic:  # A plain trace is the next thing to try.
+        raise ValueError("PyTorch could not trace the module with symbolic sizes") from failure
     if findings.is_repeating:
         return trace(module, arguments, optimized, may_repeat=False)
     if not all(each.is_contiguous() for each in examples.values()):  # The plan's inputs may well be.
@@ -67,15 +73,18 @@ def trace(
     ) from failure
 
 
-def _export(wrapper: Wrapper, examples: list[torch.Tensor]) -> Any:
-    held, twins = (
+def _export(wrapper: Wrapper, examples: list[torch.Tensor], is_symbolic: bool) -> Any:
+    held, twins, copies = (
         [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in tensors]
-        for tensors in ([each.tensor for each in wrapper.findings.held], examples)
+        for tensors in ([each.tensor for each in wrapper.findings.held], examples, examples)
     )
+    free = None
+    if is_symbolic:  # Export marks the free axes on the tensors, and leaves the marks if it fails.
+        examples, free = copies, (free_axes(copies), [None] * len(held), free_axes(twins))
     with torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.rand((), device="cpu")  # No seed gives the state that this leaves.
         state = torch.get_rng_state()
-        exported = torch.export.export(wrapper, (examples, held, twins), strict=False)
+        exported = torch.export.export(wrapper, (examples, held, twins), dynamic_shapes=free, strict=False)
         if not torch.equal(state, torch.get_rng_state()):
             wrapper.findings.graph.warnings.append(
                 "forward seeds PyTorch's generator, but a plan draws new numbers on each run; "
@@ -103,8 +112,9 @@ def _flattened(exported: Any, module: torch.nn.Module, findings: Findings) -> Tr
         else:
             flat.next_inputs.append(node)
         operands.append(node)
-    flat.outputs.extend(_add_calls(flat, exported.graph_module, operands, Origin()))
-    return flat
+    attributes = {node for node, each in flat.sources.items() if each.kind == "attribute"}
+    calls, outputs = flattened(exported.graph_module, operands, _own_name, attributes)
+    return flat._replace(calls=calls, outputs=outputs)
 
 
 def _own_name(name: str) -> str:
@@ -123,33 +133,3 @@ def _unregistered(tensor: torch.Tensor, name: str, flat: Trace) -> Source:
             flat.arrays.add(paths[id(array)])
             return Source("attribute", paths[id(array)], tensor.clone())  # It is about to be put back.
     return Source("literal", _own_name(name), tensor)
-
-
-def _add_calls(flat: Trace, traced: Any, operands: Sequence[Any], block: Origin) -> list[Any]:
-    """Gives the results. A `no_grad` or `autocast` block is a graph of its own, which joins the list."""
-    values: dict[Any, Any] = {}
-    given = iter(operands)
-    for step in traced.graph.nodes:
-        positional, keywords = torch.fx.node.map_arg((step.args, step.kwargs), values.__getitem__)
-        name = str(step.target)
-        if step.op == "output":
-            return list(positional[0])
-        if step.op in ("placeholder", "get_attr"):
-            values[step] = next(given) if step.op == "placeholder" else operator.attrgetter(name)(traced)
-        elif step.target is operator.getitem and not isinstance(positional[0], Node):
-            values[step] = positional[0][positional[1]]
-        elif name == "wrap_with_set_grad_enabled":
-            is_enabled, inner, *captured = positional
-            values[step] = _add_calls(flat, inner, captured, block._replace(no_grad=not is_enabled))
-        elif name == "wrap_with_autocast" and not positional[2]:  # It turns autocast off.
-            values[step] = _add_calls(flat, positional[4], positional[5:], block._replace(no_autocast=True))
-        elif name == "aten.lift_fresh_copy.default" and flat.sources[positional[0]].kind == "attribute":
-            values[step] = positional[0]  # `from_numpy` makes no copy.
-        else:
-            values[step] = node = call_node(step.target, positional, keywords, step.meta.get("val"))
-            layers = step.meta.get("nn_module_stack") or {"": ("", "")}
-            frames = re.findall(r'File "(.*)", line (\d+)', step.meta.get("stack_trace") or "")
-            layer = _own_name([*layers.values()][-1][0])
-            node.origin = block._replace(op=str(node), layer=layer, line=own_line(frames))
-            flat.calls.append(node)
-    raise AssertionError("a traced graph ends with its output")

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from scheduler.frontends.graph import SYMBOLS
 from scheduler.inspection.slots import Slots, classes_of, entries, is_a, names_in, path_to, slots_of
 
 _VALUES = (Number, str, bytes, type(None), torch.dtype, torch.device)
@@ -144,6 +145,8 @@ def _is_same(old: Any, new: Any) -> bool:
         return old is new
     if is_a(old, tuple):
         return len(old) == len(new) and all(map(_is_same, old, new))
+    if is_a(old, SYMBOLS):
+        return bool(old.node.expr == new.node.expr)
     return is_a(old, (*_VALUES, MethodType)) and bool(old == new)
 
 

@@ -22,12 +22,13 @@ _COPIES = re.compile(r"aten\.(alias|clone|contiguous|expand|reshape|slice|to|_to
 
 
 class Replay:
-    def __init__(self, traced: Trace, trained: Collection[Node]) -> None:
+    def __init__(self, traced: Trace, trained: Collection[Node], compares: bool) -> None:
+        """`compares` is whether `second_call` will follow."""
         self._traced, self._trained = traced, trained
         self._calls, self._outputs = iter(traced.calls), iter(traced.outputs)
         self._outcomes = iter(traced.findings.effects)
         self._assigned: dict[str, Node] = {}  # The tensors that the last call put in buffers' places.
-        follows_views = traced.findings.is_repeating or any(map(is_write, traced.calls))
+        follows_views = compares or any(map(is_write, traced.calls))
         sources = [*traced.sources, *traced.next_inputs]
         self._functionalizer = Functionalizer(sources, fake_mode_of(traced.calls), follows_views)
         self._functionalizer.tracked.update(trained)
