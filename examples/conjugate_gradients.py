@@ -26,8 +26,9 @@ def solver_program(A: pk.SparseMatrix, tolerance: float = TOLERANCE) -> schedule
     b = p.input("b", (size,), A.dtype)
     x, residual, direction = p.fill(p.buffer((size,), A.dtype), 0), p.copy(b), p.copy(b)
     first_square = p.dot(b, b)
-    square, shrinkage = p.copy(first_square), p.buffer((), A.dtype)
+    square, enough = p.copy(first_square), tolerance**2 * first_square
     with p.loop(10 * size) as loop:
+        loop.exit_if(~(square > enough))  # So NaN ends it too.
         pushed = A @ direction
         length = square / p.dot(direction, pushed)
         residual -= length * pushed
@@ -35,18 +36,14 @@ def solver_program(A: pk.SparseMatrix, tolerance: float = TOLERANCE) -> schedule
         x += length * direction
         p.add(residual, new_square / square * direction, out=direction)
         square[...] = new_square
-        p.div(square, first_square, out=shrinkage)
-        loop.until(shrinkage, below=tolerance**2)
     p.output("x", x)
-    p.output("error", p.sqrt(shrinkage))
+    p.output("error", p.sqrt(p.where(np.equal(square, 0), 0, square / first_square)))
     p.output("rounds", loop.count)
     return p
 
 
 def solve(plan: scheduler.Plan, b: NDArray[Any], tolerance: float = TOLERANCE) -> tuple[NDArray[Any], int]:
     """The solution, and the number of rounds that it took."""
-    if not b.any():
-        return np.zeros_like(b), 0
     results = scheduler.run(plan, {"b": b})
     if not results["error"] <= tolerance:
         raise RuntimeError(

@@ -9,7 +9,9 @@ import torch
 
 import pykernels as pk
 import scheduler
-from examples import conjugate_gradients, convert_digits, hmm_forward, pagerank, train_digits
+from examples import conjugate_gradients, convert_digits, hmm_forward, krylov_solvers, pagerank, train_digits
+from tests.support.arrays import random_values
+from tests.support.backends import Cpu
 from tests.support.digits import pytorch_loss
 
 
@@ -105,9 +107,73 @@ def test_conjugate_gradients_say_when_they_fail():
         conjugate_gradients.solve(plan, np.ones(2))
 
 
+def solutions(device, name, matrix, bs, M=None, maxiter=200):
+    """Ours and SciPy's x, info and rounds, for each right-hand side."""
+    matrix = scipy.sparse.csr_array(matrix)
+    M = scipy.sparse.eye_array(matrix.shape[0], dtype=matrix.dtype) if M is None else M
+    options = {"maxiter": maxiter} | ({"restart": 4} if name == "gmres" else {})
+    plan = device.compile(getattr(krylov_solvers, name)(*map(pk.SparseMatrix, (matrix, M)), **options))
+    for b in np.array(bs, matrix.dtype):
+        steps = []
+        with np.errstate(all="ignore"):
+            if name == "gmres":  # SciPy would apply M on the left.
+                u, info = scipy.sparse.linalg.gmres(
+                    matrix @ M, b, callback=steps.append, callback_type="x", **options
+                )
+                x = M @ u
+            else:
+                x, info = getattr(scipy.sparse.linalg, name)(matrix, b, M=M, callback=steps.append, **options)
+        found = scheduler.run(plan, {"b": b})
+        np.testing.assert_allclose(found["x"], x, atol=1e-8)
+        assert (found["info"], found["rounds"]) == (info, len(steps))
+        yield info, len(steps)
+
+
+@pytest.mark.parametrize(
+    ("name", "wind"),
+    [
+        ("cg", 0),
+        ("cg", 0.2j),
+        ("bicgstab", 0.3),
+        ("bicgstab", 0.3 + 0.1j),
+        ("gmres", 0.3),
+        ("gmres", 0.3 + 0.1j),
+    ],
+)
+def test_krylov_solvers_take_scipys_steps(device, name, wind):
+    rng = np.random.default_rng(0)
+    matrix = krylov_solvers.convection_diffusion(5, wind) + scipy.sparse.diags_array(3 * rng.random(25))
+    jacobi, b = scipy.sparse.diags_array(1 / matrix.diagonal()), random_values(rng, 25, matrix.dtype)
+    converged, at_once = solutions(device, name, matrix, [b, 0 * b], jacobi)
+    assert (converged[0], converged[1] > 1, at_once) == (0, True, (0, 0))
+
+
+@pytest.mark.parametrize("dtype", [float, complex])
+@pytest.mark.parametrize(
+    ("name", "matrix", "b", "end"),
+    [
+        ("cg", np.diag([1, -1]), [1, 1], (3, 3)),  # It divides by zero, and goes on with NaN.
+        ("cg", np.diag([1, 2, 3, 4, 5]), [1] * 5, (3, 3)),
+        ("bicgstab", np.diag([2, 2]), [1, 3], (0, 0)),  # Half a round solves it.
+        ("bicgstab", [[0, 1], [-1, 0]], [1, 1], (-11, 0)),
+        ("bicgstab", [[1, 0, 1], [1, 1, 0], [0, 1, 1]], [1, 0, 0], (-10, 1)),
+        ("gmres", np.diag([2, 2, 3]), [1, 1, 0], (0, 1)),  # The basis ends with the solution in it.
+        ("gmres", np.diag([1, 0]), [0, 1], (3, 1)),
+        ("gmres", [[0, 1, 0], [0, 0, 0], [0, 0, 1]], [0, 1, 0], (3, 1)),
+        ("gmres", np.roll(np.eye(8), 1, 0), np.eye(8)[0], (3, 3)),  # No round makes any progress.
+    ],
+)
+def test_krylov_solvers_end_as_scipys_do(name, matrix, b, end, dtype):
+    assert list(solutions(Cpu(), name, np.array(matrix, dtype), [b], maxiter=3)) == [end]
+
+
 @pytest.mark.parametrize(
     ("example", "pattern"),
-    [(hmm_forward, r"log-likelihood -2\d{4}\."), (conjugate_gradients, r"relative residual: \d\.\de-06")],
+    [
+        (hmm_forward, r"log-likelihood -2\d{4}\."),
+        (conjugate_gradients, r"relative residual: \d\.\de-06"),
+        (krylov_solvers, r"(.*info 0 .*\de-06\n){4}"),
+    ],
 )
 def test_the_sparse_examples_run_as_programs(example, pattern, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example.py"])

@@ -52,6 +52,15 @@ def _method(name: str) -> Callable[..., View]:
     return lambda self, *arguments, **keywords: _numpy(f"np.{name}", self, self, *arguments, **keywords)
 
 
+def _is_real_of(real: object, full: object) -> bool:
+    """Whether they are a real and a complex view of one precision, as `norm(z)` and `z` are."""
+    if not (isinstance(real, View) and isinstance(full, View)):
+        return False
+    return (
+        full.dtype.kind == "c" and real.dtype.kind == "f" and 2 * real.dtype.itemsize == full.dtype.itemsize
+    )
+
+
 def _operators(ufunc: np.ufunc, op: str | None = None) -> tuple[_Operator, _Operator, _Operator]:
     """For `a + b`, its reflected form and `a += b`.
 
@@ -61,7 +70,8 @@ def _operators(ufunc: np.ufunc, op: str | None = None) -> tuple[_Operator, _Oper
     def apply(view: View, other: Any, operands: tuple[Any, Any], out: View | None = None) -> Any:
         dtype = getattr(other, "dtype", None)
         has_mask = view.dtype.kind == "b" or (isinstance(dtype, np.dtype) and dtype.kind == "b")
-        if op is None or has_mask or (op == "matmul" and kind_of(view.dtype) in "ic" and dtype == view.dtype):
+        is_mixed = has_mask or _is_real_of(other, view) or _is_real_of(view, other)
+        if op is None or is_mixed or (op == "matmul" and kind_of(view.dtype) in "ic" and dtype == view.dtype):
             return _numpy("ufunc", view, ufunc, "__call__", *operands, out=(out,))
         return getattr(view.program, op)(*operands, out=out)
 
@@ -235,6 +245,8 @@ class View:
 
     def __setitem__(self, key: Any, value: Operand) -> None:
         items = key if isinstance(key, tuple) else (key,)
+        if _is_real_of(value, self):
+            value = self.program.cast(value, self.dtype)
         if any(map(is_index_array, items)):
             _numpy("setitem", self, items, value)
             return

@@ -25,7 +25,8 @@ class Loop(WarnsOfAssignment):
     """`count` is a 0-d int64: the rounds that have ended. `view[loop.index]` is this round's part."""
 
     _ASSIGNMENT_ADVICE = dict.fromkeys(
-        ("count", "index", "rounds"), "give the rounds to p.loop, and end it early with loop.until"
+        ("count", "index", "rounds"),
+        "give the rounds to p.loop, and end it early with loop.until or loop.exit_if",
     )
 
     def __init__(self, editor: Editor, index: LoopIndex, until: _Until) -> None:

@@ -54,7 +54,8 @@ class LoopIndex(View):
                 )
         if len(set(indices)) < len(indices) or len(indices) > MAX_ROUND_AXES:
             raise ValueError(
-                f"loop.index: a view takes the index of each loop once, and of at most {MAX_ROUND_AXES} loops"
+                f"loop.index: a view takes the index of each loop once, and of at most {MAX_ROUND_AXES} "
+                "loops; give loop.count for the others, as in a[loop.index, loop.count]"
             )
         leading = sorted(zip(indices, axes, strict=True), key=lambda pair: len(pair[0].scope))
         order = [*(axis for _, axis in leading), *(axis for axis in range(table.ndim) if axis not in axes)]

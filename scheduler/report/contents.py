@@ -95,11 +95,13 @@ def _described(buffers: Sequence[PlannedBuffer], listing: Listing) -> Iterator[J
 
 
 def _loops(commands: Sequence[Command]) -> Iterator[Json]:
-    starts = []
+    opened: list[tuple[int, list[int]]] = []  # Where each loop starts, and its exits so far.
     for at, command in enumerate(commands):
         if command.row.flow.bracket == "open":
-            starts.append(at)
+            opened.append((at, []))
+        elif command.row.flow.bracket == "exit":
+            opened[-1][1].append(at)
         elif command.row.flow.bracket == "close":
-            start = starts.pop()
+            start, exits = opened.pop()
             rounds = commands[start].attributes["rounds"]
-            yield {"start": start, "end": at + 1, "rounds": rounds, "depth": len(starts)}
+            yield {"start": start, "end": at + 1, "rounds": rounds, "depth": len(opened), "exits": exits}

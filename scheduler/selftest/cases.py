@@ -338,10 +338,13 @@ def _dropout_mask(p: Program, key: View) -> View:
     return editor_of(p).emit("dropout_mask", (key,), shape=(3, 5, 40), chance=0.3)
 
 
-def _halved_until_small(p: Program, x: View) -> View:
+def _halved_and_doubled(p: Program, x: View) -> View:
     with p.loop(100) as loop:
         x *= 0.5
         loop.until(p.max(x), below=2**-20)
+    with p.loop(100) as loop:
+        loop.exit_if(p.max(x) > 1)
+        x *= 2
     return x
 
 
@@ -437,4 +440,4 @@ def cases() -> Iterator[Case]:
     )
     yield from _row_cases()
     yield Case("copy_16", _of_array((9, 8), "float32", _running_sums), feature="loop.index")
-    yield Case("loop_step", _of_array((5,), "float32", _halved_until_small))
+    yield Case("loop_step", _of_array((5,), "float32", _halved_and_doubled))

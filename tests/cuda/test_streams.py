@@ -83,12 +83,16 @@ def test_what_cannot_be_captured_says_so_and_spoils_nothing():
     np.testing.assert_array_equal(a.numpy(), A + 1)
 
 
-def test_a_whole_plan_with_a_loop_is_captured():
+@pytest.mark.parametrize("has_exit", [False, True])
+def test_a_whole_plan_with_a_loop_is_captured(has_exit):
     p, x = program_with(x=A)
     total = p.state("total", np.ones((2, 2)))
     with p.loop(50) as loop:
         total[...] = total * p.take_rows(x, [0, 0]) * 0.25
         loop.until(p.sum(total), below=0.1)
+        if has_exit:
+            loop.exit_if(p.sum(total) < 0.5)
+            total *= 0.9
     p.output("rounds", loop.count)
     plan, on_cpu, stream = scheduler.compile(p, "cuda"), scheduler.compile(p), gpu.new_stream()
     given, rounds = pk.to_device(np.asfortranarray(A)), pk.to_device(np.array(0))

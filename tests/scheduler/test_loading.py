@@ -24,6 +24,7 @@ PLAN = {
 }
 ORIGIN = {"phase": "forward", "source": "a.py:1"}
 END = {"kind": "end_loop", **ORIGIN}
+EXIT = {"kind": "exit_if", "condition": 0, **ORIGIN}
 
 
 def assert_refused(data, message):
@@ -128,6 +129,8 @@ INVALID = {
     "must be a new buffer": [loop(3), END, loop(3), END],
     "result is int64": [loop(1), END],
     "must have one element": [loop(3), END | {"until": 0, "below": 1}],
+    "must be inside a loop": [EXIT],
+    "must be bool": [loop(3), EXIT, END],
     "does not outlive it": [loop(3), buffer("temporary"), END, command("fill", [], 6, value=0)],
     "limit is 64": [r for at in range(65) for r in (buffer("temporary", (), "int64"), loop(6 + at))],
     "only the first record": [PLAN],

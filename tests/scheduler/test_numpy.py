@@ -525,3 +525,22 @@ def test_the_manual_names_every_function():
         each.__name__ for each in UFUNCS
     }
     assert not names - words
+
+
+@pytest.mark.parametrize(("real", "full"), [("float32", "complex64"), ("float64", "complex128")])
+def test_operators_and_assignment_take_a_real_view_with_a_complex_one(real, full):
+    def scaled(z, x):
+        y = x * z / np.linalg.norm(z) - x
+        y += x
+        y[0], y[[2]] = x[1], x[:1]
+        return y
+
+    p, arrays = scheduler.Program(), {"z": np.array([1j, 2, 3 - 1j], full), "x": np.array([4, 5, 6], real)}
+    z, x = (p.input(name, 3, array.dtype) for name, array in arrays.items())
+    p.output("y", scaled(z, x))
+    found = scheduler.run(scheduler.compile(p), arrays)["y"]
+    np.testing.assert_allclose(found, scaled(**arrays), rtol=1e-5, strict=True)
+    with pytest.raises(TypeError, match="convert one with cast"):
+        z * x.astype("float64" if real == "float32" else "float32")
+    with pytest.raises(TypeError):
+        x += z

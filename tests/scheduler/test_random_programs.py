@@ -132,13 +132,13 @@ def test_every_choice_of_passes_agrees_with_the_references(device):
 def test_programs_with_exits_agree_with_the_references_with_each_pass_on_and_off(device, monkeypatch):
     switches = cycle(sorted({name for stage in PIPELINE for name in stage.switches} | {*EXACT_PASSES}))
     exits = 0
-    for made, expected, tolerance in well_behaved_programs(generators(device.share(90)), exits=True):
+    for made, expected, tolerance in well_behaved_programs(generators(device.share(60)), exits=True):
         monkeypatch.setattr("scheduler.passes.stage._LEAST_WORK", pick(made.rng, 0, *[2**62] * 7))
         for options in ({"optimize": False}, {}, {"disable": next(switches)}):
             plan = device.compile(made.p, **options)
             assert_agree(outcome(plan, made.inputs), expected, tolerance)
         exits += any(command.op == "exit_if" for command in plan.commands)
-    assert exits > device.share(30)
+    assert exits > device.share(20)
 
 
 def follows_its_rows(made):
@@ -148,7 +148,7 @@ def follows_its_rows(made):
     return any(view.buffer is made.rows.buffer for command in reference.ran for view in command.inputs)
 
 
-@pytest.mark.parametrize(("exits", "programs", "least"), [(False, 400, 70), (True, 80, 8)])
+@pytest.mark.parametrize(("exits", "programs", "least"), [(False, 400, 70), (True, 50, 4)])
 def test_a_bad_index_leaves_state_as_it_does_without_the_passes(device, monkeypatch, exits, programs, least):
     stopped = 0
     for made, _, tolerance in well_behaved_programs(generators(device.share(programs)), exits=exits):

@@ -49,7 +49,8 @@ def nested_loops():
     v, w = p.exp(x, name="v"), p.matmul(x, x, name="w")
     with p.loop(100):
         t = p.matmul(v, w, name="t")
-        with p.loop(3):
+        with p.loop(3) as inner:
+            inner.exit_if(t[0, 0] > 1)
             t += t @ t
         p.tanh(t, out=v)
     p.output("y", p.sum(v))
@@ -83,6 +84,15 @@ def test_before_is_the_unoptimised_plan_less_its_workspace(program):
 def test_the_peak_is_the_lower_bound(program, device):
     plan = device.compile(program())
     assert max(contents(plan)["after"]["live"]) == plan.memory.lower_bound
+
+
+def test_a_loop_shows_its_exits():
+    plan = scheduler.compile(nested_loops())
+    at = [command.op for command in plan.commands].index("exit_if")
+    assert [(each["rounds"], each["exits"]) for each in contents(plan)["after"]["loops"]] == [
+        (3, [at]),
+        (100, []),
+    ]
 
 
 def test_namesakes_keep_their_own_shapes():

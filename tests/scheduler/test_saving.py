@@ -419,6 +419,13 @@ def test_format_1_keeps_opening_with_attention(device):
     assert np.flatnonzero(~kept).tolist() == [6, 7, 17, 21, 25, 27, 29]
 
 
+def test_format_1_keeps_opening_with_exits(device):
+    """Nor this one, which halves x until its largest element is under 1, and counts the rounds."""
+    plan = scheduler.load(FORMAT_1.with_name("format_1_exits.plan"), device.device)
+    x, rounds = map(np.asarray, scheduler.run(plan, {"x": np.array([3.0, 20.0])}).values())
+    assert (x.tolist(), rounds) == ([3 / 32, 20 / 32], 4)
+
+
 def test_pickles_of_the_first_release_keep_opening():
     """That release pickled a plan, a sparse matrix, and the function that rebuilds a DeviceArray."""
     plan, matrix, to_device = pickle.loads(FORMAT_1.with_name("release_1.pickle").read_bytes())

@@ -392,6 +392,38 @@ def test_the_count_of_rounds_is_live_through_its_loop():
         verify_apart(p, t=0, **{loop.count.buffer.name: 0})
 
 
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_write_after_an_exit_counts_only_inside_its_loop(is_copied):
+    p = scheduler.Program()
+    w, late = p.state("w", np.ones(4)), p.buffer((4,), "float64", name="late")
+    with p.loop(3) as loop:
+        loop.exit_if(w[0] > 0)
+        w += p.exp(w, out=late)
+    verify_apart(p)
+    w += p.copy(late) if is_copied else late
+    with pytest.raises(RuntimeError, match=UNWRITTEN):
+        verify_apart(p)
+
+
+@pytest.mark.parametrize("has_exit", [False, True])
+def test_a_value_is_live_at_an_exit_though_the_round_would_write_it_again(has_exit):
+    p = scheduler.Program()
+    w = p.state("w", np.ones(4))
+    carried = p.tanh(w, name="carried")
+    with p.loop(3) as loop:
+        w += p.exp(w, name="early")
+        if has_exit:
+            loop.exit_if(w[0] > 0)
+        p.exp(w, out=carried)
+    w += carried
+    with (
+        pytest.raises(RuntimeError, match=f"writes early {OVERWRITTEN} carried")
+        if has_exit
+        else nullcontext()
+    ):
+        verify_apart(p, carried=0, early=0)
+
+
 def test_commands_that_are_moved_in_or_around_a_loop():
     p = scheduler.Program()
     w = p.state("w", np.ones(4))

@@ -98,12 +98,15 @@ function paintBuffer(surface, buffer) {
   }
 }
 
-function paintLoop(surface, { start, end, rounds, depth }) {
+function paintLoop(surface, { start, end, rounds, depth, exits }) {
   const [left, right] = [Math.max(surface.x(start), 0), Math.min(surface.x(end), surface.width)];
   if (right <= left) return;
-  const [text, y] = [`loop ×${digits(rounds)}`, 20 + 15 * depth];
+  const [text, y] = [`loop ×${digits(rounds)}${exits.length ? ", with exits" : ""}`, 20 + 15 * depth];
   surface.fill("ink", [left, y, right - left, surface.height], 0.06);
   surface.fill("faint", [left, y, right - left, 1]);
+  for (const at of exits) {
+    for (let dash = y; dash < surface.height; dash += 8) surface.fill("faint", [surface.x(at + 0.5), dash, 1, 4]);
+  }
   if (surface.pen.measureText(text).width + 8 <= right - left) surface.write("faint", text, left + 4, y + 8);
 }
 
