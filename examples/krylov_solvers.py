@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numpy.linalg import norm
 
 import pykernels as pk
 import scheduler
+
+norm: Any = np.linalg.norm  # NumPy's type hints do not know that views give views.
+where: Any = np.where
 
 RHO_IS_ZERO, STEP_IS_UNDEFINED = -10, -11  # SciPy's numbers for the breakdowns of BiCGSTAB.
 
@@ -36,7 +38,7 @@ def cg(A: pk.SparseMatrix, M: pk.SparseMatrix, rtol: float = 1e-5, maxiter: int 
         r -= alpha * q
         residual[...], last_rho[...] = norm(r), rho
     p.output("x", x)
-    p.output("info", np.where(loop.count < maxiter, 0, maxiter))
+    p.output("info", where(loop.count < maxiter, 0, maxiter))
     p.output("rounds", loop.count)
     return p
 
@@ -53,7 +55,7 @@ def bicgstab(
     with p.loop(maxiter) as loop:
 
         def end_if(condition: Any, code: int) -> None:
-            info[...] = np.where(condition, code, maxiter)
+            info[...] = where(condition, code, maxiter)
             loop.exit_if(condition)
 
         end_if(residual <= tolerance, 0)
@@ -128,12 +130,12 @@ def gmres(
 
         with p.loop(m) as substitution:  # Solve H y = g. The steps that were not taken left zeros in H.
             k = m - 1 - substitution.index
-            y[k] = np.where(np.equal(diagonal[k], 0), 0, g[k] / diagonal[k])
+            y[k] = where(np.equal(diagonal[k], 0), 0, g[k] / diagonal[k])
             g -= y[k] * H[:, k]
         x += M @ (y @ V[:m])
         r[...] = b - A @ x
     p.output("x", x)
-    p.output("info", np.where(norm(r) <= tolerance, 0, maxiter))
+    p.output("info", where(norm(r) <= tolerance, 0, maxiter))
     p.output("rounds", loop.count)
     return p
 
