@@ -2,7 +2,7 @@
 
 from scheduler.compiler import compile
 from scheduler.conversion import Converter, compare, convert
-from scheduler.frontends import from_torch, to_torch
+from scheduler.frontends import TrainStep, from_torch, to_torch
 from scheduler.ir import View
 from scheduler.loading import load
 from scheduler.plan import Plan
@@ -14,6 +14,7 @@ __all__ = [
     "Converter",
     "Plan",
     "Program",
+    "TrainStep",
     "View",
     "compare",
     "compile",

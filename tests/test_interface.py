@@ -63,6 +63,7 @@ def examples():
         "buffer": plan.buffers[0],
         "memory": plan.memory,
         "state": plan.state,
+        "TrainStep": scheduler.TrainStep,
         "comparison": comparison,
         "comparison row": comparison[0],
     }

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
 from pykernels._internal import Array
+from scheduler.frontends.train_step import TrainStep
 from scheduler.plan import Plan
 from scheduler.program import Program
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from pykernels._internal import Array, as_dtype
+from scheduler.frontends.copied_optimizer import warnings_of
 from scheduler.frontends.graph import OWN_STATE, Graph, Refusal
-from scheduler.frontends.optimizers import parameters_of, warnings_of
+from scheduler.frontends.optimizers import parameters_of
 from scheduler.frontends.steps import forward_pass, training_step
 from scheduler.frontends.tracing import Arguments, allocated, capture, hooks_on, named_tensors
 from scheduler.inspection import warn
@@ -46,7 +47,7 @@ def import_module(
         )
     inputs, misplaced = _inputs(positional, keywords), [*_misplaced(module, list(positional))]
     with torch.inference_mode(False):
-        arguments = Arguments(_examples(module, inputs), keywords, _output_names(outputs))
+        arguments = Arguments(examples_for(module, inputs), keywords, _output_names(outputs))
         try:
             with allocated(module, arguments, inputs) as failures:
                 graph = capture(module, arguments, optimizer and _names_in(optimizer, module))
@@ -54,7 +55,7 @@ def import_module(
             error.args = ("; ".join([str(error), *misplaced]),)
             raise
         graph.refusals[:0] = failures if graph.refusals else ()
-        graph.refusals += _unknown_layouts(graph, inputs)
+        graph.refusals += () if all(map(is_plainly_laid_out, inputs.values())) else layout_refusals(graph)
         if optimizer is None:
             (forward := forward_pass(graph)).store_buffers()
             program = forward.p
@@ -67,13 +68,16 @@ def import_module(
     return program
 
 
-def _unknown_layouts(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[Refusal]:
-    tensors = (each for each in inputs.values() if isinstance(each, torch.Tensor))
-    if any(
-        each.layout != torch.strided or each.storage_offset() or not each.is_contiguous() for each in tensors
-    ):
-        reason = "a program knows only its inputs' values, and one of the examples is not contiguous"
-        yield from (node.origin.refused(reason) for node in graph.calls if "as_strided" in node.origin.op)
+def is_plainly_laid_out(array: Array) -> bool:
+    if not isinstance(array, torch.Tensor):
+        return True
+    return array.layout == torch.strided and not array.storage_offset() and bool(array.is_contiguous())
+
+
+def layout_refusals(graph: Graph) -> list[Refusal]:
+    """They hold unless every input is plainly laid out."""
+    reason = "a program knows only its inputs' values, and one of the examples is not contiguous"
+    return [node.origin.refused(reason) for node in graph.calls if "as_strided" in node.origin.op]
 
 
 def _taken_names(module: torch.nn.Module, inputs: Mapping[str, Array]) -> Iterator[Refusal]:
@@ -115,7 +119,7 @@ def _output_names(outputs: Iterable[str] | None) -> list[str] | None:
     return names
 
 
-def _examples(module: torch.nn.Module, inputs: Mapping[str, Array]) -> dict[str, torch.Tensor]:
+def examples_for(module: torch.nn.Module, inputs: Mapping[str, Array]) -> dict[str, torch.Tensor]:
     """New tensors, since tracing would take one array that is given twice for one input."""
     device = next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
     examples = {}

@@ -5,18 +5,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from pykernels._internal import kind_of
+from pykernels._internal import kind_of, pages
+from scheduler.frontends.copied_optimizer import copied_state, schedule_refusals
 from scheduler.frontends.graph import GRADIENTS, Graph, Refusal, Source, overlapping, refusal_error
 from scheduler.frontends.idioms import name_idioms
-from scheduler.frontends.optimizers import Trained, Update, parameters_of, refusals_of
+from scheduler.frontends.optimizers import Update, parameters_of, refusals_of
 from scheduler.frontends.translation import Translation
 from scheduler.ir import ALIGNMENT, View
 from scheduler.program import Program, editor_of
 
 
-def forward_pass(graph: Graph) -> Translation:
+def forward_pass(graph: Graph, lends: bool = False) -> Translation:
     name_idioms(graph)
-    forward = Translation(graph)
+    forward = Translation(graph, lends)
     if forward.refusals:
         raise refusal_error(forward.refusals)
     if not forward.results:
@@ -28,16 +29,18 @@ def forward_pass(graph: Graph) -> Translation:
 
 
 def training_step(graph: Graph, optimizer: torch.optim.Optimizer, part: str) -> Program:
-    graph.refusals += (*refusals_of(optimizer), *_unfollowed(graph, optimizer))
+    graph.refusals += (*refusals_of(optimizer), *schedule_refusals(optimizer), *unfollowed(graph, optimizer))
     forward, trained = forward_pass(graph), graph.trained
     p, state = forward.p, forward.state
     if part == "update":
         p = Program()
         state = {source.name: p.state(source.name, source.tensor) for source in trained}
     editor_of(p).phase = "update"
-    by_id = {id(each.tensor): Trained(each.name, state[each.name]) for each in trained}
-    update = None if part == "gradients" else Update(p, optimizer, by_id)
-    found = _gradients(forward, trained)
+    weights = {id(each.tensor): state[each.name] for each in trained}
+    update = (
+        None if part == "gradients" else Update(p, optimizer, weights, copied_state(p, optimizer, trained))
+    )
+    found = gradients_of(forward, trained)
     if part != "step":
         slots = _gradient_slots(p, [state[source.name] for source in trained])
         for slot, gradient in zip(slots, found, strict=True) if part == "gradients" else ():
@@ -50,7 +53,7 @@ def training_step(graph: Graph, optimizer: torch.optim.Optimizer, part: str) -> 
     return p
 
 
-def _gradients(forward: Translation, trained: Sequence[Source]) -> list[View]:
+def gradients_of(forward: Translation, trained: Sequence[Source], scale: float = 1) -> list[View]:
     p, loss = forward.p, forward.results[0]
     if loss.size != 1 or kind_of(loss.dtype) != "f":
         raise ValueError(
@@ -62,7 +65,8 @@ def _gradients(forward: Translation, trained: Sequence[Source]) -> list[View]:
             "from_torch: the loss depends on no parameter that the optimizer has and that requires grad"
         )
     try:
-        return p.gradients(loss, [forward.state[source.name] for source in trained])
+        seed = None if scale == 1 else np.full(loss.shape, scale, loss.dtype)
+        return p.gradients(loss, [forward.state[source.name] for source in trained], seed=seed)
     except (TypeError, ValueError) as error:
         cause = (
             str(error)
@@ -81,7 +85,7 @@ def _gradient_slots(p: Program, parameters: Sequence[View]) -> list[View]:
         )
     unit = ALIGNMENT // parameters[0].dtype.itemsize
     *starts, size = np.cumsum([0, *(-(-view.size // unit) * unit for view in parameters)]).tolist()
-    flat, slots = p.state(GRADIENTS, np.zeros(size, dtypes.pop())), []
+    flat, slots = p.state(GRADIENTS, pages.broadcast_zeros((size,), dtypes.pop())), []
     for start, view in zip(starts, parameters, strict=True):
         order = (0, *range(2, view.ndim), 1) if view.ndim > 2 else range(view.ndim)
         stored = flat[start : start + view.size].reshape([view.shape[axis] for axis in order])
@@ -89,7 +93,7 @@ def _gradient_slots(p: Program, parameters: Sequence[View]) -> list[View]:
     return slots
 
 
-def _unfollowed(graph: Graph, optimizer: torch.optim.Optimizer) -> Iterator[Refusal]:
+def unfollowed(graph: Graph, optimizer: torch.optim.Optimizer) -> Iterator[Refusal]:
     """The tensors that PyTorch's step would change, but that are not parameters of their own."""
     wanted = (each for each in parameters_of(optimizer) if each.requires_grad)
     for parameter, (kind, name, tensor) in overlapping(wanted, graph.sources.values()):

@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
+import numpy as np
 import torch
 
-from pykernels._internal import as_dtype
+from pykernels._internal import as_dtype, pages
 from scheduler.frontends.aten import Missing
 from scheduler.frontends.decomposing import is_covered
 from scheduler.frontends.graph import RANDOM_KEY, Graph, Node, Refusal, Source
@@ -17,11 +18,25 @@ _UNKNOWN = Missing("")  # The result of a call that has been refused.
 # Our ops' errors speak of views that the user has never seen, as in "sin: t3[0:2].T is complex64".
 _OUR_OP = re.compile(r"^\w+: ")
 _OUR_VIEW = re.compile(r"[\w.#]+(\[[^]]*\]|\([^)]*\)|\.\w+)*(?= is (\(|0-d|bool|int\d|b?float|complex\d))")
+# `convert` looks at small tensors that stay as they are, such as rotary frequencies, for what must stay wide.
+_MOST_BYTES_SHOWN = 2**16
+
+
+def is_lent(tensor: torch.Tensor) -> bool:
+    """Whether a plan can work in the memory of this parameter or buffer."""
+    return bool(tensor.layout == torch.strided and not tensor.is_nested)
+
+
+def lent_state(p: Program, name: str, tensor: torch.Tensor, shows_values: bool = False) -> View:
+    """State that is to stay in the tensor. The program has zeros in its place, which take no memory."""
+    zeros = pages.broadcast_zeros(tensor.shape, as_dtype("state", repr(name), tensor.dtype))
+    return p.state(name, tensor if shows_values else zeros)
 
 
 class Translation:
-    def __init__(self, graph: Graph) -> None:
-        self.p = Program()
+    def __init__(self, graph: Graph, lends: bool = False) -> None:
+        """With `lends`, every parameter and buffer is state that stays in its tensor."""
+        self.p, self._lends = Program(), lends
         self.refusals = list(graph.refusals)
         self.state: dict[str, View] = {}
         self._random_key: View | None = None
@@ -66,6 +81,10 @@ class Translation:
         try:
             if kind == "input":
                 return p.input(name, tuple(tensor.shape), tensor.dtype)
+            if is_registered and self._lends and is_lent(tensor):
+                is_shown = not is_changing and tensor.nbytes <= _MOST_BYTES_SHOWN
+                self.state[name] = lent_state(p, name, tensor, is_shown)
+                return self.state[name]
             if is_registered and is_changing:
                 self.state[name] = p.state(name, tensor)
                 return self.state[name]
@@ -105,6 +124,7 @@ class Translation:
 
     def _next_key(self) -> View:
         if self._random_key is None:  # It is drawn from PyTorch's generator, so `manual_seed` repeats it.
-            self._random_key = self.p.state(RANDOM_KEY, torch.randint(2**62, (), device="cpu"))
+            first = np.zeros((), np.int64) if self._lends else torch.randint(2**62, (), device="cpu")
+            self._random_key = self.p.state(RANDOM_KEY, first)
         self._draws += 1
         return self._random_key + self._draws

@@ -70,6 +70,9 @@ class Snapshot:
         # An iterator does not show how far it has gone.
         return found + (self._iterators if kinds is object and "next" in self._named else [])
 
+    def holders(self) -> Iterator[tuple[Any, Slots]]:
+        return ((held.owner, held.slots) for held in self._held)
+
     def has_empty_attributes(self) -> bool:
         """Whether an object's attribute is None, as that of a tensor is before it is allocated."""
         objects = (held for held in self._held if not is_a(held.owner, (type, FunctionType, ModuleType)))

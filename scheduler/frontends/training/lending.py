@@ -1,0 +1,90 @@
+"""Tensors as plans' state: the arrays that look at their memory, and what to do when that moves."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from scheduler.devices.base import Native
+from scheduler.frontends.training.recipe import OP
+from scheduler.plan import executor_of
+from scheduler.plan_cache import PlanCache
+
+_GPU_ALIGNMENT = 16
+
+
+class _Loan(NamedTuple):
+    tensor: torch.Tensor
+    alias: torch.Tensor  # The memory that the tensor had, which this keeps alive.
+    address: int
+    used: torch.Tensor  # That too, or else a stand-in, if a plan cannot work in it.
+    array: Native
+
+    def is_for(self, tensor: torch.Tensor) -> bool:
+        return tensor is self.tensor and tensor.data_ptr() == self.address and tensor.is_set_to(self.alias)
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        return self.used.shape, self.used.stride(), self.used.dtype
+
+
+class Loans:
+    """By the names of the state."""
+
+    def __init__(self, cache: PlanCache, place: torch.device) -> None:
+        self._cache, self._place = cache, place
+        self._loans: dict[str, _Loan] = {}
+
+    @property
+    def stream(self) -> object:
+        """PyTorch's current one."""
+        return None if self._place.type == "cpu" else torch.cuda.current_stream(self._place)
+
+    def follow(self, tensors: Mapping[str, torch.Tensor]) -> bool:
+        """Points the plans at the tensors. It is False if they cannot be, as one's layout or type is new."""
+        moved = {
+            name: self._loan(name, tensor)
+            for name, tensor in tensors.items()
+            if not ((loan := self._loans.get(name)) and loan.is_for(tensor))
+        }
+        if any(self._loans.get(name, loan).layout != loan.layout for name, loan in moved.items()):
+            return False
+        self._loans |= moved
+        for plan in self._cache.plans if moved else ():
+            executor_of(plan).lend(self.arrays(moved))
+        return True
+
+    def arrays(self, names: Iterable[str]) -> dict[str, Native]:
+        return {name: self._loans[name].array for name in names}
+
+    def apart(self, inputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """An input that lies in the state is copied, as the run may write there."""
+        addresses = {loan.alias.untyped_storage().data_ptr() for loan in self._loans.values()}
+        return (x.clone() if x.untyped_storage().data_ptr() in addresses else x for x in inputs)
+
+    @contextmanager
+    def in_use(self, written: Collection[str]) -> Iterator[None]:
+        stand_ins = {name: loan for name, loan in self._loans.items() if loan.used is not loan.alias}
+        for loan in stand_ins.values():
+            loan.used.copy_(loan.alias)
+        try:
+            yield
+        finally:
+            for name in stand_ins.keys() & written:
+                stand_ins[name].alias.copy_(stand_ins[name].used)
+            torch.autograd.graph.increment_version([self._loans[name].tensor for name in written])
+
+    def _loan(self, name: str, tensor: torch.Tensor) -> _Loan:
+        used = alias = tensor.detach()
+        if not self._is_usable(alias):
+            used = torch.empty_like(alias, device=self._place)
+        device = self._cache.device
+        array = device.take(OP, repr(name), used, device.stream(None, [used]), True)
+        return _Loan(tensor, alias, tensor.data_ptr(), used, array)
+
+    def _is_usable(self, tensor: torch.Tensor) -> bool:
+        by_stride = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        unit = _GPU_ALIGNMENT if tensor.is_cuda else tensor.element_size()
+        is_placed = tensor.device == self._place and tensor.data_ptr() % unit == 0
+        return is_placed and bool(tensor.permute(by_stride).is_contiguous())

@@ -1,0 +1,140 @@
+"""One call of a `TrainStep`: follow what has changed, run the batch, and update if it is time to."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from pykernels._internal import DType
+from scheduler.frontends.graph import listed
+from scheduler.frontends.training.batch import Batch
+from scheduler.frontends.training.gradients import Gradients, gradient_name, start_alike
+from scheduler.frontends.training.plans import Plans
+from scheduler.frontends.training.recipe import OP, Recipe, narrow_type
+from scheduler.inspection import warn
+from scheduler.plan import Plan
+
+_TRACES_BEFORE_WARNING = 3  # In as many calls in a row.
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, options: Mapping[str, Any]) -> None:
+        self.last_plan: Plan | None = None
+        self._recipe, self._options = recipe, options
+        self._plans = Plans(recipe, options)
+        self._last_signature: Sequence[Any] | None = None
+        self._traces_in_a_row = 0
+        if recipe.process_group is not None:
+            start_alike(recipe)
+
+    def step(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
+        if not torch.is_grad_enabled():
+            raise RuntimeError(f"{OP}: it trains, but gradients are turned off; to evaluate, call the model")
+        batch, dtype = Batch(self._recipe.model, args, kwargs), self._recipe.dtype or self._autocast_type()
+        with _in_own_name(), torch.autocast(self._plans.place.type, enabled=False):
+            plans = self._current_plans(batch)
+            plan = self._plan_for(batch, dtype)
+            loss = plans.run(plan, batch.tensors)
+            self.last_plan, self._last_signature = plan, batch.signature
+            self._drop_stray_gradients()
+            if sums := plans.sums:
+                sums.count_batch(plans.trained_by(plan), plans.counters.has_overflowed)
+                if sums.batches == self._recipe.accumulate:
+                    self._update(sums)
+        self._recipe.optimizer._opt_called = True  # Or a scheduler warns that it was stepped first.
+        return loss
+
+    def _autocast_type(self) -> DType | None:
+        kind = self._plans.place.type
+        return narrow_type(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
+
+    def _current_plans(self, batch: Batch) -> Plans:
+        old, recipe = self._plans, self._recipe
+        if changes := old.changes():
+            new = Plans(recipe, self._options)
+            new.sums = old.sums if old.sums and old.sums.batches else None
+            if new.sums and not new.sums.are_for(new.trainable):
+                raise RuntimeError(
+                    f"{OP}: the parameters to train have changed ({listed(changes)}), but {new.sums.batches} "
+                    f"of {recipe.accumulate} batches are waiting for an update; change them just after one"
+                )
+            if lost := [
+                name for name in old.trainable if name not in new.trainable and _is_replaced(old, new, name)
+            ]:
+                warn(f"{OP}: {listed(lost)} was replaced by one that the optimizer lacks, and is not trained")
+            old.close()
+            self._plans, self.last_plan = new, None
+        elif self._last_signature and not old.knows(batch):
+            changes = batch.differences_from(self._last_signature)
+        self._traces_in_a_row = self._traces_in_a_row + 1 if changes else 0
+        if self._traces_in_a_row == _TRACES_BEFORE_WARNING:
+            warn(
+                f"{OP}: each call is traced and compiled again, which is slow, since {listed(changes)} keeps "
+                "changing; pass such a value as a tensor, or register it as a buffer and change that in place"
+            )
+        if not self._plans.is_whole and self._plans.sums is None:
+            self._plans.sums = Gradients(recipe, self._plans.trainable)
+        return self._plans
+
+    def _plan_for(self, batch: Batch, dtype: DType | None) -> Plan:
+        """The update that will follow is compiled first, so that a failure to do so changes nothing."""
+        plans = self._plans
+        plan, sums = plans.for_batch(batch, dtype), plans.sums
+        if sums and plans.optimizer and sums.batches + 1 == self._recipe.accumulate:
+            plans.for_update({*sums.reached, *plans.trained_by(plan)})
+            return plans.for_batch(batch, dtype)
+        return plan
+
+    def _drop_stray_gradients(self) -> None:
+        stray = {name: each for name, each in self._plans.trainable.items() if each.grad is not None}
+        used = [name for name, each in stray.items() if each.grad.count_nonzero()]
+        for parameter in stray.values():
+            parameter.grad = None
+        if used:
+            warn(
+                f"{OP}: {listed(used)} had a .grad already, which is dropped rather than added to; "
+                "make every term a part of the model's loss, or call optimizer.zero_grad() first"
+            )
+
+    def _update(self, sums: Gradients) -> None:
+        try:
+            if self._recipe.process_group is not None:
+                sums.reduce()
+            if sums.has_overflowed:
+                return
+            if self._plans.optimizer:
+                self._plans.run(self._plans.for_update(sums.reached), ())
+            else:
+                self._update_in_pytorch(sums)
+        finally:
+            sums.clear()
+
+    def _update_in_pytorch(self, sums: Gradients) -> None:
+        reached = {name: each for name, each in sums.parameters.items() if name in sums.reached}
+        try:
+            for name, parameter in reached.items():
+                parameter.grad = sums.tensors[gradient_name(name)]
+            if self._recipe.max_grad_norm is not None:
+                torch.nn.utils.clip_grad_norm_(reached.values(), self._recipe.max_grad_norm)
+            self._recipe.optimizer.step()
+        finally:
+            for parameter in reached.values():
+                parameter.grad = None
+
+
+def _is_replaced(old: Plans, new: Plans, name: str) -> bool:
+    now = new.parameters.get(name)
+    return now is not None and now is not old.trainable[name] and now.requires_grad
+
+
+@contextmanager
+def _in_own_name() -> Iterator[None]:
+    """Errors name the call that the user made."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if error.args and isinstance(error.args[0], str):
+            error.args = (re.sub(r"^(from_torch|compile|run): ", f"{OP}: ", error.args[0]), *error.args[1:])
+        raise
