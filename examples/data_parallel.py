@@ -46,20 +46,9 @@ def model_and_optimizer() -> tuple[Classifier, torch.optim.Optimizer]:
 
 def train(model: nn.Module, optimizer: torch.optim.Optimizer, own: Iterable[Batch], device: str) -> float:
     """Returns this process's last loss, and leaves the trained weights in the model."""
-    given = [{name: tensor.to(device) for name, tensor in batch.items()} for batch in own]
-    first = scheduler.from_torch(model, given[0], optimizer=optimizer, part="gradients")
-    second = scheduler.from_torch(model, given[0], optimizer=optimizer, part="update")
-    backward = scheduler.compile(first, device)
-    update = scheduler.compile(second, device, share_state=backward)
-    gradients = torch.from_dlpack(backward.state["gradients"])  # The plan's own memory, not a copy.
-    stream = None if device == "cpu" else torch.cuda.current_stream()
-    for batch in given:
-        loss = scheduler.run(backward, batch, stream=stream)["output"]
-        distributed.all_reduce(gradients)
-        gradients /= distributed.get_world_size()
-        scheduler.run(update, stream=stream)
-    scheduler.to_torch(update, model, optimizer)
-    return float(loss)
+    step = scheduler.TrainStep(model.to(device), optimizer, process_group=distributed.group.WORLD)
+    losses = [step(**{name: tensor.to(device) for name, tensor in batch.items()}) for batch in own]
+    return float(losses[-1])
 
 
 def main() -> None:

@@ -10,6 +10,14 @@ def _status(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def now():
+    return _status("VmRSS")
+
+
+def peak():
+    return _status("VmHWM")
+
+
 def watch():
     """Returns a function that gives the most bytes that have been added since."""
     gc.collect()

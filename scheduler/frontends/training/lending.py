@@ -7,11 +7,23 @@ from typing import NamedTuple
 import torch
 
 from scheduler.devices.base import Native
+from scheduler.frontends.graph import overlapping
+from scheduler.frontends.tracing import named_tensors
 from scheduler.frontends.training.recipe import OP
+from scheduler.frontends.translation import is_lent
 from scheduler.plan import executor_of
 from scheduler.plan_cache import PlanCache
 
 _GPU_ALIGNMENT = 16
+
+
+def align(model: torch.nn.Module) -> None:
+    """A mapped file can leave floats at odd addresses. They are moved once, rather than at each step."""
+    sources = [each for each in named_tensors(model) if is_lent(each.tensor)]
+    odd = {id(it): it for _, _, it in sources if it.data_ptr() % it.element_size()}
+    shared = {id(tensor) for tensor, each in overlapping(odd.values(), sources) if each.tensor is not tensor}
+    for tensor in (odd[each] for each in odd.keys() - shared):
+        tensor.data = tensor.detach().clone()
 
 
 class _Loan(NamedTuple):

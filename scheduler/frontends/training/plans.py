@@ -9,7 +9,7 @@ import torch
 
 from pykernels._internal import DType, context_for
 from scheduler.conversion import convert
-from scheduler.frontends.graph import RANDOM_KEY, Graph, Refusal, refusal_error
+from scheduler.frontends.graph import RANDOM_KEY, Graph, Refusal, listed, refusal_error
 from scheduler.frontends.importing import is_plainly_laid_out, layout_refusals
 from scheduler.frontends.optimizers import parameters_of, refusals_of
 from scheduler.frontends.steps import unfollowed
@@ -18,7 +18,7 @@ from scheduler.frontends.training import programs
 from scheduler.frontends.training.batch import Batch
 from scheduler.frontends.training.counters import Counters
 from scheduler.frontends.training.gradients import Gradients
-from scheduler.frontends.training.lending import Loans
+from scheduler.frontends.training.lending import Loans, align
 from scheduler.frontends.training.optimizer_state import OptimizerState, structure_of
 from scheduler.frontends.training.recipe import OP, Recipe
 from scheduler.frontends.training.watch import Watch
@@ -49,6 +49,7 @@ class Plans:
         self.place, options = _place_of(recipe.model), dict(options)
         _check_device(options.pop("device", None), self.place)
         self._cache = PlanCache(OP, str(self.place), options)
+        align(recipe.model)
         self._watch, self._structure = Watch(recipe.model), structure_of(recipe.optimizer)
         self._loans, self.counters = Loans(self._cache, self.place), Counters(recipe, self.place)
         # Any optimizer that a plan cannot stand in for makes its own update.
@@ -177,6 +178,8 @@ class Plans:
 
 
 def _place_of(model: torch.nn.Module) -> torch.device:
+    if lazy := [each.name for each in named_tensors(model) if torch.nn.parameter.is_lazy(each.tensor)]:
+        raise ValueError(f"{OP}: {listed(lazy)} has no shape yet; call the model once first")
     places = {parameter.device: name for name, parameter in model.named_parameters()}
     if len(places) != 1:
         found = " and ".join(f"{name!r} is on {place}" for place, name in places.items()) or "it has none"

@@ -230,5 +230,7 @@ def test_bad_calls():
         step(x, labels)
     with pytest.raises(ValueError, match="must return the loss first"):
         scheduler.TrainStep(model.net, optimizer_for(model))(x)
+    with pytest.raises(ValueError, match="call the model once first"):
+        scheduler.TrainStep(nn.LazyLinear(3), optimizer_for(model))
     assert step.plan is None
     assert_same_state(model, twin, 0)

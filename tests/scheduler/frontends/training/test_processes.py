@@ -4,15 +4,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed, nn
 from torch.nn import functional
 
 import scheduler
+from examples import data_parallel
+from scheduler.frontends.tracing import tracer
+from tests.emulator import counters
+from tests.support import backends
 from tests.support.networks import Function
-from tests.support.train_steps import EagerStep
+from tests.support.train_steps import EagerStep, place_for
 
 CASES = {"plain": {}, "accumulating": {"accumulate": 2, "max_grad_norm": 0.5}}
+CASES |= {"on the emulator": CASES["accumulating"]} if counters.is_emulated() else {}
 STEPS = 4
 
 
@@ -37,13 +43,19 @@ def share(rank, number):
 
 def work(rank, folder):
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    tracer._MOST_UNUSED = 0  # As the fixture plain_traces does.
     results, group = {}, distributed.group.WORLD
     for name, options in CASES.items():
         model, optimizer = model_and_optimizer(rank)  # The step must give both the first one's weights.
-        step = scheduler.TrainStep(model, optimizer, process_group=group, **options)
+        with pytest.MonkeyPatch.context() as patch:
+            place_for(backends.Gpu if name == "on the emulator" else backends.Cpu, patch)
+            step = scheduler.TrainStep(model, optimizer, process_group=group, **options)
         for number in range(STEPS):
             step(share(rank, number))
         results[name] = model.state_dict(), optimizer.state_dict()["state"]
+    model, optimizer = data_parallel.model_and_optimizer()
+    data_parallel.train(model, optimizer, data_parallel.batches(STEPS, rank, 2), "cpu")
+    results["example"] = model.state_dict()
     torch.manual_seed(0)
     model = Function(lambda m, x: functional.dropout(m.layer(x)).sum(), layer=nn.Linear(1, 64))
     step = scheduler.TrainStep(model, torch.optim.SGD(model.parameters()), process_group=group)
@@ -70,6 +82,10 @@ def test_two_processes_match_one(tmp_path, monkeypatch):
         torch.testing.assert_close(results[0][name], expected, rtol=1e-9, atol=1e-9)
         torch.testing.assert_close(results[1][name], results[0][name], rtol=0, atol=0)
     assert results[0]["dropped"] != results[1]["dropped"]
+    model, optimizer = data_parallel.model_and_optimizer()
+    for batch in data_parallel.batches(STEPS):
+        EagerStep(model, optimizer)(**batch)
+    torch.testing.assert_close([each["example"] for each in results], [model.state_dict()] * 2)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import copy
 import io
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -273,6 +274,17 @@ def test_tensors_that_a_plan_cannot_work_in(place):
     pair.step(pair.models[0].layer.weight.detach())
     pair.eager(pair.models[1].layer.weight.detach().clone())
     pair.assert_alike()
+
+
+@pytest.mark.usefixtures("plain_traces")
+def test_weights_at_odd_addresses_are_moved_once():
+    model = small()
+    weight = model.net[0].weight
+    file = bytearray(b"?" + weight.detach().numpy().tobytes())
+    weight.data = torch.frombuffer(file, dtype=weight.dtype, offset=1).view(weight.shape)
+    pair = Pair(model, OPTIMIZERS["sgd"])
+    pair(*rows())
+    assert np.shares_memory(pair.step.plan.state["net.0.weight"], weight.detach().numpy())
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
