@@ -1,6 +1,8 @@
 // Constant weights, packed before the first run.
 #pragma once
 
+#include <cstdlib>
+
 #include "core/contraction.h"
 #include "core/launch.h"
 #include "cpu/kernels/vector.h"
@@ -55,7 +57,12 @@ class ColumnPacker final : public WeightPacker {
            size_of(problem.batch) == 1 && size_of(problem.m) <= most_rows && problem.n.size() == 1 &&
            problem.k.size() == 1 && !problem.a.window.clips && !problem.b.window.clips &&
            problem.k[0].step[kA].offset == 1 && problem.k[0].step[kB].offset != 1 &&
-           problem.k[0].size >= least_depth && problem.n[0].size >= least_columns;
+           problem.k[0].size >= least_depth && problem.n[0].size >= least_columns && !has_gaps(problem);
+  }
+
+  // Weights with gaps get panels, however few the rows. That is how a plan asks to read another's panels.
+  static bool has_gaps(const Contraction& problem) {
+    return std::abs(problem.k[0].step[kB].offset) > 1 && std::abs(problem.n[0].step[kB].offset) > 1;
   }
 
   // `problem` is changed to read the packed form.
