@@ -10,7 +10,7 @@ from scheduler.plan import Plan, checked_plan, shared_executor
 from scheduler.planner import compile_listing
 from scheduler.planner.options import Options, checked_options
 from scheduler.program import Program, editor_of
-from scheduler.runtime.sharing import device_for, shared_orders, with_state
+from scheduler.runtime.sharing import check_names, device_for, shared_orders, with_state
 
 
 def compile(
@@ -29,9 +29,10 @@ def compile(
 
     `optimize=False` gives every buffer its own memory, and `disable` names passes to leave out. A sum of
     `max_inplace_grad_add` terms or more stays one add. `share_state` is a plan whose state of the same
-    names is used in place of the program's initial state. On a GPU, `tune` chooses each product's kernel
-    by timing it. `memory_budget` bounds `plan.memory.total`, by computing some values twice. `saved_dtype`
-    is a 16-bit type for the values that wait for the backward pass.
+    names is used in place of the program's initial state, and whose equal constants are not held again. On
+    a GPU, `tune` chooses each product's kernel by timing it. `memory_budget` bounds `plan.memory.total`, by
+    computing some values twice. `saved_dtype` is a 16-bit type for the values that wait for the backward
+    pass.
     """
     if not isinstance(program, Program):
         raise TypeError(f"compile: program is a {type(program).__name__}, but must be a scheduler.Program")
@@ -44,13 +45,9 @@ def compile(
         )
     listing = editor.listing()
     if shared and (imported := editor.provenance.imported):
-        weights = {buffer for buffer in imported if buffer.name in shared.all_state}
-        if not weights and shared.all_state.keys().isdisjoint(editor.named):
-            raise ValueError(
-                f"compile: the module has names like {min(each.name for each in imported)!r}, and "
-                f"share_state has {list(shared.all_state)[:3]}, so nothing would be shared; wrap them alike"
-            )
-        listing = with_state(listing, weights)
+        check_names(imported, editor.named, shared)
+        listing = with_state(listing, {buffer for buffer in imported if buffer.name in shared.all_state})
+    listing = listing.detached()
     place, orders = device_for("compile", device, shared), shared_orders("compile: ", listing, shared)
     return checked_plan("compile", compile_listing(listing, place, options, orders), place, shared)
 

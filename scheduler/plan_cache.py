@@ -61,7 +61,7 @@ class PlanCache:
 
     def _compiled(self, program: Program, orders: Mapping[str, Order]) -> Compiled:
         """It leaves room for the other plans' constants if it can, so that they need not be dropped."""
-        listing, options = editor_of(program).listing(), self._options
+        listing, options = editor_of(program).listing().detached(), self._options
         others = sum(_bytes_of(each, "constant") for each in self.plans)
         if options.memory_budget is not None and 0 < others < options.memory_budget:
             try:

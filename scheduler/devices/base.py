@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from pykernels import SparseMatrix
 from pykernels._internal import Array, moved_to, native, rows_of
+from scheduler.devices.constants import HeldConstants
 from scheduler.ir import Buffer, Command
 from scheduler.ir.regions import native_operand
 
@@ -33,6 +34,7 @@ class Device(ABC):
     def __init__(self, context: native.Context | None) -> None:
         self.context = context
         self.lock = threading.Lock()
+        self.constants = HeldConstants()
         self._matrices: weakref.WeakKeyDictionary[SparseMatrix, SparseMatrix] = weakref.WeakKeyDictionary()
         _all_devices.add(self)
 
@@ -54,8 +56,8 @@ class Device(ABC):
         """The room for a bundle's jobs. It is 0 where launches are too cheap to repay compiling one."""
         return 0
 
-    def packed_weights(self, command: Command) -> NDArray[Any] | None:
-        """A product's constant second input in the form that its kernel reads, if it has one."""
+    def adopted(self, buffer: Buffer, values: NDArray[Any]) -> Native | None:
+        """A block for that buffer alone, where blocks are cheap. It may be the very memory of `values`."""
         return None
 
     @abstractmethod

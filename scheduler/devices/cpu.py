@@ -1,7 +1,6 @@
 """A plan's memory and runs on the CPU, in NumPy arrays."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,7 @@ from pykernels._internal import (
     writable,
 )
 from scheduler.devices.base import Device, Runner
-from scheduler.ir import Buffer, Command
-from scheduler.ir.regions import last_placed
+from scheduler.ir import ALIGNMENT, Buffer, Command
 from scheduler.ops.staged import loop_nest
 
 
@@ -44,16 +42,13 @@ class Cpu(Device):
         except OSError as error:  # Some systems forbid executable memory.
             return str(error)
 
-    def packed_weights(self, command: Command) -> NDArray[Any] | None:
-        weights = command.inputs[1]
-        launch, buffer = self.prepare(replace(command, packed_from=weights), False), weights.buffer
-        if not launch.packed_bytes:
-            return None
+    def adopted(self, buffer: Buffer, values: NDArray[Any]) -> NDArray[np.bool_]:
+        stored = values.transpose(buffer.order or range(values.ndim))
+        if stored.flags.c_contiguous and stored.ctypes.data % ALIGNMENT == 0:
+            return stored.reshape(-1).view(np.bool_)
         block = self.allocate(buffer.nbytes, 0)
-        self.part(block, buffer, 0)[...] = buffer.initial
-        packed = self.allocate(launch.packed_bytes, 0).view(buffer.dtype)
-        launch.pack(block.view(buffer.dtype)[last_placed(weights)[1].offset :], packed)
-        return packed
+        self.initialize(self.part(block, buffer, 0), values)
+        return block
 
     def allocate(self, nbytes: int, stream: int) -> NDArray[np.bool_]:
         try:
@@ -106,7 +101,7 @@ def evaluate(command: Command) -> list[NDArray[Any]]:
     """The results of a command whose inputs are whole constants."""
     cpu = Cpu()
     launch, script = cpu.prepare(command, guard_out=False), native.Script()
-    results = [np.empty(out.shape, out.dtype) for out in command.outs]
+    results = [pages.lasting_zeros(out.shape, out.dtype) for out in command.outs]
     arrays: list[Any] = [*(view.buffer.initial for view in command.inputs), *results]
     script.add_call(launch, [(block, 0) for block in range(len(arrays))], (len(arrays), 0), command.label)
     script.play([*arrays, cpu.allocate(launch.workspace_bytes, 0)])

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.ir.geometry import Order, Placement, Shape
+from scheduler.ir.values import LEAST_SHARED, Digest, Origin, digest_of
 
 if TYPE_CHECKING:
     from scheduler.ir.builder import Builder
@@ -32,6 +33,7 @@ class Buffer:
     donated: bool = False
     order: Order | None = None  # Chosen by layout. Until then, views are reasoned about in C order.
     initial: NDArray[Any] | None = field(default=None, repr=False)
+    origin: Origin | None = field(default=None, repr=False)  # Of a constant that a pass made from another.
     program: Builder | None = field(default=None, repr=False)  # Where operators on its views add commands.
 
     @cached_property
@@ -46,9 +48,21 @@ class Buffer:
     def placement(self) -> Placement:
         return Placement.dense(self.shape, self.order)
 
+    @cached_property
+    def digest(self) -> Digest:
+        """Of `initial`, which it outlasts."""
+        assert self.initial is not None
+        return digest_of(self.initial)
+
+    def detach(self) -> None:
+        """For a buffer of a program that will not be used again."""
+        object.__setattr__(self, "program", None)
+
     def forget_initial(self) -> None:
-        """For a constant that a pass made, once its plan holds the values."""
-        object.__setattr__(self, "initial", None)
+        """Once a plan holds the values. A program's own buffers keep theirs, and so do small ones."""
+        if self.program is None and self.initial is not None and self.nbytes >= LEAST_SHARED:
+            self.digest  # noqa: B018
+            object.__setattr__(self, "initial", None)
 
     @property
     def is_read_only(self) -> bool:

@@ -246,6 +246,14 @@ class Listing:
         used = (view.buffer for command in self.commands for view in command.views)
         return list(dict.fromkeys([*self.named, *used]))
 
+    def detached(self) -> Listing:
+        """A copy for one plan, which shares the program's arrays but does not keep the program alive."""
+        own = [each for each in self.buffers() if each.program is not None or each.initial is not None]
+        for buffer in own:
+            if buffer.initial is not None:
+                buffer.initial.flags.writeable = False  # Copying or pickling a program loses this.
+        return self.with_buffers({buffer: replace(buffer, program=None) for buffer in own})
+
     def with_buffers(self, replacements: Mapping[Buffer, Buffer]) -> Listing:
         """Each replacement has its original's shape."""
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scheduler.analysis import Position, Timeline
 from scheduler.devices.cpu import evaluate
@@ -18,6 +19,7 @@ from scheduler.ir.regions import (
     steps_between,
     total_bytes,
 )
+from scheduler.passes.origins import folded_constant
 
 _SMALL = 4096  # Bytes. A larger result is kept only if it is no larger than what it is made from.
 _MOST_OPERATIONS = 2**28  # Folding is done on the CPU, whatever the plan's device.
@@ -82,14 +84,26 @@ def _folded(command: Command) -> list[Command] | None:
     grows = total_bytes(command.outs) > max(total_bytes(command.inputs), _SMALL)
     if not is_uniform and (grows or _gains_nothing(command)):
         return None
-    inputs = [np.array(known_values(view), order="C") for view in command.inputs]
+    inputs = [np.asarray(known_values(view), order="C") for view in command.inputs]
     operands = tuple(constant_view("", values.reshape(()) if is_uniform else values) for values in inputs)
     scratch = (_scratch(() if is_uniform else out.shape, out) for out in command.outs)
     folded = []
     for out, values in zip(command.outs, evaluate(command.on(operands, *scratch)), strict=True):
-        number = known_number(known := constant_view(f"{out.buffer.name}*", values))
+        number = known_number(known := _result(command, f"{out.buffer.name}*", values))
         folded.append(command.copy_beside(known, out) if number is None else command.fill_beside(out, number))
     return folded
+
+
+def _result(command: Command, name: str, values: NDArray[Any]) -> View:
+    """If the command only moves or scales a constant, the plan need not keep that as well."""
+    algebra = command.row.algebra
+    if command.is_assignment:
+        return folded_constant(name, values, command.inputs[0])
+    if scaling := algebra.scaling and algebra.scaling(command):
+        return folded_constant(name, values, scaling[0], scaling[1].real)
+    if (affine := algebra.affine and algebra.affine(command)) and not affine.offset.any():
+        return folded_constant(name, values, affine.view, affine.slope)
+    return constant_view(name, values)
 
 
 def adds_onto_zeros(timeline: Timeline, at: Position) -> bool:

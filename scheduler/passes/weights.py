@@ -3,19 +3,24 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels._internal import FLOATS
+from pykernels._internal import FLOATS, pages
 from scheduler.analysis import Position, Timeline
 from scheduler.devices import Device
+from scheduler.devices.constants import Held
+from scheduler.devices.packing import Packing
 from scheduler.ir import Buffer, Command, Record, View
 from scheduler.ir.geometry import Reshape, broadcasts
 from scheduler.ir.regions import constant_view, is_same, is_whole, known_values, steps_between
+from scheduler.ir.values import LEAST_SHARED
 from scheduler.passes.context import Context
 from scheduler.passes.moves import only_read
+from scheduler.passes.origins import folded_constant
 
 
 def _constant_weights(command: Command) -> View | None:
@@ -58,11 +63,12 @@ def _fold(timeline: Timeline, at: Position) -> Iterator[Record]:
     assert product.row.algebra.channel_axes is not None
     spread = slope.reshape(-1, *[1] * (-product.row.algebra.channel_axes[0] - 1))
     with np.errstate(all="ignore"):
-        scaled, shifted = known_values(weights) * spread, (bias * slope + offset).astype(weights.dtype)
+        scaled = np.multiply(known_values(weights), spread, pages.lasting_zeros(weights.shape, weights.dtype))
+        shifted = (bias * slope + offset).astype(weights.dtype)
     if not (np.isfinite(scaled).all() and np.isfinite(shifted).all()):
         yield Record("layout", change, reader.source, "the results would not be finite", names)
         return
-    inputs = [product.inputs[0], constant_view(f"{weights.buffer.name}*", scaled)]
+    inputs = [product.inputs[0], folded_constant(f"{weights.buffer.name}*", scaled, weights, spread)]
     inputs += [constant_view(f"{weights.buffer.name}+", shifted)] if shifted.any() else []
     timeline.put(at, product.with_inputs(inputs))
     timeline.put(read.at, reader.copy_beside(read.view, reader.out))
@@ -87,30 +93,80 @@ def _by_channel(values: NDArray[Any], product: Command, read: View) -> NDArray[A
 
 
 def pack_weights(timeline: Timeline, context: Context) -> Iterator[Record]:
-    """Only where the packed form serves every reader, so that no weights are kept twice."""
+    """Only where the packed form serves every reader, so that no weights are kept twice.
+
+    For the same reason, weights that a plan on the device already holds are read in the form they have there.
+    """
+    if context.device.context is not None:
+        return
     readers: dict[Buffer, list[Position]] = defaultdict(list)
     for at in timeline.positions():
         for buffer in {view.buffer for view in timeline[at].inputs if view.buffer.role == "constant"}:
             readers[buffer].append(at)
+    held = context.device.constants.by_digest()
     for buffer, places in readers.items():
-        packed = _packed_alike(buffer, [timeline[at] for at in places], context.device)
-        if packed is None:
+        commands = [timeline[at] for at in places]
+        if not all(_reads_only_as_weights(command, buffer) for command in commands):
             continue
-        stored, blank = constant_view(buffer.name, packed), View(replace(buffer, initial=None))
-        for at in places:
-            first, weights, *rest = timeline[at].inputs
-            was = blank.through(weights.steps)
-            timeline.put(at, replace(timeline[at], inputs=(first, stored, *rest), packed_from=was))
-        yield Record("layout", f"{buffer.name} is packed", timeline[places[0]].source, None, (buffer.name,))
+        form = _packing(buffer, View(_blank(buffer)), commands, context.device) or buffer
+        if held and buffer.nbytes >= LEAST_SHARED and (alike := held.get(buffer.digest)):
+            forms = chain([form], _other_forms(buffer, commands, context.device))
+            form = next((each for each in forms if _is_among(each, alike)), form)
+        if isinstance(form, Packing):
+            stored = View(Buffer(buffer.name, (form.size,), buffer.dtype, "constant", origin=form))
+            for at, command in zip(places, commands, strict=True):
+                was = form.whole.through(command.inputs[1].steps)
+                timeline.put(at, replace(_with_weights(command, stored), packed_from=was))
+            yield Record("layout", f"{buffer.name} is packed", commands[0].source, None, (buffer.name,))
+        elif form is not buffer:
+            for at, command in zip(places, commands, strict=True):
+                timeline.put(at, _with_weights(command, View(form).through(command.inputs[1].steps)))
 
 
-def _packed_alike(buffer: Buffer, commands: list[Command], device: Device) -> NDArray[Any] | None:
-    first = None
+def _reads_only_as_weights(command: Command, buffer: Buffer) -> bool:
+    return [view for view in command.inputs if view.buffer is buffer] == [_constant_weights(command)]
+
+
+def _with_weights(command: Command, weights: View) -> Command:
+    return replace(command, inputs=(command.inputs[0], weights, *command.inputs[2:]))
+
+
+def _blank(buffer: Buffer) -> Buffer:
+    return replace(buffer, initial=None, origin=None)
+
+
+def _packing(buffer: Buffer, whole: View, commands: list[Command], device: Device) -> Packing | None:
+    """What all the commands' kernels ask for if the buffer lies as `whole` does, if they agree."""
+    found = []
     for command in commands:
-        weights = _constant_weights(command)
-        is_only_weights = [view for view in command.inputs if view.buffer is buffer] == [weights]
-        packed = device.packed_weights(command) if is_only_weights else None
-        if packed is None or (first is not None and first.tobytes() != packed.tobytes()):
+        weights = whole.through(command.inputs[1].steps)
+        launch = device.prepare(replace(command, packed_from=weights), False)
+        if not launch.packed_bytes:
             return None
-        first = packed
-    return first
+        found.append(Packing(buffer, launch, whole, weights))
+    first = found[0].packed() if len(found) > 1 else None
+    is_alike = first is None or all(pages.have_same_bits(first, each.packed()) for each in found[1:])
+    return found[0] if is_alike else None
+
+
+def _other_forms(buffer: Buffer, commands: list[Command], device: Device) -> Iterator[Packing | Buffer]:
+    """Those that the commands can also read, and that a plan with other numbers of rows may have chosen."""
+    yield buffer
+    order = buffer.order or tuple(range(len(buffer.shape)))
+    turned = replace(buffer, order=order[::-1])  # Packing by columns only transposes.
+    if len(order) == 2 and all(View(turned).through(each.inputs[1].steps).placement for each in commands):
+        yield turned
+    # A kernel reads weights that have gaps only through panels, however few its rows.
+    spaced = Buffer(buffer.name, (*buffer.shape, 2), buffer.dtype, order=(*order, len(order)))
+    if panels := _packing(buffer, View(spaced)[..., 0], commands, device):
+        yield panels
+
+
+def _is_among(form: Packing | Buffer, held: list[Held]) -> bool:
+    if isinstance(form, Packing):
+        stored = form.packed()
+    else:
+        assert form.initial is not None
+        stored = form.initial.transpose(form.order or range(len(form.shape)))
+    blocks = (each.block[each.offset :][: each.nbytes] for each in held if each.nbytes == stored.nbytes)
+    return any(pages.have_same_bits(each.view(stored.dtype).reshape(stored.shape), stored) for each in blocks)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from itertools import accumulate
+from functools import cached_property
 
 from pykernels._internal import native
 from scheduler.devices.base import Device, Native, overlap
 from scheduler.ir import Buffer, Role
 from scheduler.planner import Compiled
-from scheduler.planner.assembly import ARENA, aligned
+from scheduler.planner.assembly import ARENA
+from scheduler.runtime.arrays import KeptArrays, new_block
 from scheduler.runtime.handover import GRADIENTS, Handover, part_of
+from scheduler.runtime.reclaiming import LEAST_RECLAIMED, reclaim
 from scheduler.runtime.weights import Weight, joined, weights_of
 
 
@@ -34,32 +36,42 @@ class Executor:
         self.inputs, self.outputs, self.state = named("input"), named("output"), named("state")
         self.is_dry_run = False
         self.direct: native.DirectRun | None = None  # Runs from C++ on the CPU, once there is an arena.
-        self._assembly, self._arena = assembly, arena
+        self._source, self._assembly, self._arena = source, assembly, arena
         self._written = {out.buffer for command in listing.commands for out in command.outs}
 
         borrowed = shared.all_state_arrays if shared else dict(lent)
         self.arrays = {buffer: borrowed[name] for name, buffer in self.state.items() if name in borrowed}
         kept = [buffer for buffer in assembly.blocks if buffer.role in ("state", "constant")]
-        block = self.load({buffer: buffer.initial for buffer in kept if buffer not in self.arrays})
+        self.kept = KeptArrays(device, source.buffers(), [each for each in kept if each not in self.arrays])
+        for buffer in self.arrays:
+            buffer.forget_initial()
+        self.arrays |= self.kept.arrays
+        self._owes_reclaiming = device.context is None and self.kept.given_bytes >= LEAST_RECLAIMED
         self.state_arrays = {name: self.arrays[buffer] for name, buffer in self.state.items()}
-        self.blocks: list[Native] = [block, *(shared.blocks if shared else ())]
+        self.blocks: list[Native] = [*self.kept.state_blocks, *(shared.blocks if shared else ())]
         # With the state of the plans that it shares with, so that a third plan can share that too.
         self.all_state: dict[str, Buffer] = (shared.all_state if shared else {}) | self.state
         self.all_state_arrays: dict[str, Native] = (borrowed if shared else {}) | self.state_arrays
         self.part = part_of(source)
-        self.weights = weights_of(source, self.part)
-        self.all_weights: dict[str, Weight] = joined(shared.all_weights if shared else {}, self.weights)
+        if shared:
+            self.all_weights = joined(shared.all_weights, self.weights)
         self.handover: Handover | None = shared.handover if shared else None
         if self.handover is None and (slot := self.state.get(GRADIENTS)):
             self.handover = Handover(slot, self.arrays[slot], device)
         is_kept = [True, *(buffer in self.arrays for buffer in assembly.blocks)]
         self._graph_blocks = [options.runs("graph") and each for each in is_kept]
         self.runner = device.runner(assembly.script, self._graph_blocks)
-        for buffer in set(kept).difference(source.buffers()):
-            if buffer.role == "constant":
-                buffer.forget_initial()
         if device.context is not None:
             self._allocated_arena()  # A card that is too small should say so now.
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        return weights_of(self._source, self.part)
+
+    @cached_property
+    def all_weights(self) -> dict[str, Weight]:
+        """With those of the plans that it shares with."""
+        return self.weights
 
     def join_step(self, shared: Executor | None) -> None:
         """An update knows the state of the part that makes its gradients, whichever of them came first."""
@@ -94,6 +106,9 @@ class Executor:
 
     def run(self, given: Mapping[Buffer, Native], stream: int) -> None:
         """`given` has a usable array for each input and output."""
+        if self._owes_reclaiming:
+            self._owes_reclaiming = False
+            reclaim()
         arrays = {**given, **self.arrays}
         self.runner.run([self._allocated_arena(), *map(arrays.__getitem__, self._assembly.blocks)], stream)
         if self.direct is None and self.device.context is None and not self.is_dry_run:
@@ -132,8 +147,7 @@ class Executor:
             self.direct, self.runner = None, self.device.runner(self._assembly.script, self._graph_blocks)
 
     def load(self, values: Mapping[Buffer, Native]) -> Native:
-        *offsets, nbytes = accumulate((aligned(buffer.nbytes) for buffer in values), initial=0)
-        block = self.device.allocate(nbytes, 0)
+        block, offsets = new_block(self.device, values)
         for buffer, offset in zip(values, offsets, strict=True):
             self.arrays[buffer] = self.device.part(block, buffer, offset)
             self.device.initialize(self.arrays[buffer], values[buffer])

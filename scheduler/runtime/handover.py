@@ -7,10 +7,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from pykernels._internal import pages
 from scheduler.devices.base import Device, Native
 from scheduler.inspection import warn
 from scheduler.ir import Buffer, Listing
+from scheduler.ir.values import digest_of
 
 GRADIENTS = "gradients"
 Part: TypeAlias = Literal["gradients", "update"]
@@ -32,14 +32,11 @@ class Handover:
     """Whether anything gives an update its gradients. Plans that share that state share one of these."""
 
     def __init__(self, slot: Buffer, array: Native, device: Device) -> None:
-        assert slot.initial is not None
-        self._initial, self._array, self._device = slot.initial, array, device
+        self._initial, self._array, self._device = slot.digest, array, device
         self.has_writer = False
         self.is_exposed = False  # The user has a live array of it.
         self.is_written_by_hand = False
-        self._is_new = not pages.is_zero_bits(
-            slot.initial
-        )  # The parts may have been saved between their runs.
+        self._is_new = not slot.digest.is_zero  # The parts may have been saved between their runs.
 
     def note_run(self, part: Part, has_own_stream: bool) -> None:
         if part == "update" and not (self.has_writer and self._is_new) and not self._by_hand(has_own_stream):
@@ -58,7 +55,7 @@ class Handover:
     def _by_hand(self, has_own_stream: bool) -> bool:
         """The caller's stream may be recording a graph, during which nothing can be copied to the host."""
         if self.is_exposed and not self.is_written_by_hand:
-            self.is_written_by_hand = has_own_stream or not np.array_equal(
-                np.asarray(self._device.expose(self._array)), self._initial
+            self.is_written_by_hand = has_own_stream or self._initial != digest_of(
+                np.asarray(self._device.expose(self._array))
             )
         return self.is_written_by_hand

@@ -7,13 +7,12 @@ weight that is left out needs a likely counterpart, by its name, its values, its
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from scheduler.inspection import warn
 from scheduler.ir import Buffer
+from scheduler.ir.values import Digest, digest_of
 from scheduler.runtime.executor import Executor
 from scheduler.runtime.handover import BOTH_PARTS
 from scheduler.runtime.weights import Weight
@@ -38,7 +37,7 @@ class _Comparison:
         # An update has no constants, so it cannot vouch for the frozen layers of the other part.
         self._are_parts = {own.part, shared.part} == BOTH_PARTS
         self._by_shape: dict[tuple[int, ...], list[Weight]] = defaultdict(list)
-        self._values: dict[tuple[int, ...], dict[tuple[Any, Any], list[tuple[Weight, bool]]]] = {}
+        self._values: dict[tuple[int, ...], dict[Digest, list[Weight]]] = {}
         for weight in shared.all_weights.values():
             if weight.buffer.role == "state" and not weight.is_optimizer_state:
                 self._by_shape[_axes(weight.buffer)].append(weight)
@@ -57,7 +56,7 @@ class _Comparison:
             if own.changes:
                 return "which is state here, but a constant there"
             is_comparable = namesake.buffer.dtype == own.buffer.dtype  # Or one of them was converted.
-            is_other = is_comparable and not _are_equal(namesake.buffer.initial, own.buffer.initial)
+            is_other = is_comparable and namesake.buffer.digest != own.buffer.digest
             return "which is a constant there, with other values" if is_other else None
         if own.changes and own.is_zero_at_first:  # A total of its own.
             return None
@@ -82,53 +81,29 @@ class _Comparison:
 
     def _is_frozen_there(self, own: Weight) -> bool:
         """Under another name. Values that are all alike, such as a norm's first ones, prove nothing."""
-        values = own.buffer.initial
-        known = self._constants.get((own.buffer.shape, _extremes(values)), ()) if _extremes(values) else ()
-        return not own.changes and any(_are_equal(values, each) for each in known)
+        digest = own.buffer.digest
+        return not own.changes and not digest.is_uniform and (own.buffer.shape, digest) in self._constants
 
     @cached_property
-    def _constants(self) -> dict[Any, list[NDArray[Any] | None]]:
-        constants = defaultdict(list)
-        for buffer in (each.buffer for each in self._shared.all_weights.values() if not each.changes):
-            constants[buffer.shape, _extremes(buffer.initial)].append(buffer.initial)
-        return constants
+    def _constants(self) -> set[tuple[tuple[int, ...], Digest]]:
+        buffers = (each.buffer for each in self._shared.all_weights.values() if not each.changes)
+        return {(buffer.shape, buffer.digest) for buffer in buffers}
 
     def _with_values_of(self, own: Weight) -> Weight | None:
         """State that had these values at first, or has them now, in any order."""
-        axes, values = _axes(own.buffer), own.buffer.initial
-        if values is None or not (extremes := _extremes(values)):
+        axes, digest, shared = _axes(own.buffer), own.buffer.digest, self._shared
+        if digest.is_uniform:
             return None
         if axes not in self._values:
             self._values[axes] = defaultdict(list)
             for weight in (each for each in self._by_shape[axes] if each.changes):
-                for is_now in (False, True):
-                    if theirs := _extremes(self._read(weight, is_now)):
-                        self._values[axes][theirs].append((weight, is_now))
-        candidates = self._values[axes].get(extremes, ())
-        for weight, is_now in sorted(candidates, key=lambda each: each[0].buffer.name in self._own.state):
-            if _are_equal(np.sort(values, None), np.sort(self._read(weight, is_now), None)):
-                return weight
-        return None
-
-    def _read(self, weight: Weight, is_now: bool) -> Any:
-        if not is_now:
-            return weight.buffer.initial
-        return np.asarray(self._shared.device.expose(self._shared.all_state_arrays[weight.buffer.name]))
+                now = np.asarray(shared.device.expose(shared.all_state_arrays[weight.buffer.name]))
+                for theirs in (weight.buffer.digest, digest_of(now)):
+                    self._values[axes][theirs].append(weight)
+        candidates = self._values[axes].get(digest, ())
+        return min(candidates, key=lambda each: each.buffer.name in self._own.state, default=None)
 
 
 def _axes(buffer: Buffer) -> tuple[int, ...]:
     """The same for an array and its transpose."""
     return tuple(sorted(size for size in buffer.shape if size != 1))
-
-
-def _extremes(values: NDArray[Any] | None) -> tuple[Any, Any] | None:
-    """The least and the greatest, if they differ."""
-    if values is None or values.size < 2:
-        return None
-    with np.errstate(invalid="ignore"):
-        least, greatest = values.min().item(), values.max().item()
-    return None if least == greatest else (least, greatest)
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    return bool(np.all((first == second) | ((first != first) & (second != second))))

@@ -28,7 +28,7 @@ class Weight:
 
     @property
     def is_zero_at_first(self) -> bool:
-        return self.buffer.initial is not None and not self.buffer.initial.any()
+        return self.buffer.digest.is_zero
 
     @property
     def is_optimizer_state(self) -> bool:
@@ -43,7 +43,7 @@ def weights_of(source: Listing, part: Part | None) -> dict[str, Weight]:
     written, in_passes = set[Buffer](), set[Buffer]()
     for command in source.commands:
         written.update(out.buffer for out in command.outs)
-        for buffer in (view.buffer for view in command.views if view.buffer.initial is not None):
+        for buffer in (view.buffer for view in command.views if view.buffer.role in ("state", "constant")):
             layers.setdefault(buffer, set()).add(str(command.name or ""))
             if command.phase != "update":
                 in_passes.add(buffer)

@@ -5,6 +5,7 @@ The first section is the records, as lines of JSON. Each of the others is the el
 
 import io
 import json
+import shutil
 import struct
 import sys
 import zlib
@@ -15,7 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels._internal import DType
+from pykernels._internal import DType, pages
 from scheduler.ir.geometry import Shape
 from scheduler.storage import limits
 
@@ -23,7 +24,6 @@ VERSION = 1
 _MAGIC = b"\x89PKPLAN\n"
 _HEADER = struct.Struct("<8sIQQ")  # The magic, the version, and the lengths of the file and of the records.
 _CHECKSUM = struct.Struct("<I")
-_PIECE_BYTES = 2**20  # Small enough to be in cache for both the checksum and the write.
 # Unlike JSON's escapes, this keeps two surrogates apart from the character that they would spell.
 _ENCODING = ("utf-8", "surrogatepass")
 
@@ -49,7 +49,8 @@ def write_file(file: BinaryIO, lines: Sequence[bytes], arrays: Iterable[NDArray[
     file.write(bytes(_HEADER.size + _CHECKSUM.size))
     _write_section(file, lines)
     for array in arrays:
-        _write_section(file, _pieces(array))
+        # An array in another order is copied only a piece at a time.
+        _write_section(file, (pages.bytes_of(_little_endian(piece)).data for piece in pages.pieces(array)))
     header = _HEADER.pack(_MAGIC, VERSION, file.tell(), sum(map(len, lines)))
     file.seek(0)
     _write_section(file, [header])
@@ -63,22 +64,6 @@ def _write_section(file: BinaryIO, pieces: Iterable[bytes | memoryview]) -> None
     file.write(_CHECKSUM.pack(checksum))
 
 
-def _pieces(array: NDArray[Any]) -> Iterator[memoryview]:
-    """Its bytes in C order. An array in another order is copied only a piece at a time."""
-    if array.nbytes <= _PIECE_BYTES:
-        yield _bytes_of(_little_endian(np.ascontiguousarray(array)))
-    elif rows := _PIECE_BYTES * len(array) // array.nbytes:
-        for start in range(0, len(array), rows):
-            yield from _pieces(array[start : start + rows])
-    else:
-        for row in array:
-            yield from _pieces(row)
-
-
-def _bytes_of(dense: NDArray[Any]) -> memoryview:
-    return dense.reshape(-1).view(np.uint8).data
-
-
 def _little_endian(array: NDArray[Any]) -> NDArray[Any]:
     """It is its own inverse."""
     return array if sys.byteorder == "little" else array.byteswap()
@@ -89,8 +74,10 @@ class Reader:
 
     def __init__(self, file: BinaryIO) -> None:
         if not file.seekable():  # A pipe, whose length is known only at its end.
-            start = file.read(len(_MAGIC))
-            file = io.BytesIO(start + file.read() if start == _MAGIC else start)
+            pipe, file = file, io.BytesIO()
+            file.write(start := pipe.read(len(_MAGIC)))
+            if start == _MAGIC:
+                shutil.copyfileobj(pipe, file)
         self._file, self._size = file, file.seek(0, io.SEEK_END)
         file.seek(0)
         if not _MAGIC.startswith(file.read(len(_MAGIC))):
@@ -115,11 +102,15 @@ class Reader:
         return io.BytesIO(text)
 
     def array(self, shape: Shape, dtype: DType, what: str) -> NDArray[Any]:
+        """Pieces that are all zero are not written, and so take no memory."""
         self._check_room(prod(shape) * dtype.itemsize, what)
-        array = np.empty(shape, dtype)
-        self._file.readinto(_bytes_of(array))  # type: ignore[attr-defined]
-        self._verify(_bytes_of(array), what)
-        array.flags.writeable = False
+        array, checksum = pages.lasting_zeros(shape, dtype), 0
+        for piece in pages.pieces(array.reshape(-1)):
+            data = np.frombuffer(self._file.read(piece.nbytes), np.uint8)
+            checksum = zlib.crc32(data.data, checksum)
+            if np.count_nonzero(data):
+                piece.view(np.uint8)[: len(data)] = data
+        self._verify(checksum, what)
         return _little_endian(array)
 
     def finish(self) -> None:
@@ -129,13 +120,13 @@ class Reader:
     def _read_bytes(self, count: int, what: str) -> bytes:
         self._check_room(count, what)
         data = self._file.read(count)
-        self._verify(data, what)
+        self._verify(zlib.crc32(data), what)
         return data
 
     def _check_room(self, count: int, what: str) -> None:
         if count + _CHECKSUM.size > self._size - self._file.tell():
             raise ValueError(f"it is too short to hold the {count} bytes of {what}")
 
-    def _verify(self, data: bytes | memoryview, what: str) -> None:
-        if self._file.read(_CHECKSUM.size) != _CHECKSUM.pack(zlib.crc32(data)):
+    def _verify(self, checksum: int, what: str) -> None:
+        if self._file.read(_CHECKSUM.size) != _CHECKSUM.pack(checksum):
             raise ValueError(f"it is damaged: the checksum of {what} does not match")

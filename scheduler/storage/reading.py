@@ -49,6 +49,8 @@ def read_plan(reader: Reader) -> tuple[Listing, Options]:
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"record {program.records_read}: {error}") from None
     reader.finish()
+    for buffer in listing.buffers():  # Nothing will use the program again, so its arrays are the plan's.
+        buffer.detach()
     return listing, options
 
 

@@ -41,8 +41,7 @@ def _arrays(stored: list[Buffer | SparseMatrix], executor: Executor) -> Iterator
         elif owner.role == "state":
             yield np.asarray(executor.device.expose(state[owner.name]))
         else:
-            assert owner.initial is not None
-            yield owner.initial
+            yield executor.kept.values_of(owner)
 
 
 def _index_dtype(matrix: SparseMatrix) -> str:
