@@ -1,14 +1,13 @@
 """Runs the pipeline, prepares the kernels, places the buffers and verifies the result."""
 
-import gc
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from scheduler.devices.base import Device, prepare_all
 from scheduler.devices.gpu import Gpu
+from scheduler.inspection import collector_paused
 from scheduler.ir import Listing
 from scheduler.ir.geometry import Order
 from scheduler.passes.context import Context, Gap
@@ -27,19 +26,7 @@ class Compiled(NamedTuple):
     assembly: Assembly
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The many short-lived objects would set off scans of the whole program, which outweigh the passes."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def compile_listing(
     source: Listing, device: Device, options: Options, state_orders: Mapping[str, Order]
 ) -> Compiled:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from scheduler.frontends.graph import Graph, Source, type_of
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.reachable import Snapshot, shared_generators
-from scheduler.frontends.tracing.symbols import equate_sizes
+from scheduler.frontends.tracing.symbols import SymbolsAsNumbers, equate_sizes
 from scheduler.frontends.tracing.untraced import (
     CallWatcher,
     backward_in,
@@ -117,19 +117,21 @@ class Findings:
         arguments: Arguments,
         optimized: Collection[str] | None,
         may_repeat: bool,
+        is_symbolic: bool,
     ) -> None:
-        self.graph, self.arguments = Graph(), arguments
+        self.graph, self.arguments, self.is_symbolic = Graph(), arguments, is_symbolic
         self.held = [*_held_by(arguments.fixed, module)]
         self.effects: list[Effects] = []
         self.draws: list[str] = []  # The generators, other than PyTorch's, that the first call used.
         self.reached: set[str] = set()  # Those of `optimized` that get a gradient.
         self.before: Snapshot | None = None
         self.is_repeating = False
+        self.leaves_values = False  # The first call left a tensor or a size where the second could read it.
         self._buffers: dict[str, torch.Tensor] = {}
         self._module, self._optimized, self._may_repeat = module, optimized, may_repeat
 
     def call(self, inputs: Sequence[torch.Tensor], next_inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        equate_sizes(inputs, next_inputs)
+        equate_sizes(inputs, next_inputs[-len(inputs) :])
         is_training, generators = self._optimized is not None, shared_generators()
         self._buffers = dict(self._module.named_buffers())
         parameters = dict(self._module.named_parameters(remove_duplicate=False))
@@ -155,13 +157,22 @@ class Findings:
             if self.draws or not self._may_repeat or not (assigned or changes or not before.is_complete):
                 return [*outputs, torch.empty(0)]
             self.is_repeating, between = True, Snapshot(self._module, self.arguments.fixed)
+            self.leaves_values = bool(assigned) or between.has_values_beyond(before)
             # An output stands for the last call that returned that very tensor, which may be the second's.
             outputs = [*map(torch.ops.aten.alias, outputs), torch.empty(0)]
             with watcher:
-                results = [*self._results_of(next_inputs).values()]
+                results = [*self._results_of(self.chosen(next_inputs)).values()]
             return [*outputs, *self._outputs(results, between), torch.empty(0)]
         finally:
             before.restore(arrays=False)  # Their values are read once the trace is done.
+
+    def chosen(self, next_inputs: Sequence[_Tensors]) -> list[_Tensors]:
+        """A symbolic trace has plain inputs for the second call, and then symbolic ones.
+
+        The plain ones are much quicker, but would fix the sizes of any value that they met.
+        """
+        count = len(self.arguments.examples)
+        return [*(next_inputs[-count:] if self.leaves_values else next_inputs[:count])]
 
     def summary(self, arguments: Arguments | None = None) -> "Findings":
         """A copy for other arguments, which keeps nothing of the trace alive."""
@@ -171,7 +182,8 @@ class Findings:
         return other
 
     def _results_of(self, inputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-        result = self.arguments.call(self._module, inputs)
+        with SymbolsAsNumbers() if self.is_symbolic else nullcontext():
+            result = self.arguments.call(self._module, inputs)
         return self.arguments.results_in(result, is_training=self._optimized is not None)
 
     def _outputs(self, results: list[torch.Tensor], before: Snapshot) -> list[torch.Tensor]:

@@ -16,18 +16,18 @@ _CALL_ONCE = "call the module once before you import it"
 
 def capture(module: torch.nn.Module, arguments: Arguments, optimized: Collection[str] | None) -> Graph:
     """`optimized` names the optimizer's parameters, and is None without one."""
-    return graph_of(trace(module, arguments, optimized))
+    return graph_of(trace(module, arguments, optimized))[0]
 
 
-def graph_of(traced: Trace, repeats_itself: bool = False) -> Graph:
-    """With `repeats_itself`, the second call is known to be the same as the first, and is not looked at."""
+def graph_of(traced: Trace, repeat: Repeat | None = None) -> tuple[Graph, Repeat]:
+    """Also gives what the second call does. If `repeat` says so already, that call is not looked at."""
     findings, graph = traced.findings, traced.findings.graph
     trained = {
         node: each
         for node, each in traced.sources.items()
         if each.kind == "parameter" and each.name in findings.reached
     }
-    compares = findings.is_repeating and not repeats_itself
+    compares = findings.is_repeating and repeat is None
     replay = Replay(traced, trained, compares)
     graph.calls, graph.results, last_values = replay.next_call()
     graph.refusals += replay.refusals_for(graph.results[:1])
@@ -52,9 +52,9 @@ def graph_of(traced: Trace, repeats_itself: bool = False) -> Graph:
             f"no result depends on the input {listed(ignored)}, and {listed(kept)} will be constant. If "
             "those were computed from an earlier input, every run will use that one; import without them"
         )
-    repeat = replay.second_call(graph, last_values) if compares else "the same"
+    repeat = replay.second_call(graph, last_values) if compares else repeat or "the same"
     _note_changes(traced, repeat, scratch)
-    return graph
+    return graph, repeat
 
 
 def _note_writes(graph: Graph, last_values: Mapping[Node, Node], trained: Collection[Node]) -> list[str]:

@@ -3,7 +3,6 @@
 import re
 import traceback
 from collections.abc import Collection
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from scheduler.frontends.graph import Node, Source, own_line
 from scheduler.frontends.tracing.arguments import Arguments, NoSuchField
 from scheduler.frontends.tracing.calling import Findings, Untraceable, Wrapper, named_tensors
 from scheduler.frontends.tracing.reachable import keeping_plain_tensors
-from scheduler.frontends.tracing.symbols import free_axes, symbols_as_numbers
+from scheduler.frontends.tracing.symbols import free_axes
 
 _UNTRACED = "Instead of .data use .detach(). Gradients that forward takes itself cannot be imported."
 
@@ -39,11 +38,11 @@ def trace(
     is_symbolic: bool = False,
 ) -> Trace:
     """With `is_symbolic`, the inputs' sizes are symbols where PyTorch can leave them so."""
-    findings, examples = Findings(module, arguments, optimized, may_repeat), arguments.examples
+    findings, examples = Findings(module, arguments, optimized, may_repeat, is_symbolic), arguments.examples
     attributes = [(vars(each), dict(vars(each))) for each in module.modules()]
     try:
-        with keeping_plain_tensors(module), symbols_as_numbers() if is_symbolic else nullcontext():
-            exported = _export(Wrapper(module, findings), [*examples.values()], is_symbolic)
+        with keeping_plain_tensors(module):
+            exported = _export(Wrapper(module, findings), [*examples.values()])
         return _flattened(exported, module, findings)
     except NoSuchField as error:
         raise ValueError(*error.args) from None
@@ -73,14 +72,13 @@ def trace(
     ) from failure
 
 
-def _export(wrapper: Wrapper, examples: list[torch.Tensor], is_symbolic: bool) -> Any:
-    held, twins, copies = (
-        [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in tensors]
-        for tensors in ([each.tensor for each in wrapper.findings.held], examples, examples)
-    )
+def _export(wrapper: Wrapper, examples: list[torch.Tensor]) -> Any:
+    held, twins = _like([each.tensor for each in wrapper.findings.held]), _like(examples)
     free = None
-    if is_symbolic:  # Export marks the free axes on the tensors, and leaves the marks if it fails.
-        examples, free = copies, (free_axes(copies), [None] * len(held), free_axes(twins))
+    if wrapper.findings.is_symbolic:
+        free = free_axes(examples), [None] * len(held), [None] * len(twins) + free_axes(examples)
+        # Export marks the free axes on the tensors, and leaves the marks there if it fails.
+        examples, twins = _like(examples), twins + _like(examples)
     with torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.rand((), device="cpu")  # No seed gives the state that this leaves.
         state = torch.get_rng_state()
@@ -91,6 +89,10 @@ def _export(wrapper: Wrapper, examples: list[torch.Tensor], is_symbolic: bool) -
                 "keep fixed noise in a buffer"
             )
     return exported
+
+
+def _like(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in tensors]
 
 
 def _flattened(exported: Any, module: torch.nn.Module, findings: Findings) -> Trace:
@@ -114,7 +116,7 @@ def _flattened(exported: Any, module: torch.nn.Module, findings: Findings) -> Tr
         operands.append(node)
     attributes = {node for node, each in flat.sources.items() if each.kind == "attribute"}
     calls, outputs = flattened(exported.graph_module, operands, _own_name, attributes)
-    return flat._replace(calls=calls, outputs=outputs)
+    return flat._replace(next_inputs=findings.chosen(flat.next_inputs), calls=calls, outputs=outputs)
 
 
 def _own_name(name: str) -> str:

@@ -44,6 +44,7 @@ class Snapshot:
         self.arrays: list[np.ndarray[Any, Any]] = []
         self.tensors: list[torch.Tensor] = []
         self.is_complete = True  # Or there is state, such as a clock, that it cannot see.
+        self._has_symbols = False
         self._iterators: list[str] = []
         self._held: list[_Held] = []
         # What a class or a Python module holds is followed only once code names it, since little is used.
@@ -78,6 +79,10 @@ class Snapshot:
         objects = (held for held in self._held if not is_a(held.owner, (type, FunctionType, ModuleType)))
         return any(value is None for held in objects for value in held.values.values())
 
+    def has_values_beyond(self, earlier: "Snapshot") -> bool:
+        """Whether it reaches a symbolic size, or a tensor that the earlier one did not."""
+        return self._has_symbols or any(id(each) not in earlier.paths for each in self.tensors)
+
     def draws(self) -> list[str]:
         return self.changes(_GENERATORS)
 
@@ -92,6 +97,7 @@ class Snapshot:
     def _visit(self, path: str, owner: Any) -> Iterator[tuple[str, object]]:
         self.paths[id(owner)], names = path, names_in(owner)
         self.is_complete &= _UNSEEN.isdisjoint(names) and not is_a(owner, random.SystemRandom)
+        self._has_symbols |= is_a(owner, SYMBOLS)
         self._named.update(names)
         for name in names:
             yield from self._unnamed.pop(name, ())

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -97,6 +97,14 @@ def _surely_read(calls: Sequence[Node], ends: Iterable[Node]) -> set[Node]:
     return read
 
 
+def _canonical(node: Node) -> list[Any]:
+    """Its arguments. A symbolic trace and a plain one spell a slice's ends differently."""
+    if node.op != "aten.slice":
+        return node.arguments
+    x, axis, start, _, step = node.arguments
+    return [x, axis, start or 0, step]  # The result's shape settles the other end.
+
+
 class _ValueNumbers:
     """Two values get the same number if they are the same ops on the same sources."""
 
@@ -112,7 +120,7 @@ class _ValueNumbers:
             if _COPIES.fullmatch(node.op) and form == type_of(operands[0].example):
                 numbers[node] = self.of(operands[0], numbers)
                 continue
-            others = repr(swapped(node.arguments, Node, lambda each: Node))
+            others = repr(swapped(_canonical(node), Node, lambda each: Node))
             key: Hashable = node.op, form, others, *(self.of(each, numbers) for each in operands)
             if node.has_tag(torch.Tag.nondeterministic_seeded):
                 draws[key] += 1

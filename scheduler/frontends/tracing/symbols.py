@@ -1,10 +1,8 @@
 """Leaves the inputs' sizes symbolic in a trace, and finds the sizes for which that trace is right."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -14,7 +12,7 @@ _STANDS_FOR = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _KNOW_SYMBOLS = {*sys.stdlib_module_names, "torch", "sympy", "scheduler"}
 
 
-def free_axes(tensors: Sequence[torch.Tensor]) -> list[dict[int, Any]]:
+def free_axes(tensors: Sequence[torch.Tensor]) -> list[Any]:
     """For `torch.export`, which always fixes sizes of 0 and 1, and may fix any other."""
     return [{axis: torch.export.Dim.AUTO for axis, size in enumerate(x.shape) if size > 1} for x in tensors]
 
@@ -26,23 +24,44 @@ def equate_sizes(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) 
             bool(own == other)  # A comparison that has been looked at becomes a condition of the trace.
 
 
-@contextmanager
-def symbols_as_numbers() -> Iterator[None]:
+class SymbolsAsNumbers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """In the user's code `isinstance(x.shape[0], int)` is then true, as it is in a real call."""
 
-    def attribute(symbol: Any, name: str) -> Any:
-        if name == "__class__":  # `isinstance` asks for this before it gives False.
-            caller = sys._getframe(1)
-            if caller.f_globals.get("__name__") == "abc":
-                caller = caller.f_back or caller
-            if str(caller.f_globals.get("__name__")).partition(".")[0] not in _KNOW_SYMBOLS:
-                return _STANDS_FOR.get(type(symbol), type(symbol))
-        return object.__getattribute__(symbol, name)
+    def __enter__(self) -> Any:
+        _disguise(True)
+        return super().__enter__()
 
-    with ExitStack() as patches:
-        for kind in _STANDS_FOR:
-            patches.enter_context(patch.object(kind, "__getattribute__", attribute))
-        yield
+    def __exit__(self, *failure: object) -> None:
+        super().__exit__(*failure)
+        _disguise(False)
+
+    def __torch_function__(
+        self,
+        function: Any,
+        types: Any,
+        arguments: Sequence[Any] = (),
+        keywords: Mapping[str, Any] | None = None,
+    ) -> Any:
+        _disguise(False)  # It would only slow PyTorch's own code down.
+        try:
+            return function(*arguments, **(keywords or {}))
+        finally:
+            _disguise(True)
+
+
+def _disguise(is_on: bool) -> None:
+    for kind in _STANDS_FOR:
+        kind.__getattribute__ = _attribute if is_on else object.__getattribute__
+
+
+def _attribute(symbol: Any, name: str) -> Any:
+    if name == "__class__":  # `isinstance` asks for this before it gives False.
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__name__") == "abc":
+            caller = caller.f_back or caller
+        if str(caller.f_globals.get("__name__")).partition(".")[0] not in _KNOW_SYMBOLS:
+            return _STANDS_FOR.get(type(symbol), type(symbol))
+    return object.__getattribute__(symbol, name)
 
 
 def conditions_on(examples: Sequence[Any]) -> list[Any]:

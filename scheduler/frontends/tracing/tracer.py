@@ -1,17 +1,18 @@
 """Gives a module's graph for inputs of many shapes, from few traces."""
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 import torch
 
-from scheduler.frontends.graph import Graph, Node, Source, swapped
+from scheduler.frontends.graph import Graph, Source
 from scheduler.frontends.specializing import SymbolicGraph
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.capture import capture, graph_of
 from scheduler.frontends.tracing.exporting import Trace, trace
+from scheduler.frontends.tracing.replaying import Repeat
 from scheduler.frontends.tracing.symbols import conditions_on
+from scheduler.inspection import collector_paused
 
 _MOST_TRACES = 8
 # A symbolic trace takes about twice as long as a plain one. After this many in a row that served only the
@@ -30,25 +31,33 @@ class Tracer:
         self._traces: list[_SymbolicTrace] = []  # The one that was used last comes last.
         self._unused = 0
 
+    @collector_paused()
     def graph_for(self, arguments: Arguments) -> Graph:
         """What `capture` gives, and a new one each time."""
         if known := next((each for each in reversed(self._traces) if each.fits(arguments)), None):
             self._traces.remove(known)
             self._unused = 0
         elif self._unused < _MOST_UNUSED:
-            self._unused += 1
             with suppress(ValueError):
                 known = _SymbolicTrace(trace(self._module, arguments, self._optimized, is_symbolic=True))
+                self._unused += 1
         else:
             return capture(self._module, arguments, self._optimized)
-        if known and known.fits(arguments) and not (graph := known.graph_for(arguments)).refusals:
-            self._traces = [*self._traces, known][-_MOST_TRACES:]
+        if known and (graph := known.graph_for(arguments)):
+            self._keep(known)
             return graph
         # The symbols may be at fault. If they are not, this fails too, and in the user's own numbers.
-        graph = capture(self._module, arguments, self._optimized)
-        if not graph.refusals:
+        graph, repeat = graph_of(trace(self._module, arguments, self._optimized))
+        if graph.refusals:
+            return graph
+        if known and known.learn(repeat) and known.graph_for(arguments):
+            self._keep(known)
+        else:
             self._unused = _MOST_UNUSED
         return graph
+
+    def _keep(self, latest: "_SymbolicTrace") -> None:
+        self._traces = [*self._traces, latest][-_MOST_TRACES:]
 
 
 class _SymbolicTrace:
@@ -56,54 +65,31 @@ class _SymbolicTrace:
 
     def __init__(self, traced: Trace) -> None:
         inputs = [node for node, each in traced.sources.items() if each.kind == "input"]
-        operands = [*inputs, *traced.next_inputs]
-        conditions = conditions_on([each.example for each in operands])
-        self._repeats_itself = traced.findings.is_repeating and _repeats_itself(traced, inputs)
-        calls, outputs = traced.calls, traced.outputs
-        if self._repeats_itself:
-            outputs = outputs[: len(outputs) // 2]
-            calls = calls[: calls.index(outputs[-1]) + 1]
-        sources = traced.sources | {each: Source("input", "", None) for each in traced.next_inputs}
-        self._graph = SymbolicGraph(Graph(sources, calls, outputs), operands, conditions)
+        conditions = conditions_on([each.example for each in inputs])
+        sources = traced.sources | dict.fromkeys(traced.next_inputs, Source("input", "", None))
+        self._graph = SymbolicGraph(Graph(sources, traced.calls, traced.outputs), inputs, conditions)
         self._findings, self._arrays = traced.findings.summary(), traced.arrays
+        self._repeat: Repeat | None = None  # What the second call does, once that is known for all sizes.
 
     def fits(self, arguments: Arguments) -> bool:
-        return self._graph.fits([*arguments.examples.values()] * 2)
+        return self._graph.fits([*arguments.examples.values()])
 
-    def graph_for(self, arguments: Arguments) -> Graph:
-        flat = self._graph.specialized([*arguments.examples.values()] * 2)
+    def graph_for(self, arguments: Arguments) -> Graph | None:
+        """None if it finds fault with the module, which only a plain trace can judge."""
+        if not self.fits(arguments):
+            return None
+        flat = self._graph.specialized([*arguments.examples.values()])
         next_inputs = [*flat.sources][len(flat.sources) - len(arguments.examples) :]
         sources = {node: each for node, each in flat.sources.items() if node not in next_inputs}
         findings = self._findings.summary(arguments)
         traced = Trace(findings, sources, next_inputs, flat.calls, flat.results, self._arrays)
-        return graph_of(traced, self._repeats_itself)
+        graph, repeat = graph_of(traced, self._repeat)
+        if graph.refusals or repeat != (self._repeat or "the same"):
+            return None
+        self.learn(repeat)
+        return graph
 
-
-def _repeats_itself(traced: Trace, inputs: list[Node]) -> bool:
-    """Whether the module's second call is its first, op for op, and so is the same for all sizes."""
-    first, second = traced.findings.effects
-    if first.assigned or second.assigned or first.results != second.results:
-        return False
-    *results, end = traced.outputs[: first.results + 1]
-    *next_results, next_end = traced.outputs[first.results + 1 :]
-    cut, wrapping = traced.calls.index(end), {*results, next_end}
-    calls, next_calls = (
-        [each for each in part if each not in wrapping and each.op != "aten._assert_scalar"]
-        for part in (traced.calls[:cut], traced.calls[cut + 1 :])
-    )
-    # The wrapper returns an alias of each of the first call's results.
-    results = [each.arguments[0] for each in results]
-    ours, theirs = _spelled(inputs, calls, results), _spelled(traced.next_inputs, next_calls, next_results)
-    return [*ours] == [*theirs]
-
-
-def _spelled(inputs: list[Node], calls: list[Node], results: list[Node]) -> Iterator[Hashable]:
-    """With a call's own values known by their places, and other tensors by who they are."""
-    places = {node: place for place, node in enumerate((*inputs, *calls))}
-
-    def text(arguments: Any) -> str:
-        return repr(swapped(arguments, Node, lambda each: (places.get(each), each in places or id(each))))
-
-    for call in calls:
-        yield call.op, call.overload, call.origin.no_grad, call.origin.no_autocast, text(call.arguments)
-    yield text(results)
+    def learn(self, repeat: Repeat) -> bool:
+        """If the first call leaves no tensor or size behind, one look at the second serves for all shapes."""
+        self._repeat = None if self._findings.leaves_values else repeat
+        return self._repeat is not None

@@ -175,6 +175,21 @@ def test_a_table_that_is_made_on_demand_needs_one_trace(traces):
     assert traces == [True]
 
 
+@pytest.mark.parametrize("later", [2, 3])
+def test_a_flag_that_the_first_call_sets_needs_one_trace_for_later_shapes(later, traces):
+    def warming(m, x):
+        factor, m.is_warm = later if m.is_warm else 2, True
+        return x[:, :-1] * factor * torch.tensor(x.shape[0])
+
+    module = Function(warming)
+    each = Tracer(module, None)
+    for shape in (2, 4), (3, 6):
+        module.is_warm = False
+        traces.clear()
+        assert bool(check(each, module, torch.randn(shape)).warnings) == (later != 2)
+    assert not traces
+
+
 def test_traces_are_bounded_and_keep_no_tensor_of_the_trace(monkeypatch, traces):
     monkeypatch.setattr(tracer, "_MOST_TRACES", 2)
     monkeypatch.setattr(tracer, "_MOST_UNUSED", 3)
