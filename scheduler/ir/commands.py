@@ -225,6 +225,7 @@ class Record(NamedTuple):
     source: str
     refusal: str | None = None
     buffers: tuple[str, ...] = ()  # The names of those that it concerns.
+    figures: Mapping[str, int] | None = None  # The numbers in `change`, by name.
 
 
 class Saving(NamedTuple):

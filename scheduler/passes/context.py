@@ -1,22 +1,36 @@
 """A pass edits a `Timeline`, and gives a `Record` for each change and each refusal."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from pykernels._internal import DType
 from scheduler.analysis import Timeline
 from scheduler.devices.base import Device, Preparer
-from scheduler.ir import Buffer, Record
+from scheduler.ir import Command, Record
 from scheduler.ir.geometry import Order
 
+_Option = TypeVar("_Option")
 
-class Gap(NamedTuple):
-    """Between two commands that use a buffer."""
 
-    buffer: Buffer
-    start: int
-    end: int
+@dataclass
+class Thrift:
+    """How far the passes that can trade time for memory should go. A budget may raise the level."""
+
+    budget: int | None = None
+    level: int = 0
+    has_next_level: bool = False  # Some pass had a leaner option than the one that it was given.
+
+    def choose(self, fastest_first: Sequence[_Option]) -> _Option:
+        self.has_next_level |= self.level + 1 < len(fastest_first)
+        return fastest_first[min(self.level, len(fastest_first) - 1)]
+
+
+class Recomputation(NamedTuple):
+    """The list with some commands repeated, and a record of each."""
+
+    commands: tuple[Command, ...]
+    records: tuple[Record, ...]
 
 
 @dataclass(frozen=True)
@@ -29,7 +43,8 @@ class Context:
     max_inplace_grad_add: int
     saved_dtype: DType | None
     state_orders: Mapping[str, Order]  # The layout that shared state already has, by name.
-    dropped: Sequence[Gap] = ()  # What must be recomputed to meet the memory budget.
+    thrift: Thrift = field(default_factory=Thrift)
+    recomputation: Recomputation | None = None  # What meets the memory budget.
 
 
 Pass: TypeAlias = Callable[[Timeline, Context], Iterable[Record]]

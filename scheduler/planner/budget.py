@@ -1,61 +1,57 @@
-"""`memory_budget`: reading one, and finding the plan with the least recomputation that meets it."""
+"""`memory_budget`: reading one, and finding the quickest plan that meets it."""
 
 import numbers
 import re
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from fractions import Fraction
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, NamedTuple
 
-from scheduler.ir import Listing
-from scheduler.passes.context import Gap
-from scheduler.passes.recompute import leaner_choices
-from scheduler.planner.floor import least_total
+from scheduler.ir import Listing, Record
+from scheduler.ops.loops import rounds_by_scope
+from scheduler.passes.context import Context, Recomputation
+from scheduler.passes.recompute import Schedule, Search, rewritten
+from scheduler.planner.assembly import Assembly
 
-_Finished = TypeVar("_Finished")
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
-
-
-# The search's time grows with the square of the commands. Up to so many, it takes about a second.
-_MOST_COMMANDS_TO_SEARCH_IN_VAIN = 300
+_MOST_ATTEMPTS = 4  # With ever lower limits, when the arena comes out larger than its estimate.
+_MODEST_SHARE = 1 / 4  # Repeats that add less to the time are not worth laying the program out again.
 
 
 class OverBudget(ValueError):
-    """`known` is a budget that works. With `search`, the least such budget is found only when asked for."""
+    """`enough` is the total of the leanest plan. Any budget from there up is met."""
 
-    def __init__(self, budget: int, known: int, search: Callable[[], int] | None = None) -> None:
-        self.budget = budget
-        self._set(known, search)
-
-    def _set(self, known: int, search: Callable[[], int] | None) -> None:
-        self.known, self.search = known, search
-        self.args = (
-            f"compile: no plan was found within memory_budget={self.budget} bytes, which state, constants "
-            f"and outputs count towards; memory_budget={known} is known to work"
-            + ", and reading this error's `enough` searches for a smaller one"
-            * (search is not None),
+    def __init__(self, budget: int, enough: int) -> None:
+        super().__init__(
+            f"compile: no plan was found within memory_budget={budget} bytes, which state, constants "
+            f"and outputs count towards; memory_budget={enough} is known to work"
         )
-
-    @property
-    def enough(self) -> int:
-        """The least budget that the search can meet."""
-        if self.search:
-            self._set(min(self.known, self.search()), None)
-        return self.known
+        self.budget, self.enough = budget, enough
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The search needs the program, which must not go with the error."""
-        return type(self), (self.budget, self.known), vars(self) | {"search": None}
+        return type(self), (self.budget, self.enough), vars(self)
 
 
-def leanest_refusal(refusals: Sequence[OverBudget]) -> OverBudget:
-    is_open = any(each.search for each in refusals)
-    search = (lambda: min(each.enough for each in refusals)) if is_open else None
-    return OverBudget(refusals[0].budget, min(each.known for each in refusals), search)
+class Finished(NamedTuple):
+    listing: Listing
+    assembly: Assembly
+
+    @property
+    def total(self) -> int:
+        return self.assembly.memory.total
+
+
+class Draft(NamedTuple):
+    """A program after the passes up to `layout`. `finish` runs the rest, and places the buffers."""
+
+    listing: Listing
+    context: Context
+    finish: Callable[[Recomputation | None], Finished]
 
 
 def as_bytes(budget: object) -> int:
@@ -71,36 +67,72 @@ def as_bytes(budget: object) -> int:
     return int(budget) if isinstance(budget, numbers.Integral) else int(float(budget))
 
 
-def within(
-    budget: int | None,
-    listing: Listing,
-    finish: Callable[[Sequence[Gap]], tuple[_Finished, int]],
-    may_recompute: bool,
-) -> _Finished:
-    """`finish` runs the remaining passes with some values dropped, and also gives the total memory.
+def within(budget: int | None, draft_at: Callable[[int], Draft]) -> Finished:
+    """`draft_at` takes a level of `Thrift`."""
+    drafts = cache(draft_at)
+    plain = drafts(0).finish(None)
+    if budget is None:
+        return plain
+    found = plain if plain.total <= budget else _Fitting(drafts).plan_within(budget, plain)
+    records = (_cost_of(budget, plain, found), *found.listing.records)
+    return found._replace(listing=replace(found.listing, records=records))
 
-    The first and last choices are tried whatever the budget, so the error's figure works when it is given.
-    """
-    finished, total = finish(())
-    if budget is None or total <= budget:
-        return finished
-    plain_total, choices = total, leaner_choices(listing.commands)
-    is_long = len(listing.commands) > _MOST_COMMANDS_TO_SEARCH_IN_VAIN
-    if may_recompute and is_long and budget < least_total(listing):
 
-        def search() -> int:
-            dropped = deque(leaner_choices(listing.commands), maxlen=1)[0].dropped
-            return finish(dropped)[1] if dropped else plain_total
+class _Fitting:
+    """Schedules are compared by their estimates, since finishing one takes far longer than finding it."""
 
-        raise OverBudget(budget, plain_total, search)
-    tried = latest = next(choices)
-    while may_recompute:
-        wanted = tried.peak - (total - budget)
-        while latest.peak > wanted and (leaner := next(choices, None)):
-            latest = leaner
-        if latest is tried:
-            break
-        (finished, total), tried = finish(latest.dropped), latest
-        if total <= budget:
-            return finished
-    raise OverBudget(budget, min(plain_total, total))
+    def __init__(self, drafts: Callable[[int], Draft]) -> None:
+        self._drafts = drafts
+        self._search = cache(lambda level: Search(drafts(level).listing, drafts(level).context))
+
+    def plan_within(self, budget: int, plain: Finished) -> Finished:
+        limit = min(plain.assembly.memory.arena, self._search(0).unlimited.peak) - (plain.total - budget)
+        for attempt in range(_MOST_ATTEMPTS):
+            if not (best := self._quickest(limit)):
+                break
+            if (found := self._finished(*best)).total <= budget:
+                return found
+            limit = best[1].peak - (found.total - budget) * 2**attempt
+        # These do not depend on the budget, so the refusal's figure works when it is given.
+        enough, level = plain.total, max(self._levels())
+        for schedule in self._search(level).leanest():
+            if (found := self._finished(level, schedule)).total <= budget:
+                return found
+            enough = min(enough, found.total)
+        raise OverBudget(budget, enough)
+
+    def _finished(self, level: int, schedule: Schedule) -> Finished:
+        return self._drafts(level).finish(rewritten(schedule))
+
+    def _levels(self) -> Iterator[int]:
+        yield (level := 0)
+        while self._drafts(level).context.thrift.has_next_level:
+            yield (level := level + 1)
+
+    def _quickest(self, limit: int) -> tuple[int, Schedule] | None:
+        best: tuple[int, Schedule] | None = None
+        for level in self._levels() if limit > 0 else ():
+            schedule = self._search(level).within(limit)
+            if schedule and (not best or schedule.time < best[1].time):
+                best = level, schedule
+                if schedule.extra_time <= _MODEST_SHARE * schedule.time:
+                    break
+            elif best:
+                break
+        return best
+
+
+def _cost_of(budget: int, plain: Finished, found: Finished) -> Record:
+    before, after = (_operations(each.listing) for each in (plain, found))
+    total, extra = plain.total, max(after - before, 0)
+    change = (
+        f"memory_budget is {budget:,} bytes, and without it the plan takes {total:,}; "
+        f"it costs {extra:,} more arithmetic operations in a run ({extra / max(before, 1):.1%})"
+    )
+    figures = {"budget": budget, "total_without": total, "operations_without": before, "operations": extra}
+    return Record("budget", change, "compile", figures=figures)
+
+
+def _operations(listing: Listing) -> int:
+    rounds = rounds_by_scope(listing.commands)
+    return sum(each.row.cost(each) * rounds[each.scope] for each in listing.commands)

@@ -20,6 +20,7 @@ from scheduler.passes.narrow_saved import narrow_saved
 from scheduler.passes.padding import pad_rows
 from scheduler.passes.recompute import recompute
 from scheduler.passes.reorder import reorder
+from scheduler.passes.saved_masks import save_masks
 from scheduler.passes.simplify import simplify
 from scheduler.passes.specialize import specialize
 from scheduler.passes.stacking import stack_products
@@ -50,6 +51,8 @@ PIPELINE = (
     # Before the passes that fuse and merge, which then see each chunk as ordinary commands.
     Stage(chunk, "chunk", ("chunk",), is_quiet=True),
     Stage(stack_products, "addto", ("addto",), is_quiet=True),
+    # After attention has taken its own dropout, and before narrow_saved would store the same numbers.
+    Stage(save_masks, "fuse", ("fuse",), is_quiet=True),
     Stage(narrow_saved, "recompute", is_quiet=True),
     # A bias comes before a residual add and an activation after it, so fuse runs on both sides of addto.
     Stage(fuse_products, "fuse", ("fuse",)),

@@ -1,6 +1,6 @@
 """Runs the pipeline, prepares the kernels, places the buffers and verifies the result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -10,9 +10,9 @@ from scheduler.devices.gpu import Gpu
 from scheduler.inspection import collector_paused
 from scheduler.ir import Listing
 from scheduler.ir.geometry import Order
-from scheduler.passes.context import Context, Gap
+from scheduler.passes.context import Context, Recomputation, Thrift
 from scheduler.planner.assembly import Assembly, assemble
-from scheduler.planner.budget import OverBudget, leanest_refusal, within
+from scheduler.planner.budget import Draft, Finished, OverBudget, within
 from scheduler.planner.options import Options
 from scheduler.planner.pipeline import PIPELINE, RECOMPUTE_AT, PassManager
 from scheduler.planner.tuning import Tuner
@@ -43,7 +43,7 @@ def compile_listing(
         if found and options.memory_budget is not None:
             break
     if not found:
-        raise leanest_refusal(refusals)
+        raise min(refusals, key=lambda each: each.enough)
     leanest = min(found, key=lambda each: each.assembly.memory.total)
     verify(leanest.listing, leanest.assembly.arena)
     return leanest
@@ -51,16 +51,19 @@ def compile_listing(
 
 def _compiled(source: Listing, options: Options, context: Context) -> Compiled:
     tuner = Tuner(context.device) if options.tune and isinstance(context.device, Gpu) else None
-    passes = PassManager(source)
-    laid_out = passes.run(PIPELINE[:RECOMPUTE_AT], context)
 
-    def finish(dropped: Sequence[Gap]) -> tuple[Compiled, int]:
-        rest = PassManager(laid_out) if dropped else passes  # Only the first try drops nothing.
-        listing = rest.run(PIPELINE[RECOMPUTE_AT:], replace(context, dropped=dropped))
-        launches = prepare_all(listing.commands, tuner.prepare if tuner else context.prepare)
-        if tuner:
-            listing = replace(listing, records=(*listing.records, *tuner.records))
-        assembly = assemble(listing, launches, share_memory=options.runs("pack"))
-        return Compiled(source, options, listing, assembly), assembly.memory.total
+    def draft_at(level: int) -> Draft:
+        own, passes = replace(context, thrift=Thrift(options.memory_budget, level)), PassManager(source)
+        laid_out = passes.run(PIPELINE[:RECOMPUTE_AT], own)
 
-    return within(options.memory_budget, laid_out, finish, options.runs("recompute"))
+        def finish(recomputation: Recomputation | None) -> Finished:
+            rest = PassManager(laid_out) if recomputation else passes  # Only the first try has none.
+            listing = rest.run(PIPELINE[RECOMPUTE_AT:], replace(own, recomputation=recomputation))
+            launches = prepare_all(listing.commands, tuner.prepare if tuner else own.prepare)
+            if tuner:
+                listing = replace(listing, records=(*listing.records, *tuner.records))
+            return Finished(listing, assemble(listing, launches, share_memory=options.runs("pack")))
+
+        return Draft(laid_out, own, finish)
+
+    return Compiled(source, options, *within(options.memory_budget, draft_at))

@@ -14,6 +14,7 @@ def explain(compiled: Compiled) -> str:
         "(a loop's counted once)",
         f"arena {memory.arena:,} bytes, lower bound {memory.lower_bound:,}; "
         f"with state, constants and outputs {memory.total:,}",
+        *(record.change for record in listing.records if record.pass_name == "budget"),
         "",
     ]
     for at, (command, kernel) in enumerate(zip(commands, assembly.kernels, strict=True)):
@@ -24,7 +25,7 @@ def explain(compiled: Compiled) -> str:
     if listing.savings:
         lines.append(f"\n{'saved by':<10}{'commands':>9}{'bytes at the peak':>20}")
         lines += [f"{name:<10}{fewer:>9}{lower:>20,}" for name, fewer, lower in listing.savings]
-    for name in dict.fromkeys(record.pass_name for record in listing.records):
+    for name in dict.fromkeys(record.pass_name for record in listing.records if record.pass_name != "budget"):
         lines += _section(name, [record for record in listing.records if record.pass_name == name])
     return "\n".join(lines)
 

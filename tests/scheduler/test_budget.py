@@ -1,6 +1,7 @@
-"""A memory budget that cannot be met."""
+"""How far a memory budget reaches, what it costs, and how one that cannot be met is refused."""
 
 import copy
+import math
 import pickle
 import re
 from unittest.mock import Mock
@@ -9,23 +10,33 @@ import numpy as np
 import pytest
 
 import scheduler
-from scheduler.passes.recompute import rewriting, search
-from scheduler.planner import budget, floor
-from tests.support.arrays import generators, pick
-from tests.support.programs import RandomProgram
+from scheduler.passes.recompute import eviction
+from scheduler.planner import planning
+from tests.support.plans import normal, ops
 
-WEIGHTS, ACTIVATION = np.eye(8, dtype="f4"), np.ones((256, 8), "f4")
+WIDTH = 16
+X = normal(512, WIDTH).astype("f4")
+LAYERS = {
+    "plain": lambda p, y, w: p.tanh(y @ w),
+    "residual": lambda p, y, w: y + p.relu(y @ w) * 0.01,
+}
 
 
-def training_program(layers):
+def training_program(layers, kind="plain"):
     p = scheduler.Program()
-    y = p.input("x", ACTIVATION.shape, "float32")
-    weights = [p.state(f"w{number}", WEIGHTS) for number in range(layers)]
+    y = p.input("x", X.shape, "float32")
+    weights = [
+        p.state(f"w{n}", np.linalg.qr(normal(WIDTH, WIDTH, seed=n))[0].astype("f4")) for n in range(layers)
+    ]
     for w in weights:
-        y = p.tanh(y @ w)
-    for w, gradient in zip(weights, p.gradients(p.sum(y), weights), strict=True):
+        y = LAYERS[kind](p, y, w)
+    for w, gradient in zip(weights, p.gradients(p.mean(y * y), weights), strict=True):
         w -= gradient
     return p
+
+
+def room_for(activations, plain):
+    return plain.memory.total - plain.memory.arena + int((activations + 0.5) * X.nbytes)
 
 
 def refusal(p, memory_budget, **options):
@@ -38,27 +49,85 @@ def figure_in(error):
     return int(re.search(r"memory_budget=(\d+) is known", str(error))[1])
 
 
-@pytest.mark.parametrize("spare", [-1, ACTIVATION.nbytes])
-def test_a_hopeless_budget_is_refused_without_a_search(monkeypatch, spare):
-    monkeypatch.setattr(search, "Replay", trials := Mock(wraps=rewriting.Replay))
-    p = training_program(250)
-    error = refusal(p, 250 * WEIGHTS.nbytes + spare)
-    assert figure_in(error) == scheduler.compile(p).memory.total
-    assert "enough" in repr(error)
-    assert pickle.loads(pickle.dumps(error)).enough == figure_in(error)
-    assert trials.call_count == 0
+def stepped(plan):
+    scheduler.run(plan, {"x": X})
+    return np.array([plan.state[name] for name in sorted(plan.state)])
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_chain_needs_the_root_of_its_length_for_one_more_pass_and_its_logarithm_for_a_few(kind):
+    layers = 64
+    p = training_program(layers, kind)
+    plain = scheduler.compile(p)
+    expected = stepped(plain)
+    assert plain.memory.arena >= layers * X.nbytes
+    for activations, passes in ((2 * math.isqrt(layers), 1.1), (math.log2(layers) + 2, 2.5)):
+        plan = scheduler.compile(p, memory_budget=room_for(activations, plain))
+        assert plan.memory.total <= room_for(activations, plain)
+        assert ops(plan).count("matmul") - ops(plain).count("matmul") <= passes * layers
+        np.testing.assert_array_equal(stepped(plan), expected)
+
+
+def test_a_stream_that_no_gradient_reads_gives_checkpoints_too():
+    p, layers = scheduler.Program(), 64
+    x = y = p.input("x", X.shape, "float32")
+    for number in range(layers):
+        y = y + np.sin(y @ (normal(WIDTH, WIDTH, seed=number) / 50).astype("f4"))
+    p.output("slope", p.gradients(p.sum(y * y), [x])[0])
+    plain = scheduler.compile(p)
+    plan = scheduler.compile(p, memory_budget=room_for(16, plain))
+    assert ops(plan).count("matmul") - ops(plain).count("matmul") <= 1.1 * layers
+    np.testing.assert_array_equal(*(scheduler.run(each, {"x": X})["slope"] for each in (plan, plain)))
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_the_search_is_near_linear_and_finishes_few_plans(monkeypatch, share):
+    def prices_for(layers):
+        calls, price = [], eviction._Cache._price
+        with monkeypatch.context() as patch:
+            patch.setattr(eviction._Cache, "_price", lambda *given: calls.append(None) or price(*given))
+            patch.setattr(planning, "assemble", finishes := Mock(wraps=planning.assemble))
+            if share:
+                scheduler.compile(training_program(layers), memory_budget=int(share * layers * X.nbytes))
+            else:
+                refusal(training_program(layers), 0)
+        assert finishes.call_count == 2 if share else finishes.call_count <= 3
+        return len(calls)
+
+    assert 0 < prices_for(96) < 8 * prices_for(24)
 
 
 @pytest.mark.parametrize("saved_dtype", [None, "bfloat16"])
-def test_enough_is_what_the_search_would_have_found(monkeypatch, saved_dtype):
+def test_any_budget_from_enough_up_is_met(saved_dtype):
     p = training_program(12)
-    searched = refusal(p, 0, saved_dtype=saved_dtype)
-    monkeypatch.setattr(budget, "_MOST_COMMANDS_TO_SEARCH_IN_VAIN", 0)
-    error = refusal(p, 0, saved_dtype=saved_dtype)
-    assert figure_in(error) >= searched.enough
-    assert (error.enough, str(error)) == (searched.enough, str(searched))
-    plan = scheduler.compile(p, memory_budget=searched.enough, saved_dtype=saved_dtype)
-    assert plan.memory.total <= searched.enough < scheduler.compile(p).memory.total
+    error, plain = refusal(p, 0, saved_dtype=saved_dtype), scheduler.compile(p).memory.total
+    assert figure_in(error) == error.enough == refusal(p, error.enough // 2, saved_dtype=saved_dtype).enough
+    assert error.enough < plain / 2
+    for budget in (error.enough, error.enough + 1, error.enough + X.nbytes, plain - 1):
+        assert scheduler.compile(p, memory_budget=budget, saved_dtype=saved_dtype).memory.total <= budget
+
+
+def test_explain_says_what_the_budget_cost():
+    p = training_program(12)
+    plain = scheduler.compile(p)
+    plan = scheduler.compile(p, memory_budget=(budget := room_for(7, plain)))
+    before, after = (sum(c.row.cost(c) for c in each.commands) for each in (plain, plan))
+    records = plan._compiled.listing.records
+    (whole,) = (each.figures for each in records if each.pass_name == "budget")
+    parts = [each.figures for each in records if each.pass_name == "recompute"]
+    assert whole == {
+        "budget": budget,
+        "total_without": plain.memory.total,
+        "operations_without": before,
+        "operations": after - before,
+    }
+    assert sum(each["operations"] for each in parts) == after - before > 0
+    assert {each["bytes"] for each in parts} == {X.nbytes}
+    summary = plan.explain().splitlines()[2]
+    assert all(f"{figure:,}" in summary for figure in (budget, plain.memory.total, after - before))
+    assert f"({X.nbytes:,} bytes) is dropped, and made again by matmul once" in plan.explain()
+    assert "costs 0 more" in scheduler.compile(p, memory_budget="1GiB").explain()
+    assert "budget is" not in plain.explain()
 
 
 def test_the_error_pickles_and_copies():
@@ -67,19 +136,3 @@ def test_the_error_pickles_and_copies():
     for other in (pickle.loads(pickle.dumps(error)), copy.copy(error), copy.deepcopy(error)):
         assert (type(other), other.args, other.enough) == (type(error), error.args, figure_in(error))
         assert other.label == "mine"
-
-
-def test_no_plan_is_under_the_floor(monkeypatch):
-    floors = []
-    monkeypatch.setattr(budget, "_MOST_COMMANDS_TO_SEARCH_IN_VAIN", 0)
-    monkeypatch.setattr(
-        budget, "least_total", lambda each: floors.append(floor.least_total(each)) or floors[-1]
-    )
-    for rng in generators(25):
-        made = RandomProgram(rng, differentiable=rng.random() < 0.6)
-        made.add_commands(10)
-        made.p.output("y", y := sum(made.p.sum(made.readable()) for _ in range(4)))
-        if made.differentiable:
-            made.p.output("slope", made.p.gradients(y, [made.read_only["x"]])[0])
-        error = refusal(made.p, 0, disable=pick(rng, [], ["simplify"], ["simplify", "fuse"]))
-        assert 0 < floors[-1] <= error.enough

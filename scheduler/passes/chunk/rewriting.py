@@ -32,6 +32,7 @@ from scheduler.passes.context import CannotRewrite, Context, first_refusal
 _CPU_ROWS, _GPU_ROWS = 512, 4096
 _LEAST_ROWS, _LEAST_BYTES = 256, 2**22  # Logits that cannot give two such chunks are left alone.
 _MOST_CHUNKS = 32  # Each has commands of its own, which take time to compile.
+_LEANER, _FEWEST_ROWS = (1, 2, 8), 64  # Under a budget: how many times as many chunks, and their least size.
 
 
 def chunk(timeline: Timeline, context: Context) -> Iterator[Record]:
@@ -48,7 +49,7 @@ def chunk(timeline: Timeline, context: Context) -> Iterator[Record]:
         if not group.cut or not group.has_product:
             continue
         try:
-            chunks = _chunks_for(loss, group, _chunk_count(loss, usual_rows), timeline)
+            chunks = _chunks_for(loss, group, context.thrift.choose(_counts(loss, usual_rows)), timeline)
         except CannotRewrite as refusal:
             yield _record(loss, group.cut, "chunks", str(refusal))
         else:
@@ -68,6 +69,12 @@ def _chunk_count(loss: Command, usual_rows: int) -> int:
         return 0
     rows, nbytes = prod(loss.inputs[0].shape[:-1]), loss.inputs[0].nbytes
     return min(max(round(rows / usual_rows), 2), rows // _LEAST_ROWS, nbytes // _LEAST_BYTES, _MOST_CHUNKS)
+
+
+def _counts(loss: Command, usual_rows: int) -> list[int]:
+    """The usual number of chunks, and the larger ones that a memory budget may ask for."""
+    usual, most = _chunk_count(loss, usual_rows), prod(loss.inputs[0].shape[:-1]) // _FEWEST_ROWS
+    return sorted({max(usual, min(usual * factor, most, _MOST_CHUNKS)) for factor in _LEANER})
 
 
 def _chunks_for(loss: Command, group: Group, count: int, timeline: Timeline) -> "Chunks":

@@ -1,12 +1,10 @@
 import re
 from dataclasses import replace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import scheduler
-from scheduler.passes.recompute import rewriting, search
 from tests.scheduler.test_random_programs import assert_agree, outcome
 from tests.support.arrays import generators, pick
 from tests.support.plans import normal, ops, program_with
@@ -84,10 +82,9 @@ def test_a_value_whose_operand_has_changed_is_not_made_from_the_new_one():
     assert scheduler.run(plan, {"x": X})["y"] == scheduler.run(scheduler.compile(p), {"x": X})["y"]
 
 
-def test_random_programs_give_the_same_bits(monkeypatch):
+def test_random_programs_give_the_same_bits():
     leaner = 0
     for rng in generators(200):
-        monkeypatch.setattr(search, "_GROUP_SHARE", pick(rng, 1, 2, 64))
         made = RandomProgram(rng, differentiable=rng.random() < 0.6)
         made.add_commands(10)
         y = sum(made.p.sum(made.readable()) for _ in range(4))
@@ -168,18 +165,3 @@ def test_ways_to_write_a_budget(given, budget):
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         scheduler.compile(deep_network(), **options)
-
-
-def test_a_deeper_network_takes_no_more_trials(monkeypatch):
-    def trials_for(layers):
-        p = scheduler.Program()
-        y, w = p.input("x", (256, 8), "float32"), p.input("w", (8, 8), "float32")
-        for _ in range(layers):
-            y = p.tanh(y @ w)
-        p.output("dw", p.gradients(p.sum(y), [w])[0])
-        memory = scheduler.compile(p).memory
-        monkeypatch.setattr(search, "Replay", counted := Mock(wraps=rewriting.Replay))
-        scheduler.compile(p, memory_budget=memory.total - memory.arena // 4)
-        return counted.call_count
-
-    assert 0 < trials_for(256) < 1.5 * trials_for(64)
