@@ -1,3 +1,4 @@
+import importlib
 import re
 import sys
 
@@ -179,3 +180,13 @@ def test_the_sparse_examples_run_as_programs(example, pattern, monkeypatch, caps
     monkeypatch.setattr(sys, "argv", ["example.py"])
     example.main()
     assert re.search(pattern, capsys.readouterr().out)
+
+
+def test_descent_through_a_wave_recovers_its_speed(tmp_path, monkeypatch, capsys):
+    picture = tmp_path / "speed.png"
+    options = ["--size", "32", "--iterations", "30", "--memory-budget", "1MiB", "--picture", str(picture)]
+    monkeypatch.setattr(sys, "argv", ["wave_speed.py", *options])
+    pytest.importorskip("matplotlib")
+    importlib.import_module("examples.wave_speed").main()
+    assert int(re.search(r"(\d+)% is left", capsys.readouterr().out)[1]) < 25
+    assert picture.read_bytes().startswith(b"\x89PNG")

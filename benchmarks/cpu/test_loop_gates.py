@@ -1,5 +1,6 @@
-"""Sparse products that are repeated: in a plan's loop, with generated code, and on a million rows."""
+"""Loops: sparse products that are repeated, and the gradient of a simulation."""
 
+import time
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ import pykernels as pk
 import scheduler
 from benchmarks import contest, work
 from benchmarks.contest import OURS, Case
-from benchmarks.cpu import spmv_cases
+from benchmarks.cpu import spmv_cases, wave_cases
 from examples import conjugate_gradients, hmm_forward
 
 STAGED = ("5x5", "Ragusa16", "ash219", "west0479")
@@ -124,3 +125,49 @@ def test_conjugate_gradients(race, small):
     case = Case("conjugate gradients", lambda: conjugate_gradients.solve(plan, b)[0], peers, work=0)
     for ratios in race([case], rounds=2):
         assert ratios["SciPy"] >= 2
+
+
+def wave_size(small):
+    """The cells along a side, and the time steps."""
+    return (16, 200) if small else (256, 1000)
+
+
+def wave_gradient(form, small, **options):
+    size, steps = wave_size(small)
+    plan, given = scheduler.compile(wave_cases.program(form, size, steps), **options), wave_cases.inputs(size)
+    return lambda: scheduler.run(plan, given)["gradient"]
+
+
+@pytest.mark.parametrize("form", wave_cases.FORMS)
+def test_a_waves_gradient_compiles_quickly_and_is_right(benchmark, report, small, form):
+    (size, steps), start = wave_size(small), time.perf_counter()
+    gradient = benchmark.pedantic(wave_gradient, (form, small), rounds=1)
+    seconds = time.perf_counter() - start
+    plan = scheduler.compile(wave_cases.program(form, size, steps, "float64"))
+    given, direction = wave_cases.inputs(size, "float64"), np.random.default_rng(1).random((size, size))
+    nudged = (given | {"speed": given["speed"] + step * direction} for step in (1e-7, -1e-7))
+    above, below = (scheduler.run(plan, each)["energy"] for each in nudged)
+    exact = scheduler.run(plan, given)["gradient"]
+    assert np.sum(exact * direction) == pytest.approx((above - below) / 2e-7, rel=1e-5)
+    np.testing.assert_allclose(gradient(), exact, atol=1e-3 * np.abs(exact).max())
+    if not small:
+        report.append(f"the gradient of a wave ({form}) is built and compiled in {seconds:.2f} s")
+        assert seconds < 2
+
+
+@pytest.mark.parametrize("form", wave_cases.FORMS)
+def test_a_waves_gradient_against_jax(race, small, form):
+    jax, (size, steps) = pytest.importorskip("jax"), wave_size(small)
+    peers = wave_cases.with_jax(jax, form, steps, wave_cases.inputs(size))
+    for ratios in race(
+        [Case(f"wave's gradient, {form}", wave_gradient(form, small), peers, work=0)], rounds=5
+    ):
+        assert min(ratios.values()) >= 1.5
+
+
+@pytest.mark.parametrize("form", wave_cases.FORMS)
+def test_a_waves_gradient_in_a_budget(race, small, form):
+    lean = wave_gradient(form, small, memory_budget=100 * wave_size(small)[0] ** 2 * 4)
+    case = Case(f"in 100 fields, {form}", lean, {"no budget": wave_gradient(form, small)}, work=0)
+    for ratios in race([case], rounds=5):
+        assert 1 / ratios["no budget"] <= 1.6

@@ -99,6 +99,8 @@ class Operand(NamedTuple):
     offset: int
     strides: tuple[int, ...]
     misalignment: int  # The bytes by which its first element is past a multiple of 16.
+    # For a table's row: each an operand that holds an int64 index, and its stride. Only the CPU takes these.
+    moves: tuple[tuple[int, int], ...] = ()
 
     @property
     def step(self) -> int:

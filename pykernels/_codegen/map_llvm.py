@@ -81,6 +81,12 @@ class _Function:
             f"%spare_y = alloca {sums}, align 8",
         ]
         bases = {n: self._new(f"load ptr, ptr {self._at('ptr', '%pointers', n)}") for n in nest.pointers()}
+        for pointer, operand in {each.pointer: each for each in nest.operands}.items():
+            for number, stride in operand.moves:
+                index = self._new(f"load i64, ptr {bases[nest.operands[number].pointer]}")
+                bases[pointer] = self._at(
+                    _stored(operand), bases[pointer], self._new(f"mul i64 {index}, {stride}")
+                )
         self._lines += [
             "br label %unit",
             "unit:",

@@ -97,8 +97,9 @@ def _batches(commands: Sequence[Command], theirs: Sequence[Counterpart]) -> Iter
         if size > _BYTES_AT_ONCE:
             yield batch
             batch, size = [], 0
-        stores_a_round = command.counts and command.row.operands.in_place  # Its table may be part unwritten.
-        if theirs[at].commands and not command.row.flow.bracket and not stores_a_round:
+        # A table may be part unwritten.
+        writes_a_table = command.row.flow.is_tape or (command.counts and command.row.operands.in_place)
+        if theirs[at].commands and not command.row.flow.bracket and not writes_a_table:
             batch.append(at)
             size += total_bytes(command.outs)
     yield batch

@@ -119,10 +119,18 @@ class _LossScaler(Converter):
             if original in self._number_of
             for each in counterpart.commands
         }
+        scaled = {command for each in self._derivatives for command in _following_from_seed(each)}
+        unscaled = {
+            each
+            for original, counterpart in zip(editor_of(self.source).commands, became, strict=True)
+            if original not in scaled
+            for each in counterpart.commands
+        }
         for counterparts in provenance.ancestors.values():
             for at, counterpart in enumerate(counterparts):
-                if counterpart.commands and (name := scale_of.get(counterpart.commands[-1])):
-                    counterparts[at] = counterpart._replace(loss_scale=name)
+                last = counterpart.commands[-1] if counterpart.commands else None
+                if last and last in scale_of and last not in unscaled:
+                    counterparts[at] = counterpart._replace(loss_scale=scale_of[last])
         provenance.derivatives = [each for each in provenance.derivatives if each.commands[0] not in scale_of]
 
     def _with_scaled_seed(self, command: Command, number: int) -> Command:
@@ -158,6 +166,19 @@ class _LossScaler(Converter):
         wanted = scale * p.where(is_finite, 1 + grows, 0.5)
         wanted = p.where(p.isfinite(wanted), wanted, _FIRST_SCALE)
         p.add(wanted - p.relu(wanted - _MOST_SCALE), p.relu(_LEAST_SCALE - wanted), out=scale)
+
+
+def _following_from_seed(derivative: Derivative) -> set[Command]:
+    """The others work on forward values alone, as when they read a tape."""
+    buffers, found = {derivative.seed.buffer}, set[Command]()
+    while True:
+        count = len(found)
+        for command in derivative.commands:
+            if not buffers.isdisjoint(view.buffer for view in command.reads):
+                found.add(command)
+                buffers.update(out.buffer for out in command.outs)
+        if len(found) == count:
+            return found
 
 
 def _prefixes(scope: Scope) -> list[Scope]:

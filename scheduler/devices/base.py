@@ -52,6 +52,10 @@ class Device(ABC):
     def why_no_staging(self) -> str | None:
         """Why it cannot generate code for elementwise work, if it cannot."""
 
+    def stages_rounds(self) -> bool:
+        """Whether generated code can read and write `table[loop.index]` where it lies."""
+        return False
+
     def bundle_words(self) -> int:
         """The room for a bundle's jobs. It is 0 where launches are too cheap to repay compiling one."""
         return 0

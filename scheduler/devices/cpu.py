@@ -36,6 +36,9 @@ class Cpu(Device):
     def why_no_staging(self) -> str | None:
         return why_host_cannot_compile()
 
+    def stages_rounds(self) -> bool:
+        return True
+
     def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:
         try:
             return with_generated_code(self._here(matrix))

@@ -106,6 +106,8 @@ class Flow:
     # Set for the two ends of a loop, and for an exit between them. No command is moved across one.
     bracket: Literal["open", "exit", "close"] | None = None
     counts_at: int | None = None  # For `table[loop.index]`: where the loops' counts start among its inputs.
+    is_tape: bool = False  # It declares a table in which a loop saves values for its gradient.
+    counts_down: bool = False  # It gives the round that a backward loop is undoing, which can index a table.
 
 
 @dataclass(frozen=True, slots=True)

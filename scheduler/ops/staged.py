@@ -24,6 +24,16 @@ def can_stage(command: Command) -> bool:
     return has_expression and dataflow.can_convert(working_type(command), command.out.dtype)
 
 
+def can_stage_round(command: Command) -> bool:
+    """Whether it is a copy to or from `table[loop.index]`, which code can make through a moving pointer."""
+    return bool(command.counts) and dataflow.can_convert(command.out.dtype, command.out.dtype)
+
+
+def shape_of(command: Command) -> Shape:
+    """That over which its code would run."""
+    return command.inputs[0].shape[len(command.counts) :] if command.counts else command.out.shape
+
+
 def total_of(command: Command, shape: Shape) -> Total | None:
     """If the command is a sum of floats that can be taken at each index of `shape`."""
     total = command.row.algebra.total and command.row.algebra.total(command)
@@ -44,12 +54,20 @@ class Builder:
         for out, value in self.stored:
             if is_same(out, view):
                 return self.flow.convert(self.flow.rounded(value, view.dtype), dtype)
+        return self.flow.convert(self.flow.load(self._number_of(view), view.dtype), dtype)
+
+    def _number_of(self, view: View) -> int:
         if not any(is_same(view, each) for each in self.inputs):
             self.inputs.append(view)
-        number = next(number for number, each in enumerate(self.inputs) if is_same(view, each))
-        return self.flow.convert(self.flow.load(number, view.dtype), dtype)
+        return _place_of(view, self.inputs)
 
     def add(self, command: Command) -> None:
+        if command.counts:  # A load or a store of the table stands for one of this round's part.
+            for view in (command.inputs[0], *command.counts):
+                self._number_of(view)
+            source = command.inputs[-len(command.counts) - 1]
+            self._store(command.out, self.read(source, dataflow.value_type(source.dtype)))
+            return
         flow, dtype, stack = self.flow, dataflow.value_type(working_type(command)), []
         for opcode, argument in expression_of(command):
             if opcode == "load":
@@ -91,7 +109,7 @@ class Builder:
 def staged(command: Command) -> Command:
     builder = Builder(command.inputs)
     builder.add(command)
-    return replace(command, staging=builder.staging(command.out.shape))
+    return replace(command, staging=builder.staging(shape_of(command)))
 
 
 def staged_sum(command: Command) -> Command:
@@ -132,18 +150,25 @@ def loop_nest(command: Command) -> tuple[dataflow.LoopNest, tuple[DType, float] 
     assert command.staging is not None
     shape, steps, stored, summed, factor = command.staging
     operands, firsts = [], dict[object, tuple[int, int]]()
+    counts_of = {each.inputs[0].buffer: each.counts for each in members_of(command) if each.counts}
     for number, view in enumerate(command.views[: len(command.inputs) + len(stored)]):
         assert view.placement is not None
         _, own_strides, offset = view.placement
-        strides = (0,) * (len(shape) - view.ndim) + own_strides
+        counts = counts_of.get(view.buffer, ())
+        moves = tuple(zip((_place_of(each, command.inputs) for each in counts), own_strides, strict=False))
+        strides = (0,) * (len(shape) + len(counts) - view.ndim) + own_strides[len(counts) :]
         pointer, start = firsts.setdefault(
             (view.buffer, strides if view.size > 1 else offset), (number, offset)
         )
         misalignment = offset * view.dtype.itemsize % _ALIGNMENT if view.size > 1 else 0
-        operands.append(dataflow.Operand(view.dtype, pointer, offset - start, strides, misalignment))
+        operands.append(dataflow.Operand(view.dtype, pointer, offset - start, strides, misalignment, moves))
     stores = tuple(enumerate(stored, len(command.inputs)))
     nest = dataflow.LoopNest(shape, tuple(operands), steps, stores, summed).coalesced()
     return nest, None if summed is None else (command.outs[-1].dtype, factor)
+
+
+def _place_of(view: View, views: Sequence[View]) -> int:
+    return next(number for number, each in enumerate(views) if is_same(view, each))
 
 
 def _formula(command: Command) -> str:

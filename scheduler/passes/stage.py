@@ -3,7 +3,7 @@
 It comes late, since the code has strides and overlap built in. What it leaves is interpreted.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from math import prod
 
@@ -12,7 +12,7 @@ from scheduler.analysis import Position, Timeline
 from scheduler.ir import Command, Record, View
 from scheduler.ir.regions import covers, is_same, overlaps
 from scheduler.ops.loops import rounds_by_scope
-from scheduler.ops.staged import can_stage, joined, members_of, staged, total_of
+from scheduler.ops.staged import can_stage, can_stage_round, joined, members_of, shape_of, staged, total_of
 from scheduler.passes.context import Context
 
 # Elements in a run. Code saves about 20 microseconds on these, and takes about 20 milliseconds to compile.
@@ -27,26 +27,41 @@ def stage(timeline: Timeline, context: Context) -> Iterator[Record]:
     rounds, places = rounds_by_scope(timeline.listing().commands), list(timeline.positions())
     why_no_staging = cache(context.device.why_no_staging)
     bundles = context.runs("bundle") and context.device.bundle_words() > 0
+
+    def has_code(command: Command) -> bool:
+        return can_stage(command) or (context.device.stages_rounds() and _is_plain_round(command))
+
     for number, at in enumerate(places):
         if at not in timeline or (command := timeline[at]).staging:
             continue
-        work = (command.out.size + _ELEMENTS_A_LAUNCH) * rounds[command.scope]
-        if work < _LEAST_WORK or not command.out.size or not can_stage(command):
+        size = prod(shape_of(command))
+        if (
+            (size + _ELEMENTS_A_LAUNCH) * rounds[command.scope] < _LEAST_WORK
+            or not size
+            or not has_code(command)
+        ):
             continue
         refusal = why_too_wide(command) or why_not_together(command.inputs, command.outs) or why_no_staging()
         if not refusal:
             timeline.put(at, staged(command))
             if context.runs("fuse"):
                 later = (places[each] for each in range(number + 1, len(places)))
-                at = _grow(timeline, at, later, bundles and command.out.size <= MOST_BUNDLED)
-            if "members" not in timeline[at].attributes and (command.is_assignment or not command.inputs):
+                at = _grow(timeline, at, later, has_code, bundles and size <= MOST_BUNDLED)
+            is_move = command.is_assignment or command.counts or not command.inputs
+            if is_move and "members" not in timeline[at].attributes:
                 timeline.put(at, command)  # A copy or a fill has a kernel of its own.
                 continue
         ops = ", ".join(each.op for each in members_of(timeline[at]))
         yield Record("stage", f"code is generated for {ops}", command.source, refusal)
 
 
-def _grow(timeline: Timeline, at: Position, later: Iterator[Position], may_be_bundled: bool) -> Position:
+def _grow(
+    timeline: Timeline,
+    at: Position,
+    later: Iterator[Position],
+    has_code: Callable[[Command], bool],
+    may_be_bundled: bool,
+) -> Position:
     """Joins what it can to the staged command, and gives the place where that then is."""
     between: list[Command] = []
     for other in filter(timeline.__contains__, later):
@@ -55,7 +70,7 @@ def _grow(timeline: Timeline, at: Position, later: Iterator[Position], may_be_bu
             break
         # An update can wait for a launch to share, unless it is tied to work that is needed at once.
         can_wait = may_be_bundled and command.phase == "update" != group.phase
-        if not can_wait and _can_join(group, command):
+        if not can_wait and _can_join(group, command, has_code(command)):
             if all(_commute(command, each) for each in between) and _join(timeline, at, other, at):
                 continue
             if all(_commute(group, each) for each in between) and _join(timeline, at, other, other):
@@ -65,7 +80,7 @@ def _grow(timeline: Timeline, at: Position, later: Iterator[Position], may_be_bu
     return at
 
 
-def _can_join(group: Command, command: Command) -> bool:
+def _can_join(group: Command, command: Command, has_code: bool) -> bool:
     assert group.staging is not None
     shape = group.staging.shape
     sums = group.outs[len(group.staging.stored) :]
@@ -76,18 +91,41 @@ def _can_join(group: Command, command: Command) -> bool:
         reads = total.views
         if sums or any(overlaps(command.out, out) for out in group.outs):
             return False
-    elif command.out.shape == shape and can_stage(command) and not command.staging:
+    elif has_code and not command.staging and shape_of(command) == shape:
         reads, writes = command.inputs, command.outs
     else:
         return False
     large = {view.buffer for view in group.views if view.size == prod(shape)}
+    # A table's row is taken in for the sake of the command that reads it, which may then join too.
     return (
-        any(view.buffer in large for view in (*reads, *writes))
+        (bool(command.counts) or any(view.buffer in large for view in (*reads, *writes)))
         and len(group.views) + len(command.views) <= native.MAX_STAGED_OPERANDS
         and len(group.staging.steps) < MOST_STEPS
         and not why_not_together((*group.views, *reads), writes)
         and not why_not_together(reads, group.outs)
+        and _tables_stay_apart([*members_of(group), command])
     )
+
+
+def _is_plain_round(command: Command) -> bool:
+    return can_stage_round(command) and _tables_stay_apart([command])
+
+
+def _tables_stay_apart(members: Sequence[Command]) -> bool:
+    """Code finds a table's row once, before it starts, and has no other pointer into that buffer."""
+    for member in (each for each in members if each.counts):
+        table, *others = member.inputs
+        others += [view for each in members if each is not member for view in each.views]
+        if not member.row.operands.in_place:
+            others.append(member.out)
+        elif not is_same(member.out, table):
+            return False
+        outs = [out for each in members for out in each.outs]
+        if any(view.buffer is table.buffer for view in others):
+            return False
+        if any(overlaps(count, out) for count in member.counts for out in outs):
+            return False
+    return True
 
 
 def why_too_wide(command: Command) -> str | None:
@@ -128,5 +166,9 @@ def _join(timeline: Timeline, first_at: Position, second_at: Position, place: Po
 
     both = joined(timeline[first_at], timeline[second_at], is_seen)
     # A sum's one number is now alive beside all the operands, which is no reason for another pass over them.
-    slack = 0 if can_stage(timeline[second_at]) else both.outs[-1].nbytes
+    slack = (
+        both.outs[-1].nbytes
+        if timeline[second_at].row.algebra.total and not can_stage(timeline[second_at])
+        else 0
+    )
     return timeline.unless_peak_rises(edit, allowed=timeline.occupancy.peak().arena + slack)

@@ -11,6 +11,7 @@ from scheduler.passes.attention import attention
 from scheduler.passes.bundle import bundle
 from scheduler.passes.caches import write_in_place
 from scheduler.passes.check import check
+from scheduler.passes.checkpoints import checkpoints
 from scheduler.passes.chunk import chunk
 from scheduler.passes.context import Context, Pass
 from scheduler.passes.fuse import fuse_chains, fuse_products
@@ -39,6 +40,8 @@ class Stage(NamedTuple):
 
 PIPELINE = (
     Stage(check, "check", is_quiet=True),
+    # After check, which needs tables to be indexed by loops' own counts, and before a body is rearranged.
+    Stage(checkpoints, "recompute", ("recompute",), is_quiet=True),
     Stage(specialize, "specialize", ("specialize",), is_quiet=True),
     Stage(simplify, "simplify", ("simplify",)),
     # Before any pass moves the copies that it looks for.

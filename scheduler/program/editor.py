@@ -51,6 +51,7 @@ class Editor:
         self.snapshots = Snapshots()
         self.numbers = itertools.count()  # For new buffers' names, and for loops.
         self.indices: list[LoopIndex] = []  # Of the loops that are open.
+        self._counted_down: dict[Buffer, int] = {}  # The indices of backward loops, with their rounds.
         # Exits that have still to leave an outer loop: the scope of that loop's body, and the condition.
         self.outer_exits: list[tuple[Scope, View]] = []
         self.name_counts: Counter[str] = Counter()
@@ -199,16 +200,21 @@ class Editor:
 
     def _check_counts(self, command: Command) -> None:
         """Kernels trust a count to stay inside its table."""
-        counts = [index.buffer for index in self.indices]
-        if any(out.buffer in counts for out in command.outs) and not command.row.flow.bracket:
+        sizes = {index.buffer: index.rounds for index in self.indices} | self._counted_down
+        if any(out.buffer in sizes for out in command.outs) and not command.row.flow.bracket:
             raise ValueError(f"{command.op}: out is the count of a loop, which only that loop may write")
-        known = [
-            counts.index(view.buffer) for view in command.counts if view.buffer in counts and not view.steps
-        ]
+        out = command.out
+        if command.row.flow.counts_down and out.buffer.scope == self.scope and not out.steps:
+            self._counted_down[out.buffer] = command.attributes["rounds"]
+        loops = [index.buffer for index in self.indices]
+        depths = [loops.index(view.buffer) for view in command.counts if view.buffer in loops]
+        known = tuple(
+            sizes[view.buffer] for view in command.counts if view.buffer in sizes and not view.steps
+        )
         if command.counts and (
-            known != sorted(set(known))
+            depths != sorted(set(depths))
             or not len(command.counts) == len(known) <= MAX_ROUND_AXES
-            or command.inputs[0].shape[: len(known)] != tuple(self.indices[depth].rounds for depth in known)
+            or command.inputs[0].shape[: len(known)] != known
         ):
             raise ValueError(
                 f"{command.op}: the table needs an axis for each of the loops whose counts it takes"

@@ -102,8 +102,8 @@ def test_a_refusal_leaves_the_program_as_it_was():
     h = p.copy(x)
     with p.loop(2):
         p.tanh(h, out=h)
-    y, before = p.sum(h * w), len(p._editor.commands)
-    with pytest.raises(ValueError, match=r"through a loop .*test_gradients\.py.*out="):
+    y, before = p.sum(h * w) + p.sum(np.abs(p.cast(x, "complex128"))), len(p._editor.commands)
+    with pytest.raises(TypeError, match=r"test_gradients\.py.* is complex"):
         p.gradients(y, [x])
     assert len(p._editor.commands) == before
     np.testing.assert_allclose(gradients(p, y, [w])[0], np.tanh(np.tanh(X["x"])))

@@ -258,7 +258,7 @@ def test_the_cases_reach_every_op():
     reached = {
         command.op for name in CASES for command in differentiated(name, "float32")[0]._editor.commands
     }
-    of_loops = {"loop", "exit_if", "end_loop", "read_round", "write_round", "reserve"}
+    of_loops = {"loop", "exit_if", "end_loop", "read_round", "write_round", "reserve", "tape", "count_down"}
     of_int8 = {"quantize", "quantized_matmul", "quantized_conv2d"}  # Tested with their converter.
     of_passes = {"fused", "staged", "bundle", "check"}
     no_gradient = {name for name, row in OPS.items() if row.operands.elementwise and not row.gradient}

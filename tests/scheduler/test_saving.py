@@ -426,6 +426,12 @@ def test_format_1_keeps_opening_with_exits(device):
     assert (x.tolist(), rounds) == ([3 / 32, 20 / 32], 4)
 
 
+def test_format_1_keeps_opening_with_a_loops_gradient(device):
+    """Nor this one, which squares x three times."""
+    plan, x = scheduler.load(FORMAT_1.with_name("format_1_tapes.plan"), device.device), np.array([0.5, -1.25])
+    np.testing.assert_allclose(np.asarray(scheduler.run(plan, {"x": x})["slope"]), 8 * x**7)
+
+
 def test_pickles_of_the_first_release_keep_opening():
     """That release pickled a plan, a sparse matrix, and the function that rebuilds a DeviceArray."""
     plan, matrix, to_device = pickle.loads(FORMAT_1.with_name("release_1.pickle").read_bytes())

@@ -17,7 +17,7 @@ IMAGE = (1, 2, 3, 2)
 
 
 class RandomProgram:
-    """`differentiable` leaves out loops, and `exits` makes many, with exits in them.
+    """`exits` makes many loops, with exits in them. Without it, `differentiable` leaves loops out.
 
     `inputs["rows"]` holds the indices for take_rows.
     """
@@ -330,7 +330,8 @@ class RandomProgram:
         self.note(table)
 
     def maybe_loop(self):
-        self.copy() if self.differentiable or len(self.p._editor.scope) > 1 else self.loop()
+        is_straight = self.differentiable and not self.has_exits
+        self.copy() if is_straight or len(self.p._editor.scope) > 1 else self.loop()
 
     def loop(self):
         with self.p.loop(self.rng.integers(1, 4)) as loop:

@@ -12,7 +12,7 @@ from scheduler.ir.geometry import Shape
 from scheduler.ops import composed
 from scheduler.ops.composed.sequences import recurrent_layer
 from scheduler.program import editor_of
-from scheduler.program.autodiff.sweep import differentiate
+from scheduler.program.autodiff.differentiate import differentiate
 
 rule("matmul", "mm", "bmm", "mv", "dot")(lambda c, a, b: a @ b)
 rule("einsum")(lambda c, subscripts, views, path: composed.einsum(subscripts, *map(c.typed, views)))

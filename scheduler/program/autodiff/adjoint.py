@@ -17,6 +17,9 @@ class Term:
     def holes_in(self, region: View) -> list[View]:
         return [hole for hole in self.holes if overlaps(hole, region) and overlaps(hole, self.region)]
 
+    def is_ready_for(self, region: View) -> bool:
+        return steps_between(self.region, region) is not None and not self.holes_in(region)
+
 
 class Adjoint:
     def __init__(self, editor: Editor) -> None:
@@ -35,19 +38,31 @@ class Adjoint:
 
     def total(self, region: View) -> View | None:
         """None if it is zero."""
-        meeting = [term for term in self._terms if overlaps(term.region, region)]
-        meeting = [term for term in meeting if not any(covers(hole, region) for hole in term.holes)]
-        ready = [t for t in meeting if steps_between(t.region, region) is not None and not t.holes_in(region)]
+        meeting = self._meeting(region)
+        ready = [term for term in meeting if term.is_ready_for(region)]
         if awkward := _without(meeting, ready):
-            ready.append(self._assembled(awkward, region))
-            self._terms = [*_without(self._terms, awkward), ready[-1]]
+            ready.append(self._assemble(awkward, region))
         parts = [moved(region, term.region, term.gradient) for term in ready]
         if len(parts) < 2:
             return parts[0] if parts else None
         return self._editor.emit("add", parts, alpha=1)
 
-    def _assembled(self, terms: list[Term], region: View) -> Term:
-        """One term with no holes, over `region` if that holds them all and else over the whole buffer."""
+    def reaches(self, region: View) -> bool:
+        """If not, it is zero there."""
+        return bool(self._meeting(region))
+
+    def gradients(self) -> list[View]:
+        return [term.gradient for term in self._terms]
+
+    def _remove(self, terms: list[Term]) -> None:
+        self._terms = _without(self._terms, terms)
+
+    def _meeting(self, region: View) -> list[Term]:
+        meeting = [term for term in self._terms if overlaps(term.region, region)]
+        return [term for term in meeting if not any(covers(hole, region) for hole in term.holes)]
+
+    def _assemble(self, terms: list[Term], region: View) -> Term:
+        """Replaces them by one with no holes, over `region` if that holds them all, or the whole buffer."""
         inside = [view for term in terms for view in (term.region, *term.holes_in(term.region))]
         fits = all(steps_between(region, view) is not None for view in inside)
         frame = region if fits else View(region.buffer)
@@ -64,7 +79,33 @@ class Adjoint:
                 self._p.fill(moved(hole, frame, alone), 0)
             if alone is not total:
                 total += alone
-        return Term(frame, total, ())
+        self._remove(terms)
+        self.add(frame, total)
+        return self._terms[-1]
+
+
+class StoredAdjoint(Adjoint):
+    """It lies in `stored`, which has the buffer's shape, and is changed in place."""
+
+    def __init__(self, editor: Editor, stored: View) -> None:
+        super().__init__(editor)
+        self.stored = stored
+
+    def part(self, region: View) -> View:
+        return self.stored.through(region.steps)
+
+    def add(self, region: View, gradient: View, holes: tuple[View, ...] = ()) -> None:
+        part = self.part(region)
+        part += gradient
+
+    def overwritten(self, region: View) -> None:
+        self._p.fill(self.part(region), 0)
+
+    def total(self, region: View) -> View:
+        return self._p.copy(self.part(region))
+
+    def reaches(self, region: View) -> bool:
+        return True
 
 
 def _without(terms: list[Term], unwanted: list[Term]) -> list[Term]:

@@ -5,7 +5,7 @@ from itertools import islice
 
 from scheduler.ir import View
 from scheduler.ir.regions import is_same, overlaps
-from scheduler.program.autodiff.sweep import differentiate
+from scheduler.program.autodiff.differentiate import differentiate
 from scheduler.program.editor import Editor
 from scheduler.program.rounds import RoundView
 
