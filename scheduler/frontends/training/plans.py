@@ -23,7 +23,7 @@ from scheduler.frontends.training.optimizer_state import OptimizerState, structu
 from scheduler.frontends.training.recipe import OP, Recipe
 from scheduler.frontends.training.watch import Watch
 from scheduler.frontends.translation import is_lent
-from scheduler.inspection import warn
+from scheduler.inspection import collector_paused, warn
 from scheduler.plan import Plan, executor_of
 from scheduler.plan_cache import MOST_PLANS, PlanCache
 from scheduler.program import Program, editor_of
@@ -81,32 +81,15 @@ class Plans:
 
     def for_batch(self, batch: Batch, dtype: DType | None) -> Plan:
         key = batch.signature, batch.shapes, dtype
-        if not (plan := self._cache.get(key)):
-            graph = self._graph_for(batch)
-            self._train([each.name for each in graph.trained])
-            if self.sums is not None:
-                p = programs.gradients_part(graph, self._recipe, self.optimizer, self.sums)
-            else:
-                assert self.optimizer is not None
-                p = programs.whole_step(graph, self._recipe, self.optimizer)
-            facts = _Facts([each.name for each in graph.trained], (), self.is_whole, layout_refusals(graph))
-            plan = self._add(key, p if dtype is None else convert(p, dtype), facts)
-            for message in graph.warnings:
-                self._warn_once(message)
+        plan = self._cache.get(key) or self._compile_batch(key, batch, dtype)
         refusals = self._facts[plan].layout_refusals
         if refusals and not all(map(is_plainly_laid_out, batch.tensors)):
             raise refusal_error(refusals)
         return plan
 
     def for_update(self, reached: Collection[str]) -> Plan:
-        assert self.optimizer is not None
-        assert self.sums is not None
         names = tuple(name for name in self.trainable if name in reached)
-        if not (plan := self._cache.get(names)):
-            self._train(names)
-            p = programs.update_part(self._recipe, self.optimizer, self.sums, names)
-            plan = self._add(names, p, _Facts(names, (), True, []))
-        return plan
+        return self._cache.get(names) or self._compile_update(names)
 
     def trained_by(self, plan: Plan) -> Sequence[str]:
         return self._facts[plan].trained
@@ -128,6 +111,28 @@ class Plans:
             run(plan, given, outputs=outputs, stream=self._loans.stream)
             plan.synchronize()
         return outputs.get("output")
+
+    @collector_paused()
+    def _compile_batch(self, key: Hashable, batch: Batch, dtype: DType | None) -> Plan:
+        graph = self._graph_for(batch)
+        self._train(names := [each.name for each in graph.trained])
+        if self.sums is not None:
+            p = programs.gradients_part(graph, self._recipe, self.optimizer, self.sums)
+        else:
+            assert self.optimizer is not None
+            p = programs.whole_step(graph, self._recipe, self.optimizer)
+        facts = _Facts(names, (), self.is_whole, layout_refusals(graph))
+        plan = self._add(key, p if dtype is None else convert(p, dtype), facts)
+        for message in graph.warnings:
+            self._warn_once(message)
+        return plan
+
+    def _compile_update(self, names: tuple[str, ...]) -> Plan:
+        assert self.optimizer is not None
+        assert self.sums is not None
+        self._train(names)
+        p = programs.update_part(self._recipe, self.optimizer, self.sums, names)
+        return self._add(names, p, _Facts(names, (), True, []))
 
     def _graph_for(self, batch: Batch) -> Graph:
         model = self._recipe.model
