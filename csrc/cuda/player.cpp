@@ -1,5 +1,7 @@
 #include "cuda/player.h"
 
+#include <algorithm>
+
 #include "cuda/arguments/loop.h"
 #include "cuda/runtime/kernel.h"
 
@@ -7,8 +9,9 @@ namespace pk::cuda {
 namespace {
 
 constexpr size_t kShortestGraph = 3;  // Launching a graph costs about as much as two kernels.
-// Up to twice this many rounds are launched, and do nothing, after a loop has ended.
-constexpr int64_t kRoundsBetweenLooks = 16;
+// Up to twice the rounds between two looks are launched, and do nothing, after a loop has ended. So long
+// rounds get a look sooner: this many launches keep the card busy while the host waits for the last look.
+constexpr double kMostRoundsBetweenLooks = 16, kLaunchesBetweenLooks = 1024;
 
 // Its operands are the count and, with a rule, the value that is tested. An exit has only its condition.
 class LoopLaunch final : public Launch {
@@ -71,6 +74,15 @@ struct Player::Node {
   std::vector<Node> body;
   std::optional<Script::Call> lift_halt;
   std::unique_ptr<Watch> watch;
+  int64_t rounds_between_looks = 0;
+
+  // If no loop ends early. It may be too many for an integer.
+  double launches() const { return calls.size() + rounds * launches_in_round(); }
+  double launches_in_round() const {
+    double total = 0;
+    for (const Node& node : body) total += node.launches();
+    return total;
+  }
 };
 
 struct Player::Run {
@@ -109,7 +121,8 @@ struct Player::Run {
     try {
       for (int64_t round = 1; round <= loop.rounds; ++round) {
         run_nodes(loop.body);
-        if (watch && round % kRoundsBetweenLooks == 0 && watch->look(halt, stream).reason != Halt::kRunning)
+        if (watch && round % loop.rounds_between_looks == 0 &&
+            watch->look(halt, stream).reason != Halt::kRunning)
           break;
         poll();
       }
@@ -123,7 +136,7 @@ struct Player::Run {
 
 Player::Player(std::shared_ptr<StreamOrder> stream_order, const Script& script, std::vector<bool> fixed)
     : stream_order_(std::move(stream_order)), script_(script), fixed_(std::move(fixed)) {
-  nodes_ = build(0, script_.steps().size(), 0);
+  nodes_ = build(0, script_.steps().size(), 0, false);
   if (!can_halt_) return;
   const OutsideCapture outside;
   const OwnStream stream;
@@ -137,7 +150,7 @@ Player::~Player() {
   clean_up(context(), [&] { stream_order_->begin_use(context().housekeeping()); });
 }
 
-std::vector<Player::Node> Player::build(size_t first, size_t end, int depth) {
+std::vector<Player::Node> Player::build(size_t first, size_t end, int depth, bool may_be_skipped) {
   std::vector<Node> nodes;
   for (size_t step = first; step < end;) {
     if (const auto* call = std::get_if<Script::Call>(&script_.steps()[step])) {
@@ -153,13 +166,18 @@ std::vector<Player::Node> Player::build(size_t first, size_t end, int depth) {
     append(nodes, loop_call(context(), loop, LoopPhase::Begin, depth), step);
     Node node;
     node.rounds = loop.rounds;
-    node.body = build(step + 1, loop.end, depth + 1);
+    const bool may_end_early = loop.stop || loop.has_exit;
+    node.body = build(step + 1, loop.end, depth + 1, may_be_skipped || may_end_early);
     append(node.body, loop_call(context(), loop, LoopPhase::EndRound, depth), step);
-    if (loop.stop || loop.has_exit) {
+    if (may_end_early) {
       node.lift_halt = loop_call(context(), loop, LoopPhase::End, depth);
-      node.watch = std::make_unique<Watch>(context());
       can_halt_ = true;
     }
+    node.rounds_between_looks = static_cast<int64_t>(
+        std::clamp(kLaunchesBetweenLooks / node.launches_in_round(), 1.0, kMostRoundsBetweenLooks));
+    // The first look sees nothing, so a loop that is over before its second has no use for one.
+    if ((may_end_early || may_be_skipped) && node.rounds > 2 * node.rounds_between_looks)
+      node.watch = std::make_unique<Watch>(context());
     nodes.push_back(std::move(node));
     step = loop.end;
   }

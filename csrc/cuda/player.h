@@ -25,7 +25,8 @@ class Player {
   struct Node;
   struct Run;
 
-  std::vector<Node> build(size_t first, size_t end, int depth);
+  // Steps `may_be_skipped` if a loop around them can end early.
+  std::vector<Node> build(size_t first, size_t end, int depth, bool may_be_skipped);
   void append(std::vector<Node>& nodes, Script::Call call, size_t step);
   Halt* halt() const { return halt_ ? reinterpret_cast<Halt*>(halt_->data()) : nullptr; }
   void raise_fault();

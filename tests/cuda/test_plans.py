@@ -110,6 +110,22 @@ def test_nested_loops_end_as_on_the_cpu_long_before_their_limit():
     assert (int(scheduler.run(plan)["rounds"]), int(plan.state["steps"])) == (1, 8 * 44)
 
 
+@gpu.needs_emulator
+@pytest.mark.parametrize(("inner_rounds", "most_launches"), [(1, 32 * 6), (600, 2 * 100), (10**12, 2 * 100)])
+def test_little_is_launched_after_an_exit(inner_rounds, most_launches):
+    p = scheduler.Program()
+    x = p.state("x", np.array(1.0))
+    with p.loop(10**12) as outer:
+        outer.exit_if(x > 0)
+        with p.loop(inner_rounds):
+            x += 1
+    plan = scheduler.compile(p, "cuda", disable="graph")
+    with gpu.counting() as read:
+        scheduler.run(plan), plan.synchronize()
+        assert read().calls["cuLaunchKernel"] <= most_launches + 2
+    assert float(plan.state["x"]) == 1
+
+
 def test_state_is_live_on_the_device_whatever_its_strides():
     p, x = program_with(x=normal(1, 8, 4, 4))
     w = p.state("w", normal(8, 8, 3, 3))
