@@ -27,7 +27,7 @@ CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -
 # The tests start many processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-release test-install test-sanitize test-arm test-large test-opinfo test-oldest-torch test-random-modules gpu-check gpu-estimate bench bench-loops bench-elementwise bench-precision bench-attention bench-models bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
+.PHONY: demo test test-release test-install test-sanitize test-arm test-large test-opinfo test-oldest-torch test-random-modules gpu-check gpu-estimate bench bench-loops bench-elementwise bench-precision bench-attention bench-models bench-compile bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
 demo: $(VENV)/examples.installed build
@@ -97,6 +97,9 @@ bench-attention: $(VENV)/test.installed build
 # It downloads pretrained models from the Hugging Face hub.
 bench-models: $(VENV)/test.installed $(VENV)/models.installed build
 	$(BENCH) $(BENCH_TESTS) $(MODELS:%=benchmarks/cpu/test_%.py)
+
+bench-compile: $(VENV)/test.installed build
+	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_compile_gates.py
 
 bench-growth: $(VENV)/test.installed build
 	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_growth_gates.py

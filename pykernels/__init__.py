@@ -6,6 +6,9 @@ from pykernels._attention import attention, attention_backward
 from pykernels._dense import conv2d, conv2d_backward_data, conv2d_backward_filter, matmul
 from pykernels._machine import __version__, devices, get_num_threads, set_num_threads
 from pykernels._sparse.matrix import SparseMatrix, spmv
+from pykernels._torch_backend import register as _register_torch_backend
+
+_register_torch_backend()
 
 __all__ = [
     "DeviceArray",

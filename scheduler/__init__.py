@@ -3,6 +3,7 @@
 from scheduler.compiler import compile
 from scheduler.conversion import Converter, compare, convert
 from scheduler.frontends import TrainStep, from_torch, to_torch
+from scheduler.frontends.dynamo import record_plans
 from scheduler.ir import View
 from scheduler.loading import load
 from scheduler.plan import Plan
@@ -22,6 +23,7 @@ __all__ = [
     "from_torch",
     "load",
     "pack",
+    "record_plans",
     "run",
     "to_torch",
 ]

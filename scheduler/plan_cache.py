@@ -4,10 +4,11 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 from scheduler.compiler import named_options
 from scheduler.devices import open_device
-from scheduler.devices.base import Native
+from scheduler.devices.base import Device, Native
 from scheduler.ir import Role
 from scheduler.ir.geometry import Order
 from scheduler.plan import Plan, executor_of
@@ -19,6 +20,34 @@ from scheduler.program import Program, editor_of
 MOST_PLANS = 32
 
 
+class SharedArena:
+    """It is as large as its largest plan needs. It does not keep a plan alive."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._plans: WeakSet[Plan] = WeakSet()
+        self._memory: Native | None = None
+
+    def plan(self, compiled: Compiled, lent: Mapping[str, Native] | None = None) -> Plan:
+        nbytes = max([compiled.assembly.memory.arena, *(each.memory.arena for each in self._plans)])
+        if self._memory is None or self._memory.shape != (nbytes,):
+            self._share(None)  # The old one is freed first, so that the two never add up.
+            self._share(self.device.allocate(nbytes, 0))
+        self._plans.add(plan := Plan(compiled, self.device, lent=lent, arena=self._memory))
+        return plan
+
+    def release(self, plan: Plan) -> None:
+        """Whoever still holds that plan can run it, in an arena of its own."""
+        self._plans.discard(plan)
+        executor_of(plan).use_arena(None)
+        self._memory = self._memory if self._plans else None
+
+    def _share(self, memory: Native | None) -> None:
+        self._memory = memory
+        for plan in self._plans:
+            executor_of(plan).use_arena(memory)
+
+
 class PlanCache:
     """When it is full, or the budget is, the plan that has waited longest for a use is dropped."""
 
@@ -26,7 +55,7 @@ class PlanCache:
         """`options` are keywords of `compile`."""
         self.device, self._options = open_device(op, device), named_options(op, options)
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._arena: Native | None = None
+        self._arena = SharedArena(self.device)
 
     @property
     def plans(self) -> list[Plan]:
@@ -45,19 +74,20 @@ class PlanCache:
         compiled = self._compiled(program, {name: _order_of(array) for name, array in lent.items()})
         while self._plans and not self._has_room_for(compiled):
             self.drop(next(iter(self._plans)))
-        self._resize_arena(max([compiled.assembly.memory.arena, *(each.memory.arena for each in self.plans)]))
-        self._plans[key] = Plan(compiled, self.device, lent=lent, arena=self._arena)
+        try:
+            self._plans[key] = self._arena.plan(compiled, lent)
+        except MemoryError:
+            self.clear()
+            raise
         return self._plans[key]
 
     def drop(self, key: Hashable) -> None:
-        """Whoever still holds that plan can run it, in an arena of its own."""
         if plan := self._plans.pop(key, None):
-            executor_of(plan).use_arena(None)
+            self._arena.release(plan)
 
     def clear(self) -> None:
         for key in [*self._plans]:
             self.drop(key)
-        self._arena = None
 
     def _compiled(self, program: Program, orders: Mapping[str, Order]) -> Compiled:
         """It leaves room for the other plans' constants if it can, so that they need not be dropped."""
@@ -80,22 +110,6 @@ class PlanCache:
         constants = sum(_bytes_of(each, "constant") for each in plans)
         running = max(each.memory.arena for each in plans) + max(_bytes_of(each, "output") for each in plans)
         return sum(state.values()) + constants + running <= budget
-
-    def _resize_arena(self, nbytes: int) -> None:
-        """The old one is freed first, so that the two never add up."""
-        if self._arena is not None and self._arena.shape == (nbytes,):
-            return
-        self._share(None)
-        try:
-            self._share(self.device.allocate(nbytes, 0))
-        except MemoryError:
-            self.clear()
-            raise
-
-    def _share(self, arena: Native | None) -> None:
-        self._arena = arena
-        for plan in self.plans:
-            executor_of(plan).use_arena(arena)
 
 
 def _bytes_of(plan: Plan | Assembly, role: Role) -> int:

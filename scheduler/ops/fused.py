@@ -1,9 +1,9 @@
 """A chain of elementwise ops as one expression, which passes over memory once. Only `fuse` makes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from pykernels._internal import native
-from scheduler.ir import Command, Expression, Op, View
+from scheduler.ir import Buffer, Command, Expression, Op, View
 from scheduler.ir.op import Algebra, Operands, register
 from scheduler.ir.regions import is_same, known_number
 from scheduler.ops.checks import made_by_compile
@@ -60,6 +60,23 @@ def chained(first: Command, second: Command, is_link: Callable[[View], bool]) ->
         return "the chain is as long as one launch takes"
     attributes = {"expression": tuple(program), "working_type": working_type(second)}
     return second.replacement("fused", tuple(inputs), second.out, attributes)
+
+
+def with_zero_terms(command: Command, zeros: Container[Buffer], others: Container[Buffer]) -> Command:
+    """It is linear in those two kinds of input. A term with only `zeros` is 0, whatever it divides by."""
+    terms: list[tuple[list[tuple[str, complex]], set[bool]]] = []  # With whether each input in it is zero.
+    for opcode, argument in expression_of(command):
+        operands = [terms.pop() for _ in range(_OPCODES[opcode].arity)][::-1]
+        kinds = {kind for _, each in operands for kind in each}
+        if opcode == "load":
+            buffer = command.inputs[int(argument.real)].buffer
+            kinds = {buffer in zeros} if buffer in zeros or buffer in others else kinds
+        program = [*(step for steps, _ in operands for step in steps), (opcode, argument)]
+        terms.append(([("constant", 0)] if kinds == {True} else program, kinds))
+    loaded = sorted({int(argument.real) for opcode, argument in terms[0][0] if opcode == "load"})
+    steps = tuple((op, loaded.index(int(n.real)) if op == "load" else n) for op, n in terms[0][0])
+    attributes = {"expression": steps, "working_type": working_type(command)}
+    return command.replacement("fused", tuple(command.inputs[at] for at in loaded), command.out, attributes)
 
 
 def _depth(program: Expression) -> int:

@@ -13,5 +13,6 @@ from scheduler.frontends.aten import (
     random,
     reductions,
     shapes,
+    transformers,
 )
 from scheduler.frontends.aten.call import DECOMPOSITIONS, RULES, Call, Missing, find

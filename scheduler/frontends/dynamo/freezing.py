@@ -1,0 +1,76 @@
+"""Notices a change to the weights that a plan has made constants of.
+
+PyTorch counts the writes to a tensor, but not those through `.data` or NumPy. So on the CPU some of each
+weight's values are compared too.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from scheduler.frontends.dynamo.tensors import Layout, memory_at
+
+_WORD = 4  # Bytes.
+# Each call compares about this many words, which takes some tens of microseconds. A weight that is larger
+# than its share has runs of words compared, which are spread evenly over it and include both its ends.
+_WORDS, _RUN, _LEAST_RUNS = 2**14, 8, 4
+
+
+def can_freeze(tensor: torch.Tensor) -> bool:
+    if not tensor.numel() or not Layout.like(tensor, tensor.device).fits(tensor):
+        return False
+    return not (
+        tensor.data_ptr() % _WORD or tensor.nbytes % _WORD if tensor.is_cpu else tensor.is_inference()
+    )
+
+
+class Frozen:
+    def __init__(self, inputs: Sequence[Any], places: Sequence[int]) -> None:
+        self.places, tensors = places, [inputs[place] for place in places]
+        self._addresses = [each.data_ptr() for each in tensors]
+        self._counted = [place for place in places if not inputs[place].is_inference()]
+        self._versions = [inputs[place]._version for place in self._counted]
+        # Once one has gone, another may get its address.
+        self._gone: list[Any] = []
+        self._storages = [weakref.ref(each.untyped_storage(), self._gone.append) for each in tensors]
+        on_cpu = {place: inputs[place] for place in places if inputs[place].is_cpu}
+        words = [*_sampled_words([*on_cpu.values()])]
+        self._owners = np.repeat([*on_cpu], [*map(len, words)])
+        addresses = np.concatenate(words) if words else np.zeros(0, np.int64)
+        first = int(addresses.min()) if words else 0
+        self._indices = addresses - first
+        self._memory = memory_at(first * _WORD, int(self._indices.max(initial=0)) + 1, "<u4")
+        self._values = self._memory.take(self._indices).tobytes()
+
+    @property
+    def is_gone(self) -> bool:
+        return bool(self._gone)
+
+    def is_of(self, inputs: Sequence[Any]) -> bool:
+        """Whether these are the same tensors, and not those of another module."""
+        return not self._gone and [inputs[place].data_ptr() for place in self.places] == self._addresses
+
+    def changed(self, inputs: Sequence[Any]) -> set[int]:
+        """The places of those that have been written. They must be the same tensors."""
+        versions = [inputs[place]._version for place in self._counted]
+        values = self._memory.take(self._indices)
+        if versions == self._versions and values.tobytes() == self._values:
+            return set()
+        counted = zip(self._counted, versions, self._versions, strict=True)
+        differing = self._owners[values != np.frombuffer(self._values, values.dtype)]
+        return {place for place, new, old in counted if new != old}.union(differing.tolist())
+
+
+def _sampled_words(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """For each tensor, addresses that are counted in words."""
+    sizes = [each.nbytes // _WORD for each in tensors]
+    share = _WORDS if sum(sizes) <= _WORDS else max(_WORDS // 4 // len(sizes), _RUN * _LEAST_RUNS)
+    words = []
+    for tensor, size in zip(tensors, sizes, strict=True):
+        starts = np.linspace(0, size - _RUN, share // _RUN).astype(np.int64)
+        places = np.arange(size) if size <= share else (starts[:, None] + np.arange(_RUN)).ravel()
+        words.append(tensor.data_ptr() // _WORD + places)
+    return words
