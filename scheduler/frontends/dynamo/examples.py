@@ -1,13 +1,14 @@
 """Runs steps on tensors that have no values, and notes their calls of ATen with each op still whole."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from scheduler.frontends.graph import Origin, found_in, swapped
@@ -24,6 +25,51 @@ class ViewOf(NamedTuple):
     make: Callable[[Any], Any]  # Does the same to a real tensor.
 
 
+@dataclass(frozen=True)
+class _Result:
+    form: tuple[Any, ...]
+    viewed: int | None  # The place of the operand whose memory it shares.
+    is_operand: bool
+
+    @staticmethod
+    def of(tensor: Any, operands: Sequence[Any]) -> "_Result":
+        same = [at for at, each in enumerate(operands) if each is tensor]
+        shared = (at for at, each in enumerate(operands) if torch._C._is_alias_of(each, tensor))
+        return _Result(_form_of(tensor), same[0] if same else next(shared, None), bool(same))
+
+    def new(self, operands: Sequence[Any], mode: Any) -> Any:
+        return operands[self.viewed or 0] if self.is_operand else _fake(mode, *self.form)
+
+
+def _form_of(tensor: Any) -> tuple[Any, ...]:
+    if tensor.layout != torch.strided:
+        raise ValueError("its result is sparse")
+    device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, device
+
+
+def _fake(mode: Any, shape: Any, strides: Any, offset: int, dtype: Any, device: Any) -> Any:
+    with torch._C._DisableTorchDispatch():
+        if not offset:
+            return FakeTensor(mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
+        count = offset + 1 + sum(size * stride for size, stride in zip(shape, strides, strict=True))
+        memory = torch.empty(count, dtype=dtype, device="meta")
+        return FakeTensor(mode, memory.as_strided(shape, strides, offset), device)
+
+
+def _is_special(function: Any, operands: Sequence[Any]) -> bool:
+    """Whether there is more to the call than the forms of its tensors tell."""
+    has_values = any(getattr(each, "constant", True) is not None or each.is_complex() for each in operands)
+    may_resize = torch.Tag.inplace_view in function.tags or any(a.is_out for a in function._schema.arguments)
+    return has_values or may_resize or not operands
+
+
+def _is_ambiguous(forms: Any, operands: Sequence[Any]) -> bool:
+    """Whether a result shares the memory of several operands, as in `x.view_as(x)`."""
+    viewed = [operands[each.viewed] for each in found_in([forms], _Result) if each.viewed is not None]
+    return any(sum(torch._C._is_alias_of(a, b) for b in operands) > 1 for a in viewed[:1])
+
+
 class StepRecorder(Recorder):
     """Autocast comes before it in PyTorch's dispatcher, so its casts are among the calls.
 
@@ -35,13 +81,11 @@ class StepRecorder(Recorder):
         super().__init__(self.fake_mode)
         self.views: dict[int, ViewOf] = {}  # By the `id` of the view.
         self._origin, self._autocast_devices = Origin(), list[str]()
+        self._known: dict[Hashable, Any] = {}
         self._keys: tuple[Any, Any] = None, None
 
     def example_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        with self.fake_mode:
-            return torch.empty_strided(
-                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-            )
+        return _fake(self.fake_mode, tensor.shape, tensor.stride(), 0, tensor.dtype, tensor.device)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -63,15 +107,27 @@ class StepRecorder(Recorder):
             return function()
 
     def run(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        """Here the op is taken apart as eager PyTorch would, which gives its result eager's strides."""
-        operands = [*found_in([*arguments, *keywords.values()], torch.Tensor)]
-        with torch._C._ForceDispatchKeyGuard(*self._keys):
-            result = function(*arguments, **keywords)
-        for index, part in enumerate(result if isinstance(result, (list, tuple)) else [result]):
-            is_new = isinstance(part, torch.Tensor) and all(part is not each for each in operands)
-            for operand in (each for each in operands if is_new and torch._C._is_alias_of(each, part)):
-                make = _view_maker(function, arguments, keywords, operand, index)
-                self.views[id(part)] = ViewOf(operand, make)
+        """Fake tensors are slow, and layers repeat, so each form of a call is run only once."""
+        given = [arguments, [*keywords.values()]]
+        operands = [*found_in(given, torch.Tensor)]
+        key = function, *keywords, repr(swapped(given, torch.Tensor, _form_of))
+        is_known_by_form = not _is_special(function, operands)
+        if is_known_by_form and key in self._known:
+            forms = self._known[key]
+            result = swapped(forms, _Result, lambda each: each.new(operands, self.fake_mode))
+            result = tuple(result) if len(function._schema.returns) > 1 else result
+        else:
+            # Here the op is taken apart as in eager PyTorch, which gives its result eager's strides.
+            with torch._C._ForceDispatchKeyGuard(*self._keys):
+                result = function(*arguments, **keywords)
+            forms = swapped(result, torch.Tensor, lambda each: _Result.of(each, operands))
+            if is_known_by_form and not _is_ambiguous(forms, operands):
+                self._known[key] = forms
+        pairs = zip(result, forms, strict=True) if isinstance(forms, list) else [(result, forms)]
+        for index, (part, form) in enumerate(pairs):
+            if isinstance(form, _Result) and form.viewed is not None and not form.is_operand:
+                make = _view_maker(function, arguments, keywords, operands[form.viewed], index)
+                self.views[id(part)] = ViewOf(operands[form.viewed], make)
         return result
 
     def __torch_dispatch__(

@@ -52,6 +52,7 @@ class PartTranslation(Translation):
         name_idioms(graph)
         super().__init__(graph)
         found.refuse(self.refusals)
+        editor_of(self.p).source = OP
         self.outputs = [self._free_name(f"output.{n}" if n else "output") for n in range(len(self.results))]
         examples = [*found.examples, *(nodes[each.place].example for each in copied)]
         for name, example, result in zip(self.outputs, examples, self.results, strict=True):

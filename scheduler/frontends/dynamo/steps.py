@@ -3,10 +3,12 @@
 import operator
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import torch
 
+from scheduler.frontends.dynamo.settings import OP
 from scheduler.frontends.graph import Origin, own_line
 
 Step: TypeAlias = Any  # A `torch.fx.Node`.
@@ -16,7 +18,7 @@ _MODES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 _ON_NUMBERS = ("_operator", "math", "builtins")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "div")
 _CHECKS = re.compile(r"_check\w*|_assert\w*|sym_\w+|_log_api_usage_once")
-_ROOT = re.compile(r"^(L\['self'\]|L\['args'\]\[0\](?=\.)|L\['kwargs'\]|[LG](?=\[))")
+_ROOT = re.compile(r"^(L\['(self|fn)'\]|L\['args'\]\[0\](?=\.)|L\['kwargs'\]|[LG](?=\[))")
 
 
 class Split(Exception):
@@ -87,10 +89,14 @@ def can_be_a_tensor(number: Step) -> bool:
     return all(map(takes_one, number.users))
 
 
+@lru_cache(2**14)
+def _origin(name: str, layer: str, frames: str) -> Origin:
+    return Origin(name, plain_path(layer), own_line(_FRAME.findall(frames)) or OP)
+
+
 def origin_of(step: Step) -> Origin:
     layers = step.meta.get("nn_module_stack") or {"": ("", "")}
-    line = own_line(_FRAME.findall(step.meta.get("stack_trace") or ""))
-    return Origin(name_of(step), plain_path([*layers.values()][-1][0]), line)
+    return _origin(name_of(step), [*layers.values()][-1][0], step.meta.get("stack_trace") or "")
 
 
 def plain_path(source: str) -> str:

@@ -51,7 +51,7 @@ def test_the_plans_can_be_looked_at(tmp_path):
         fast(x).sum().backward()
     fast(x)
     forward, backward = plans
-    assert "matmul(input, 0.weight" in forward.explain()
+    assert "0.weight.T, 0.bias, activation='relu'" in forward.explain()
     assert {each.phase for each in backward.commands} >= {"backward"}
     backward.report(tmp_path / "report.html")
     assert "0.weight.grad" in (tmp_path / "report.html").read_text()
