@@ -4,8 +4,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from scheduler.ir import Buffer, Command, View
+from scheduler.ir.regions import is_whole
 from scheduler.ops.fused import with_zero_terms
-from scheduler.passes.recompute.rewriting import overwrites
+
+
+def overwrites(command: Command, buffer: Buffer) -> bool:
+    is_read = any(view.buffer is buffer for view in command.reads)
+    return not is_read and any(out.buffer is buffer and is_whole(out) for out in command.outs)
 
 
 def without_zeros(

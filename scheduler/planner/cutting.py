@@ -19,8 +19,7 @@ from scheduler.ir import Buffer, Command, Listing, Role, View
 from scheduler.ir.regions import is_whole
 from scheduler.passes.context import Context
 from scheduler.passes.dead import drop_if_dead
-from scheduler.passes.recompute.rewriting import overwrites
-from scheduler.passes.zeros import without_zeros
+from scheduler.passes.zeros import overwrites, without_zeros
 from scheduler.planner.assembly import assemble
 from scheduler.planner.options import Options
 from scheduler.planner.pipeline import PIPELINE, RECOMPUTE_AT, PassManager
@@ -82,7 +81,11 @@ class Cut:
         listing = passes.run(PIPELINE[RECOMPUTE_AT:], self._context)
         assembly = assemble(listing, prepare_all(listing.commands, self._context.prepare), share_memory=True)
         verify(listing, assembly.arena)
-        return Compiled(self._source, self._options, listing, assembly)
+        large = (each for each in self._source.buffers() if each.role == "constant" and each.size > 1)
+        source = self._source.with_buffers(
+            {each: replace(each) for each in large}
+        )  # As in `_standing_alone`.
+        return Compiled(source, self._options, listing, assembly)
 
 
 def _is_needed_by_forward(command: Command, returned: Collection[Buffer]) -> bool:

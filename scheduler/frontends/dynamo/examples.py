@@ -78,6 +78,7 @@ class StepRecorder(Recorder):
 
     def __init__(self) -> None:
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.fake_mode.cache_enabled = False  # It would only repeat what `run` remembers.
         super().__init__(self.fake_mode)
         self.views: dict[int, ViewOf] = {}  # By the `id` of the view.
         self._origin, self._autocast_devices = Origin(), list[str]()

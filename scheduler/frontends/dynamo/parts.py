@@ -25,7 +25,7 @@ from scheduler.frontends.dynamo.steps import (
 )
 from scheduler.frontends.dynamo.variants import COMPILING, Variant
 from scheduler.frontends.graph import RANDOM_KEY
-from scheduler.inspection import warn
+from scheduler.inspection import collector_paused, warn
 from scheduler.plan_cache import MOST_PLANS
 
 Values = dict[Step, Any]
@@ -138,7 +138,7 @@ class _Part:
 
     def _new_variant(self, inputs: list[Any]) -> Variant | None:
         """None if the part has been split."""
-        with COMPILING:
+        with COMPILING, collector_paused():
             self._variants = tuple(
                 each for each in self._variants[: MOST_PLANS - 1] if not each.is_stale(inputs)
             )

@@ -17,6 +17,7 @@ from scheduler.frontends.dynamo.programs import PartTranslation, differentiated
 from scheduler.frontends.dynamo.settings import OP, Settings
 from scheduler.frontends.dynamo.tensors import Layout, Runner
 from scheduler.frontends.graph import RANDOM_KEY
+from scheduler.inspection import collector_paused
 from scheduler.plan_cache import SharedArena
 from scheduler.planner import Compiled, compile_listing
 from scheduler.planner.cutting import Cut, with_state_given
@@ -98,7 +99,7 @@ class Variant:
         self._seeds, self._tracked = {name: layouts[name] for name in seeds}, [*seeds.values()]
 
         def backward_runner(piece: Any, zeros: frozenset[str]) -> Runner:
-            with COMPILING:
+            with COMPILING, collector_paused():
                 return runner(cut.compiled(piece, zeros))
 
         known = {name: layouts[name] for name in made.places} | self._runner.outputs
