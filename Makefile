@@ -85,7 +85,7 @@ bench-loops: $(VENV)/test.installed build
 	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_loop_gates.py
 
 bench-elementwise: $(VENV)/test.installed $(VENV)/peers.installed build
-	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_elementwise_gates.py
+	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_elementwise_gates.py benchmarks/cpu/test_values_gates.py
 
 # oneDNN is held off AMX, which our kernels do not use.
 bench-precision: $(VENV)/test.installed build

@@ -1,6 +1,7 @@
 """The public interface, as released. `interface.txt` may only gain lines, or optional arguments."""
 
 import inspect
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,7 @@ LATER_OPERATORS = (
 
 
 def described(name, member):
-    if not callable(member) or isinstance(member, scheduler.View):
+    if not callable(member) or isinstance(member, (scheduler.View, pykernels.SparseMatrix)):
         return name
     given = [each for each in inspect.signature(member).parameters.values() if each.name != "self"]
     return f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in given])}"
@@ -81,8 +82,9 @@ def interface():
         inherited = dir(next(base for base in owner.__mro__ if base.__module__ == "builtins"))
         names = [name for name in dir(example) if not name.startswith("_") and name not in inherited]
         yield from (described(f"{kind}: {name}", getattr(example, name)) for name in sorted(names))
-        for group in (OPERATORS, LATER_OPERATORS):
-            if operators := [name for name in group if name in vars(owner)]:
+        bases = [base for base in owner.__mro__[1:] if base.__module__.startswith("pykernels.")]
+        for each, group in itertools.product((owner, *bases), (OPERATORS, LATER_OPERATORS)):
+            if operators := [name for name in group if name in vars(each)]:
                 yield f"{kind}: {' '.join(operators)}"
 
 

@@ -71,3 +71,5 @@ ELEMENTWISE_BANDWIDTH = Gate("elementwise work's share of copy bandwidth", Bar(0
 OTHER_CHAINS = Gate("other functions and chains", Bar(1.0, 1.0), Bar(1.8, 1.0))
 WAVE = Gate("wave stencil", Bar(0.9, 0.9), Bar(1.05, 0.9))
 SOLVER = Gate("conjugate gradients against Numba", Bar(1.0, 1.0), Bar(1.4, 1.0))
+GIVEN_VALUES = Gate("spmv with values= against plain compressed rows", Bar(0.9, 0.9))
+NEWTON = Gate("Newton's method against Numba", Bar(1.0, 1.0))

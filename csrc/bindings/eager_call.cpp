@@ -18,7 +18,7 @@ const char* input_name(const Operation& operation, size_t index) {
   constexpr const char* matmul[] = {"a", "b", "bias"};
   constexpr const char* convs[][kMaxInputs] = {{"x", "w", "bias"}, {"dy", "w", "bias"}, {"dy", "x", "bias"}};
   if (const Conv* conv = std::get_if<Conv>(&operation)) return convs[static_cast<int>(conv->kind)][index];
-  return std::holds_alternative<Matmul>(operation) ? matmul[index] : "x";
+  return std::holds_alternative<Matmul>(operation) ? matmul[index] : index ? "values" : "x";
 }
 
 bool is_channels_last(const Tensor& image) {

@@ -70,8 +70,10 @@ BoundOperation with_residual(BoundOperation bound) {
 }
 
 BoundOperation with_tail(BoundOperation bound, const std::string& gradient_of, const std::string& sums) {
-  dense_epilogue(bound).tail = {named<Activation>(gradient_of, {"", "relu", "gelu"}),
-                                named<Sums>(sums, {"", "moments", "centred"})};
+  Spmv* spmv = std::get_if<Spmv>(&bound.operation);
+  (spmv ? spmv->epilogue : dense_epilogue(bound)).tail = {
+      named<Activation>(gradient_of, {"", "relu", "gelu"}),
+      named<Sums>(sums, {"", "moments", "centred", "dot"})};
   return bound;
 }
 
@@ -138,6 +140,12 @@ void bind_operations(py::module_& module) {
                                take_epilogue("spmv", alpha, beta, py::none(), py::none(), Py_False),
                                std::move(code)}};
   });
+  module.def("spmv_on_pattern",
+             [](std::shared_ptr<Sparse> pattern, bool gradient, py::handle alpha, py::handle beta) {
+               return BoundOperation{Spmv{
+                   std::move(pattern), take_epilogue("spmv", alpha, beta, py::none(), py::none(), Py_False),
+                   nullptr, gradient ? SpmvKind::ValuesGradient : SpmvKind::Given}};
+             });
   module.def(
       "reduce",
       [](const std::string& name, double alpha, double beta) {

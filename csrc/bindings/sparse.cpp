@@ -45,6 +45,10 @@ std::shared_ptr<Sparse> sparse_to_host(const Sparse& matrix, bool finds_structur
   return std::const_pointer_cast<Sparse>(finds_structure ? in_fastest_form(*csr) : csr);
 }
 
+std::shared_ptr<Sparse> pattern_of(const Sparse& matrix) {
+  return std::const_pointer_cast<Sparse>(matrix.pattern());
+}
+
 std::shared_ptr<GeneratedCode> wrap_function(uintptr_t address, py::object owner) {
   return std::make_shared<cpu::GeneratedFunction>(reinterpret_cast<cpu::GeneratedFunction::Function>(address),
                                                   kept_alive(std::move(owner)));
@@ -56,6 +60,7 @@ void bind_sparse(py::module_& module) {
   py::class_<Sparse, std::shared_ptr<Sparse>>(module, "Sparse")
       .def(py::init(&make_csr))
       .def("arrays", &csr_arrays)
+      .def("pattern", &pattern_of, py::call_guard<WithoutGil>())
       .def_property_readonly("nbytes", &Sparse::bytes)
       .def_property_readonly("form", &Sparse::form)
       .def_property_readonly("cycles", &product_cycles);

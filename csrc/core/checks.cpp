@@ -155,15 +155,30 @@ Result check_conv(const Conv& conv, const Tensors& inputs, const Tensor* out) {
   return {inputs[0].dtype, result.shape};
 }
 
-Result check_spmv(const Spmv& spmv, const Tensor& x) {
+Result check_spmv(const Spmv& spmv, const Tensors& inputs) {
   const Sparse& matrix = *spmv.matrix;
+  const Dims size{matrix.rows(), matrix.columns()}, entries{matrix.entries()};
+  if (inputs.size() != spmv.operands())
+    throw ValueError("spmv: it takes ", spmv.operands(), " inputs, not ", inputs.size());
+  const Tensor& x = inputs[spmv.kind == SpmvKind::ValuesGradient];
   check_same_type("spmv", "A", matrix.dtype(), "x", x.dtype);
   if (x.rank() < 1 || x.rank() > 2 || x.shape[0] != matrix.columns())
-    throw ValueError("spmv: A is ", Dims{matrix.rows(), matrix.columns()}, ", so x must be (",
-                     matrix.columns(), ",) or (", matrix.columns(), ", k), but x is ", x.shape);
+    throw ValueError("spmv: A is ", size, ", so x must be (", matrix.columns(), ",) or (", matrix.columns(),
+                     ", k), but x is ", x.shape);
   Dims shape = x.shape;
   shape[0] = matrix.rows();
-  return {x.dtype, shape};
+  if (spmv.kind == SpmvKind::Given) {
+    check_same_type("spmv", "A", matrix.dtype(), "values", inputs[1].dtype);
+    if (inputs[1].shape != entries)
+      throw ValueError("spmv: A has ", matrix.entries(), " stored entries, so values must be ", entries,
+                       ", but values is ", inputs[1].shape);
+  }
+  if (spmv.kind != SpmvKind::ValuesGradient) return {x.dtype, shape};
+  check_same_type("spmv", "A", matrix.dtype(), "dy", inputs[0].dtype);
+  if (!is_float(x.dtype)) throw TypeError("spmv: values of ", x.dtype, " have no gradient");
+  if (inputs[0].shape != shape)
+    throw ValueError("spmv: dy is ", inputs[0].shape, ", but the product is ", shape);
+  return {x.dtype, entries};
 }
 
 // 16-bit operands may keep their float32 sums, and scaled sums may be quantized again.
@@ -234,7 +249,7 @@ void check_scalar(const char* op, const char* argument, const Scalar& scalar, DT
 Result check_call(const Operation& operation, const Tensors& inputs, const Tensor* out) {
   Result result = std::visit(Overloaded{[&](const Matmul& matmul) { return check_matmul(matmul, inputs); },
                                         [&](const Conv& conv) { return check_conv(conv, inputs, out); },
-                                        [&](const Spmv& spmv) { return check_spmv(spmv, inputs.at(0)); },
+                                        [&](const Spmv& spmv) { return check_spmv(spmv, inputs); },
                                         [](const auto&) -> Result {
                                           throw std::logic_error("only the scheduler has this op's rule");
                                         }},

@@ -14,13 +14,14 @@
 
 namespace pk {
 
-enum class Sums : uint8_t { None, Moments, Centred };
+enum class Sums : uint8_t { None, Moments, Centred, Dot };
 
 // What follows a product in training, and is done while its result is at hand. A back end may throw Declined.
 //   The activation's gradient: out is multiplied by the slope at z.
 //   Moments of out as it is stored, or its centred sums against x and a mean, for each channel. They are two
 //   more results, and are contiguous, as the mean is.
 // z, x and the mean follow the bias. z and x have out's shape, type and strides.
+// A sparse product has one tail of its own: a second result, which is out's dot product with a last input.
 struct Tail {
   Activation gradient_of = Activation::None;
   Sums sums = Sums::None;
@@ -28,7 +29,7 @@ struct Tail {
   bool has_gradient() const { return gradient_of != Activation::None; }
   bool has_sums() const { return sums != Sums::None; }
   bool exists() const { return has_gradient() || has_sums(); }
-  size_t inputs() const { return has_gradient() + 2 * (sums == Sums::Centred); }
+  size_t inputs() const { return has_gradient() + 2 * (sums == Sums::Centred) + (sums == Sums::Dot); }
 };
 
 // out = activation(alpha * result + beta * out + bias). The bias, if any, follows the operands.
@@ -76,10 +77,20 @@ struct Conv {  // Inputs: x, w (forward); dy, w (data gradient); dy, x (filter g
 
 class GeneratedCode;
 
-struct Spmv {  // Input: x, a vector or one vector a column.
-  std::shared_ptr<const Sparse> matrix;
+enum class SpmvKind : uint8_t { Stored, Given, ValuesGradient };
+
+// x and dy are vectors, or one vector a column.
+//   Stored:          x gives the product, with the matrix's own values.
+//   Given:           x and a value for each entry, in the order of compressed rows, give the product.
+//   ValuesGradient:  dy and x give, for each entry (i, j), the dot product of dy[i] and x[j].
+struct Spmv {
+  std::shared_ptr<const Sparse> matrix;  // Unless its values are used, this is what Sparse::pattern gave.
   Epilogue epilogue;
   std::shared_ptr<const GeneratedCode> code;  // Compiled for this matrix, on its device. It may be null.
+  SpmvKind kind = SpmvKind::Stored;
+
+  size_t operands() const { return kind == SpmvKind::Stored ? 1 : 2; }
+  size_t out_at() const { return operands() + epilogue.tail.inputs(); }  // Among a launch's pointers.
 };
 
 struct Reduce {  // out has the input's rank, and size 1 on the reduced axes. It is float32 or in's type.
@@ -227,7 +238,7 @@ constexpr bool kIsOneOf = (std::is_same_v<Op, Ops> || ...);
 
 // Their kernels are given every result, rather than the one.
 template <class Op>
-constexpr bool kMayHaveSeveralResults = kIsOneOf<Op, Moments, RowNorm, Sort, Attention>;
+constexpr bool kMayHaveSeveralResults = kIsOneOf<Op, Spmv, Moments, RowNorm, Sort, Attention>;
 
 // They may have indices to check, or other results to write, when out is empty.
 template <class Op>
@@ -250,7 +261,7 @@ inline Tail tail_of(const Operation& operation) {
 inline size_t result_count(const Operation& operation) {
   if (const Attention* op = std::get_if<Attention>(&operation))
     return op->kind == AttentionKind::Forward ? 1 + op->has_lse : op->kind == AttentionKind::Backward ? 3 : 1;
-  if (tail_of(operation).has_sums()) return 3;
+  if (tail_of(operation).has_sums()) return tail_of(operation).sums == Sums::Dot ? 2 : 3;
   if (const RowNorm* norm = std::get_if<RowNorm>(&operation)) return norm->backward ? 2 + norm->centres : 1;
   return std::holds_alternative<Moments>(operation) || std::holds_alternative<Sort>(operation) ? 2 : 1;
 }

@@ -30,7 +30,7 @@ foreach(source attention attention_backward)
   endforeach()
 endforeach()
 foreach(source thin parts map copy reduce moments pool uniform softmax row_norm scan sort scatter indices loop csr spmv
-    spmv_block add_rows radix_sort direct stack)
+    spmv_block spmv_gradient add_rows radix_sort direct stack)
   add_image(${source} ${source} ${ANY_CARD})
 endforeach()
 

@@ -37,12 +37,13 @@ std::shared_ptr<HostCsr> fetch(const DeviceRows& matrix, CUstream stream) {
 
 }  // namespace
 
-DeviceCsr::DeviceCsr(Context& context, const HostCsr& host, bool compact)
+DeviceCsr::DeviceCsr(Context& context, const HostCsr& host, bool compact, bool is_pattern)
     : DeviceSparse(host.rows(), host.columns(), host.entries(), host.dtype()) {
   const OutsideCapture outside;
   const OwnStream stream;
   const bool has_short_indices = compact && columns() <= UINT16_MAX + 1;
-  const bool shares_value = compact && entries() > 1 && all_alike(host.values(), entries(), size_of(dtype()));
+  const bool shares_value =
+      compact && entries() > 1 && (is_pattern || all_alike(host.values(), entries(), size_of(dtype())));
   allocate_arrays(context, has_short_indices ? 2 : index_bytes_of(host), shares_value, stream);
   std::vector<uint16_t> shortened;
   if (has_short_indices)

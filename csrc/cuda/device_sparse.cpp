@@ -40,6 +40,11 @@ DeviceStructured::DeviceStructured(Context& context, std::shared_ptr<const Struc
   arguments_.indices.data = parts[2], arguments_.values = parts[3];
 }
 
+std::shared_ptr<const Sparse> DeviceStructured::pattern() const {
+  const Entered entered(context());
+  return std::make_shared<DeviceCsr>(context(), *to_csr(), true, true);
+}
+
 std::shared_ptr<const DeviceSparse> in_fastest_form(Context& context, const HostCsr& host) {
   if (host.entries() > 0 && host.longest_row() <= kLongestRowForOneThread) {
     auto structured = structure_of(host);

@@ -42,7 +42,8 @@ struct DeviceRows {
 class DeviceCsr final : public DeviceSparse {
  public:
   // If it is to be `compact`, indices that fit take 16 bits, and a value that all entries share is kept once.
-  DeviceCsr(Context& context, const HostCsr& host, bool compact);
+  // A pattern keeps only the first value.
+  DeviceCsr(Context& context, const HostCsr& host, bool compact, bool is_pattern = false);
   DeviceCsr(Context& context, const DeviceRows& given, CUstream stream);
 
   int64_t longest_row() const { return longest_row_; }
@@ -63,6 +64,8 @@ class DeviceStructured final : public DeviceSparse {
 
   int64_t pieces() const { return host_->pieces.size(); }
   std::shared_ptr<const HostCsr> to_csr() const override { return host_->to_csr(); }
+  // Compressed rows, whose kernels read given values in whole lines.
+  std::shared_ptr<const Sparse> pattern() const override;
   std::string form() const override { return host_->form(); }
 
  private:

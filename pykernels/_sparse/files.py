@@ -6,6 +6,7 @@ SciPy's Matrix Market reader stops at the first character of a number that it do
 
 import codecs
 import io
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -36,10 +37,13 @@ _AS_SCIPY_SPELLS = bytes.maketrans(b"d\t", b"e ")
 _AS_MARKS = bytes(byte if byte == ord("\n") else ord("#") for byte in range(256))
 
 
-def read_matrix(path: str) -> Any:
+def read_matrix(source: Any) -> Any:
     """A SciPy sparse matrix or a NumPy array. The format is told from the content, not from the name."""
-    with open(path, "rb") as file:
-        content = file.read()
+    if _is_path(source):
+        with open(source, "rb") as file:
+            content = file.read()
+    else:
+        content = _rest_of(source)
     try:
         found, longest = unpacked(content), _ANY_FILES_SIDE + _SIDE_A_BYTE * len(content)
         if isinstance(found, bytes):
@@ -48,6 +52,34 @@ def read_matrix(path: str) -> Any:
         return found
     except (ValueError, ArithmeticError, *DAMAGE) as error:
         raise ValueError(str(error)) from None
+
+
+def name_of(source: Any) -> str:
+    name = source if _is_path(source) else getattr(source, "name", None)
+    return os.fsdecode(name) if name and _is_path(name) else f"the {type(source).__name__}"
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, (str, bytes, os.PathLike))
+
+
+def _rest_of(file: Any) -> bytes:
+    """It is only read, so it may be a pipe, a download or a member of an archive."""
+    if not hasattr(file, "read"):
+        raise TypeError("it must be a path or an open file")
+    try:
+        content = file.read()
+    except UnicodeError as error:
+        raise ValueError(f"it was opened as text, but is not ({error}); open it with mode 'rb'") from None
+    except io.UnsupportedOperation:
+        raise ValueError("it is not open for reading") from None
+    except DAMAGE as error:
+        if getattr(error, "errno", None):  # The system failed, and not the content.
+            raise
+        raise ValueError(str(error)) from None
+    if not content:
+        raise ValueError("there is nothing left to read in it; if it was just written, seek(0) first")
+    return content.encode(errors="replace") if isinstance(content, str) else bytes(content)
 
 
 def _check_shape(shape: Sequence[int], longest: int) -> None:

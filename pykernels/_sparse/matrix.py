@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,14 +17,14 @@ from pykernels._arrays.libraries import current_stream, device_view, library_of
 from pykernels._call import call
 from pykernels._cuda import LEGACY_STREAM, context_for, device_name
 from pykernels._dtypes import DType, kind_of, wide_type
-from pykernels._errors import WarnsOfAssignment
+from pykernels._sparse.linear_operator import Operator
 from pykernels._sparse.rows import Rows, from_csr, kernel_dtype
 from pykernels._sparse.sources import from_any
 from pykernels._sparse.specializing import checked_choice, why_code_would_lose
 
 
-class SparseMatrix(WarnsOfAssignment):
-    """A private copy of a sparse matrix, which SciPy's solvers accept as it is.
+class SparseMatrix(Operator):
+    """A private copy of a sparse matrix, which SciPy takes wherever it takes a `LinearOperator`.
 
     `m` is a SciPy, CuPy or PyTorch sparse matrix, or a dense array or nested list whose zeros are absent
     entries. As in SciPy, duplicate entries add and a stored zero still takes part in the product. With no
@@ -37,8 +37,8 @@ class SparseMatrix(WarnsOfAssignment):
 
     __array_ufunc__ = None  # NumPy must not treat this as an array of one object.
     _ASSIGNMENT_ADVICE = dict.fromkeys(
-        ("data", "values", "indices", "indptr", "row", "col", "rows", "coords", "offsets", "T"),
-        "it is a private copy that never changes; change a SciPy matrix, and make a new SparseMatrix of that",
+        ("data", "values", "indices", "indptr", "row", "col", "rows", "coords", "offsets", "T", "H"),
+        "it is a private copy that never changes; make a new SparseMatrix, or give spmv other values=",
     ) | dict.fromkeys(("specialize", "threshold"), "give it to SparseMatrix(A, ...), which makes a new one")
 
     def __init__(
@@ -50,6 +50,7 @@ class SparseMatrix(WarnsOfAssignment):
         specialize: bool | Literal["auto"] = "auto",
         threshold: int | None = None,
     ) -> None:
+        Operator.__init__(self)
         context = None if device is None else context_for("SparseMatrix", device)
         self._choice = checked_choice(specialize, threshold)
         if isinstance(m, SparseMatrix):
@@ -72,18 +73,21 @@ class SparseMatrix(WarnsOfAssignment):
         return cls(from_csr(data, indices, indptr, shape, options.pop("dtype", None)), **options)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **options: Any) -> SparseMatrix:
-        """From a Matrix Market file, which may be compressed, or one written by `scipy.sparse.save_npz`."""
-        from pykernels._sparse.files import read_matrix
+    def load(cls, path: str | os.PathLike[str] | IO[bytes] | IO[str], **options: Any) -> SparseMatrix:
+        """From a Matrix Market file, which may be compressed, or one written by `scipy.sparse.save_npz`.
+
+        An open file is read from where it stands to its end, and is left open.
+        """
+        from pykernels._sparse.files import name_of, read_matrix
 
         try:
-            return cls(read_matrix(os.fspath(path)), **options)
+            return cls(read_matrix(path), **options)
         except (ValueError, TypeError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(
-                f"SparseMatrix.load: cannot read {path}: {error}"
+                f"SparseMatrix.load: cannot read {name_of(path)}: {error}"
             ) from None
         except MemoryError:
-            raise MemoryError(f"SparseMatrix.load: there is not enough memory for {path}") from None
+            raise MemoryError(f"SparseMatrix.load: there is not enough memory for {name_of(path)}") from None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -107,6 +111,11 @@ class SparseMatrix(WarnsOfAssignment):
         """The transpose, built on first use and then kept."""
         return self._like(self._rows.transposed())
 
+    @cached_property
+    def H(self) -> SparseMatrix:
+        """The conjugate transpose, likewise."""
+        return self._like(self._rows.transposed(conjugate=True)) if self.dtype.kind == "c" else self.T
+
     def matvec(self, x: Array) -> Array:
         """`A @ x` for a vector, or one vector a column. Types promote as in SciPy."""
         if type(x) is np.ndarray and x.dtype == self._rows.dtype:
@@ -119,17 +128,8 @@ class SparseMatrix(WarnsOfAssignment):
             x, _native.call(matrix._product, (vector.astype(matrix.dtype, copy=False),), None)
         )
 
-    def __matmul__(self, x: Array) -> Array:
-        defers = getattr(type(x), "__array_ufunc__", True) is None or hasattr(
-            type(x), "defers_sparse_products"
-        )
-        if defers and hasattr(x, "__rmatmul__"):
-            return NotImplemented  # It takes over, as a program's view does.
-        return self.matvec(x)
-
-    def rmatvec(self, x: Array) -> Array:
-        """The conjugate transpose times `x`."""
-        return self._adjoint.matvec(x)
+    def __matmul__(self, x: Any) -> Any:
+        return self.matvec(x) if type(x) is np.ndarray else self._times(x)
 
     def source(self) -> str:
         """The product as Python: the code that was generated for this matrix, or else the general loop."""
@@ -155,10 +155,15 @@ class SparseMatrix(WarnsOfAssignment):
         return SparseMatrix(self, specialize=True)
 
     @cached_property
-    def _adjoint(self) -> SparseMatrix:
-        if self.dtype.kind != "c":
-            return self.T
-        return self._like(self._rows.transposed(conjugate=True))
+    def _pattern(self) -> _native.Sparse:
+        return self._rows.native.pattern()
+
+    @cached_property
+    def _product_with_values(self) -> _native.Operation:
+        return pattern_operation(self, 1, 0)
+
+    def _scaled(self, ufunc: np.ufunc, number: Any) -> SparseMatrix:
+        return self._like(self._rows.scaled(ufunc, number))
 
     def _matvec_on_gpu(self, x: Array) -> Array:
         op = "spmv"
@@ -174,7 +179,7 @@ class SparseMatrix(WarnsOfAssignment):
         return spmv(matrix, promoted, stream=stream)
 
     def _promoted_for(self, other: DType) -> SparseMatrix:
-        if kind_of(other) not in "biufc":
+        if kind_of(other) not in "bqiufc":
             raise TypeError(f"spmv: x is {other}, but must hold numbers")
         if other == self.dtype:
             return self
@@ -194,17 +199,31 @@ def spmv(
     alpha: complex = 1,
     beta: complex = 0,
     stream: object = None,
+    values: Array | None = None,
 ) -> Array:
-    """`out = alpha * (A @ x) + beta * out`. `x` and `out` must be of `A`'s type, and may overlap."""
+    """`out = alpha * (A @ x) + beta * out`. The arrays must be of `A`'s type, and may overlap.
+
+    `values` take the place of `A`'s own, in the order of `A.to_scipy().data`.
+    """
     if not isinstance(A, SparseMatrix):
         raise not_a_matrix(A)
     plain = type(alpha) is int and type(beta) is int and alpha == 1 and beta == 0
+    if values is not None:
+        operation = A._product_with_values if plain else pattern_operation(A, alpha, beta)
+        return call("spmv", operation, ("x", "values"), (x, values), out, stream)
     operation = A._product if plain else spmv_operation(A, alpha, beta)
     return call("spmv", operation, ("x",), (x,), out, stream)
 
 
 def spmv_operation(matrix: SparseMatrix, alpha: complex, beta: complex) -> _native.Operation:
     return _native.spmv(matrix._rows.native, matrix._code, alpha, beta)
+
+
+def pattern_operation(
+    matrix: SparseMatrix, alpha: complex, beta: complex, *, gradient: bool = False
+) -> _native.Operation:
+    """The product of x and values, or else the gradient in those values, from dy and x."""
+    return _native.spmv_on_pattern(matrix._pattern, gradient, alpha, beta)
 
 
 def rows_of(matrix: SparseMatrix) -> Rows:

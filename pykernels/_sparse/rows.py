@@ -56,6 +56,13 @@ class Rows(NamedTuple):
             return self
         return from_csr(*self.arrays(), self.shape, dtype)._replace(context=self.context)
 
+    def scaled(self, ufunc: np.ufunc, number: Any) -> Rows:
+        """Types promote as in SciPy. A 16-bit type stays where float32 would."""
+        data, indices, indptr = self.arrays()
+        data = ufunc(data.astype(wide_type(self.dtype), copy=False), number)
+        dtype = self.dtype if data.dtype == wide_type(self.dtype) else None
+        return from_csr(data, indices, indptr, self.shape, dtype)._replace(context=self.context)
+
     def transposed(self, *, conjugate: bool = False) -> Rows:
         matrix = self.to_scipy().T.tocsr()
         data = matrix.data.conj() if conjugate else matrix.data
@@ -134,7 +141,7 @@ def converted(values: NDArray[Any], dtype: DTypeLike | None) -> NDArray[Any]:
     if dtype is None:
         return values.astype(kernel_dtype(values.dtype), copy=False)
     wanted = as_dtype(OP, "dtype", dtype, NUMBERS)
-    if kind_of(values.dtype) not in "biufc":
+    if kind_of(values.dtype) not in "bqiufc":
         raise TypeError(
             f"{OP}: {values.dtype} values cannot make a matrix of dtype {wanted}; both must be numbers"
         )

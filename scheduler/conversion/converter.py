@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pykernels import SparseMatrix
@@ -192,7 +193,7 @@ class Converter:
             if len(found) == 1 and buffer.role == "temporary" and buffer not in outputs
         }
         self._buffers: dict[Buffer, View] = {}
-        self._matrices: dict[tuple[SparseMatrix, DType], SparseMatrix] = {}
+        self._matrices: dict[tuple[SparseMatrix, DType, bool], SparseMatrix] = {}
         self.program = Program()
         editor = editor_of(self.program)
         editor.continue_names_of(source)
@@ -245,13 +246,18 @@ class Converter:
         return out
 
     def _matrix(self, matrix: SparseMatrix, dtype: DType) -> SparseMatrix:
-        if matrix.dtype != dtype and (matrix, dtype) not in self._matrices:
+        is_pattern = self.original.row.operands.reads_only_pattern
+        key = matrix, dtype, is_pattern
+        if matrix.dtype != dtype and key not in self._matrices:
             data, indices, indptr = rows_of(matrix).arrays()
-            data = self.convert_array(f"the matrix of {self.original.label}", data, dtype)
-            self._matrices[matrix, dtype] = SparseMatrix.from_csr(
+            if is_pattern:  # Its own values need not fit.
+                data = np.ones(matrix.nnz, dtype)
+            else:
+                data = self.convert_array(f"the matrix of {self.original.label}", data, dtype)
+            self._matrices[key] = SparseMatrix.from_csr(
                 data, indices, indptr, matrix.shape, dtype=dtype, **options_of(matrix)
             )
-        return self._matrices.get((matrix, dtype), matrix)
+        return self._matrices.get(key, matrix)
 
     def _end(self, became: list[Counterpart]) -> None:
         editor = editor_of(self.program)

@@ -157,10 +157,13 @@ class Builder(ABC):
         alpha: complex = 1,
         beta: complex = 0,
         name: str | None = None,
+        values: Operand | None = None,
     ) -> View:
+        """`values` take the place of `A`'s own, in the order of `A.to_scipy().data`."""
         if not isinstance(A, SparseMatrix):
             raise not_a_matrix(A)
-        return self._product("spmv", (x,), out, name, alpha, beta, None, matrix=A)
+        op, operands = ("spmv", (x,)) if values is None else ("spmv_values", (x, values))
+        return self._product(op, operands, out, name, alpha, beta, None, matrix=A)
 
     def _product(
         self,

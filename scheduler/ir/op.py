@@ -47,11 +47,11 @@ class Tail(NamedTuple):
     """Work that follows a product, and that its kernel may take over. See csrc/core/operation.h."""
 
     gradient_of: Literal["", "relu", "gelu"] = ""
-    sums: Literal["", "moments", "centred"] = ""
+    sums: Literal["", "moments", "centred", "dot"] = ""
 
     @property
     def inputs(self) -> int:
-        return bool(self.gradient_of) + 2 * (self.sums == "centred")
+        return bool(self.gradient_of) + 2 * (self.sums == "centred") + (self.sums == "dot")
 
 
 class Bounds(NamedTuple):
@@ -120,6 +120,7 @@ class Operands:
     lie_as_out: tuple[int, ...] = ()  # It is fastest when these inputs have their axes in the order of `out`.
     takes_any_strides: bool = False  # It reads an input where it lies.
     walks_rows: bool = False  # It is as fast with its operands' outer axes in any order.
+    reads_only_pattern: bool = False  # The values of its sparse matrix do not matter.
     reads_narrow: bool = False  # For a float32 result, it can read 16-bit inputs as they are.
     writes_narrow: bool = False  # From float32 inputs, it can round its result to 16 bits as it stores it.
     widens: slice | None = None  # The inputs of its result's type, if in 16 bits it computes in float32.
@@ -161,6 +162,7 @@ class Epilogue:
     with_conversion: Callable[[Command, Command], Command | None] | None = None
     takes_alpha: bool = True  # Where it takes beta.
     sums_keep: int | None = None  # Set if it takes a tail: the axis of `out` that has the channels.
+    takes_dot: bool = False  # Its tail is the dot product of `out` with another vector.
 
 
 @dataclass(frozen=True, slots=True)

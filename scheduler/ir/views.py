@@ -323,7 +323,7 @@ class View:
     __sub__, __rsub__, __isub__ = _operators(np.subtract, "sub")
     __mul__, __rmul__, __imul__ = _operators(np.multiply, "mul")
     __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide, "div")
-    __matmul__, _reflected_matmul, __imatmul__ = _operators(np.matmul, "matmul")
+    _matmul, _reflected_matmul, __imatmul__ = _operators(np.matmul, "matmul")
     __pow__, __rpow__, __ipow__ = _operators(np.power)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(np.remainder)
@@ -334,6 +334,11 @@ class View:
     __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
     __lt__, __le__ = _operators(np.less)[0], _operators(np.less_equal)[0]
     __gt__, __ge__ = _operators(np.greater)[0], _operators(np.greater_equal)[0]
+
+    def __matmul__(self, other: Operand | SparseMatrix) -> View:
+        if isinstance(other, SparseMatrix):
+            return self.program.spmv(other.T, self.T).T
+        return self._matmul(other)
 
     def __rmatmul__(self, other: Operand | SparseMatrix) -> View:
         if isinstance(other, SparseMatrix):

@@ -26,5 +26,6 @@ from scheduler.ops import (
     scans,
     softmax,
     sorting,
+    sparse,
     staged,
 )

@@ -1,4 +1,4 @@
-"""Dense and sparse matrix products."""
+"""Dense matrix products."""
 
 import math
 from dataclasses import replace
@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pykernels._internal import native, rows_of, spmv_operation
+from pykernels._internal import native
 from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View
-from scheduler.ir.fields import COUNT, NUMBER
 from scheduler.ir.op import Precision, Signature, Subscripts, Total, register
 from scheduler.ops.axes import aligned
 from scheduler.ops.products import (
@@ -109,18 +108,6 @@ def _dot_row() -> Op:
     return replace(matmul, result=result, precision=Precision("wide"))
 
 
-def _sparse_product(command: Command, x: Any) -> Any:
-    data, indices, indptr = rows_of(command.attributes["matrix"]).arrays()
-    result = np.zeros(command.out.shape, x.dtype)
-    rows = np.repeat(np.arange(len(result)), np.diff(indptr))
-    np.add.at(result, rows, (data * x[indices].T).T)
-    return result
-
-
-def _sparse_partials(b: Backward, dz: View) -> Partials:
-    return [lambda: b.p.spmv(b.command.attributes["matrix"].T, dz, alpha=b.command.attributes["alpha"])]
-
-
 register(
     *with_quantized_row(
         product_row(
@@ -139,13 +126,4 @@ register(
         _matrix_product,
     ),
     _dot_row(),
-    product_row(
-        "spmv",
-        Signature([1], {"alpha": NUMBER, "beta": NUMBER, "matrix": COUNT}),  # A file numbers its matrices.
-        lambda given: spmv_operation(given["matrix"], given["alpha"], given["beta"]),
-        _sparse_product,
-        _sparse_partials,
-        lambda c: 2 * c.attributes["matrix"].nnz * math.prod(c.out.shape[1:]),
-        operands=1,
-    ),
 )

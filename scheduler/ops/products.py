@@ -32,6 +32,7 @@ def product_row(
     total: Callable[[Command], Total | None] | None = None,
     subscripts: Callable[[Command], Subscripts] | None = None,
     computes: Computes | None = None,
+    is_dense: bool = True,
 ) -> Op:
     """`product` and `partials` leave out the epilogue, apart from alpha in `partials`."""
 
@@ -71,7 +72,6 @@ def product_row(
             plain = operation(command.attributes)
         return plain.with_tail(*command.tail) if command.tail else plain
 
-    is_dense = operands >= 2
     epilogue = Epilogue("ifc", operands, with_bias is not None, is_dense, with_bias, _rounded_as_operands)
     return Op(
         name,
@@ -84,7 +84,9 @@ def product_row(
         is_tunable=is_dense,
         operands=Operands(channels_last=is_conv, takes_any_strides=is_dense),
         algebra=Algebra(total=total, subscripts=subscripts, computes=computes),
-        epilogue=replace(epilogue, sums_keep=1 if is_conv else -1) if operands == 2 else epilogue,
+        epilogue=replace(epilogue, sums_keep=1 if is_conv else -1)
+        if is_dense and operands == 2
+        else epilogue,
         precision=Precision("narrow", operands),
     )
 

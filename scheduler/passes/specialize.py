@@ -16,7 +16,7 @@ def specialize(timeline: Timeline, context: Context) -> Iterator[Record]:
     for at in timeline.positions():
         command = timeline[at]
         matrix = command.attributes.get("matrix")
-        is_candidate = command.scope and command.out.ndim <= 1
+        is_candidate = command.scope and command.out.ndim <= 1 and not command.row.operands.reads_only_pattern
         if matrix is None or not is_candidate or options_of(matrix)["specialize"] != "auto":
             continue
         is_often = rounds[command.scope] >= _FEWEST_ROUNDS

@@ -1,5 +1,7 @@
 """Gives a product its tail: the activation's gradient that follows it, and then batch norm's sums.
 
+A sparse product's tail is a dot product with its result, as most iterative solvers have.
+
 It comes once strides are final, since the device decides by them whether its kernel can do the work.
 """
 
@@ -16,7 +18,8 @@ from scheduler.passes.context import CannotRewrite, Context
 
 def take_tails(timeline: Timeline, context: Context) -> Iterator[Record]:
     for at in timeline.positions():
-        if timeline[at].row.epilogue.sums_keep is None or timeline[at].tail:
+        epilogue = timeline[at].row.epilogue
+        if (epilogue.sums_keep is None and not epilogue.takes_dot) or timeline[at].tail:
             continue
         while read := _next_part(timeline, at):
             product, follower = timeline[at], timeline[read.at]
@@ -41,9 +44,9 @@ def _next_part(timeline: Timeline, at: Position) -> Access | None:
         if access.writes:
             break
         follower = access.command
-        if not follower or not follower.row.algebra.tail or follower.scope != product.scope:
+        if not follower or follower.scope != product.scope or not (found := _part_of(product, follower)):
             continue
-        place, part = follower.row.algebra.tail
+        place, part = found
         view = follower.inputs[place]
         is_whole = None not in (steps_between(product.out, view), steps_between(view, product.out))
         if is_whole and view is access.view and not (part.gradient_of and product.tail):
@@ -51,17 +54,31 @@ def _next_part(timeline: Timeline, at: Position) -> Access | None:
     return None
 
 
+def _part_of(product: Command, follower: Command) -> tuple[int, Tail] | None:
+    """The follower's input that the product would give, and what the follower would be in its tail."""
+    algebra = follower.row.algebra
+    if not product.row.epilogue.takes_dot:
+        return algebra.tail
+    total = algebra.total and algebra.total(follower)
+    if not total or total.factor != 1 or [view.shape for view in total.views] != [product.out.shape] * 2:
+        return None
+    places = [place for place, view in enumerate(total.views) if is_same(view, product.out)]
+    return (places[0], Tail(sums="dot")) if places else None
+
+
 def _with_tail(timeline: Timeline, at: Position, read: Access) -> Command:
     product, follower = timeline[at], timeline[read.at]
-    assert follower.row.algebra.tail is not None
-    place, part = follower.row.algebra.tail
+    found = _part_of(product, follower)
+    assert found is not None
+    place, part = found
     others = [view for number, view in enumerate(follower.inputs) if number != place]
     if any(overlaps(view, product.out) for view in others):
         raise CannotRewrite(f"it reads {product.out} twice")
     others[:1] = [_as_result(view, product, read.view) for view in others[:1]]
     inputs = (*product.inputs[: len(product.inputs) - len(product.residual)], *others, *product.residual)
     if part.sums:
-        _check_channels(product, read.view, follower.out)
+        if part.sums != "dot":
+            _check_channels(product, read.view, follower.out)
         tail = (product.tail or Tail())._replace(sums=part.sums)
         return replace(product, inputs=inputs, other_outs=follower.outs, tail=tail)
     reads = timeline.readers(at)

@@ -195,6 +195,15 @@ def _spmv(lengths: list[int], dtype: Any, p: Program, device: str, block: tuple[
     )
 
 
+def _values_gradient(dtype: Any, p: Program, device: str) -> View:
+    """A row spans several tiles."""
+    starts = np.cumsum([0, 0, 3, 2000, *[1, 0, 5] * 30])
+    parts = _values((starts[-1],), dtype), np.arange(starts[-1]) * 7 % 50, starts
+    matrix = pk.SparseMatrix.from_csr(*parts, (len(starts) - 1, 50))
+    operands = [_array(p, (size, 9), dtype) for size in matrix.shape]
+    return editor_of(p).emit("spmv_values_backward", operands, matrix=matrix, alpha=1, beta=0)
+
+
 def _bands(dtype: Any, p: Program, device: str, block: tuple[int, ...] = (), **options: Any) -> View:
     """The last row is longer than the rest."""
     indices = np.append((np.arange(300)[:, None] + [0, 1, 10]).ravel(), np.arange(40))
@@ -422,6 +431,8 @@ def cases() -> Iterator[Case]:
     for sizes, old, new in (("2_to_4", "bfloat16", "float32"), ("4_to_2", "float32", "float16")):
         yield Case(f"copy_{sizes}", _of_array((77,), old, partial(_cast_of, new, lambda x: x[::-1])))
         yield Case(f"transpose_{sizes}", _of_array((45, 70), old, partial(_cast_of, new, lambda x: x.T)))
+    for name in ("float16", "bfloat16", "float32", "float64"):
+        yield Case(f"spmv_gradient_{name}", partial(_values_gradient, name))
     yield Case("spmv_block_float32", partial(_bands, "float32", block=(8,)), feature="bands")
     yield Case("radix_count", _of_array((8200, 4), "float32", _many_rows_gradient))
     for name in ("float32", "float64"):

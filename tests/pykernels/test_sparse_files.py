@@ -270,3 +270,51 @@ def test_a_changed_file_is_refused_or_gives_a_matrix_that_works(tmp_path):
         with np.errstate(all="ignore"):
             np.testing.assert_allclose(matrix @ x, matrix.to_scipy() @ x, atol=1e-9)
     assert loaded > 100
+
+
+class Stream(io.RawIOBase):
+    """It cannot seek, and gives a few bytes at a time, as a download does."""
+
+    def __init__(self, content):
+        self._content = io.BytesIO(content)
+
+    def readable(self):
+        return True
+
+    def readinto(self, room):
+        return self._content.readinto(memoryview(room)[:7])
+
+
+@pytest.mark.parametrize(
+    "opened",
+    [
+        lambda: io.BytesIO(CLEAN.encode("utf-16")),
+        lambda: io.StringIO("\ufeff" + CLEAN.replace("\n", "\r\n")),
+        lambda: Stream(as_npz(scipy.sparse.csr_array(EXPECTED))),
+        lambda: Stream(tarred({"a/a.mtx": CLEAN})),
+        lambda: io.TextIOWrapper(Stream(CLEAN.encode("latin-1")), "utf-8", "surrogateescape"),
+        lambda: gzip.open(Stream(gzip.compress(CLEAN.encode()))),  # noqa: SIM115
+        lambda: lzma.open(Stream(lzma.compress(CLEAN.encode())), "rt", encoding="utf-8"),  # noqa: SIM115
+        lambda: zipfile.ZipFile(io.BytesIO(zipped({"a.mtx": CLEAN}))).open("a.mtx"),  # noqa: SIM115
+    ],
+)
+def test_open_files_are_read_and_left_open(opened):
+    with opened() as file:
+        A = pk.SparseMatrix.load(file, dtype="float32")
+        assert (A.toarray().tolist(), A.dtype, file.closed) == (EXPECTED, "float32", False)
+
+
+def test_an_open_file_that_cannot_be_read(tmp_path):
+    packed, path = gzip.compress(CLEAN.encode()), tmp_path / "matrix.mtx.gz"
+    path.write_bytes(packed)
+    for opened, message in (
+        (lambda: path.open(encoding="utf-8"), r"matrix\.mtx\.gz: it was opened as text.*mode 'rb'"),
+        (lambda: path.open("ab"), "not open for reading"),
+        (lambda: gzip.open(io.BytesIO(packed[:-12])), "cannot read the GzipFile: .*ended before"),  # noqa: SIM115
+        (lambda: io.StringIO(CLEAN.replace("2.5e1", "2,5")), "cannot read the StringIO: line 4"),
+        (io.BytesIO, r"nothing left to read.*seek\(0\)"),
+    ):
+        with opened() as file, pytest.raises(ValueError, match=message):
+            pk.SparseMatrix.load(file)
+    with pytest.raises(TypeError, match="must be a path or an open file"):
+        pk.SparseMatrix.load(3)

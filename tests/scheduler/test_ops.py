@@ -212,6 +212,18 @@ CASES = {
         lambda x: 3 * torch.tensor(SPARSE) @ x,
         (3,),
     ),
+    "spmv_values": (
+        lambda p, x, v: p.spmv(pk.SparseMatrix(SPARSE, dtype=x.dtype), x, values=v, alpha=3),
+        lambda x, v: 3 * torch.tensor(SPARSE).masked_scatter(torch.tensor(SPARSE != 0), v) @ x,
+        *((3, 2), (4,)),
+    ),
+    "spmv_values_backward": (
+        lambda p, dy, x: p._editor.emit(
+            "spmv_values_backward", [dy, x], matrix=pk.SparseMatrix(SPARSE, dtype=x.dtype), alpha=3, beta=0
+        ),
+        lambda dy, x: 3 * (dy @ x.T)[torch.tensor(SPARSE != 0)],
+        *((4, 2), (3, 2)),
+    ),
 }
 
 

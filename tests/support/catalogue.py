@@ -88,6 +88,16 @@ def spmv(dtype, lengths, block=()):
     assert_close(pk.spmv(matrix, pk.to_device(x)).numpy(), expected, max(lengths))
 
 
+def values_gradient(dtype):
+    """Every entry is stored, so it is `x @ x.T`."""
+    A = pk.SparseMatrix(np.ones((40, 40)), dtype=dtype)
+
+    def ours(p, x):
+        return p._editor.emit("spmv_values_backward", [x, x], matrix=A, alpha=1, beta=0)
+
+    plan(dtype, (40, 9), ours, lambda x: (x @ x.T).ravel())
+
+
 def banded(dtype):
     data, x = values((3, 300), dtype), values((310,), dtype)
     data[data == 0] = 1  # A zero would be an absent entry, and break the band.
@@ -347,6 +357,7 @@ def other_cases():
         yield f"block-{dtype}", partial(spmv, dtype, [0, 3, 1100, *[1, 0, 5] * 30], (5,))
         yield f"even-rows-{dtype}", partial(spmv, dtype, [9] * 70)
         yield f"skewed-rows-{dtype}", partial(spmv, dtype, [0, 3, 2500, *[1, 0, 5] * 300, 900])
+    yield from ((f"values-gradient-{dtype}", partial(values_gradient, dtype)) for dtype in FLOATS)
     for dtype, side in itertools.product(FLOATS[1:3], (64, 128)):
         yield f"tail-{dtype}-{side}", partial(tail, dtype, f"_{side}_strided", "gelu", "moments")
     yield from row_cases()

@@ -48,6 +48,7 @@ HostCsr::HostCsr(int64_t rows, int64_t columns, DType dtype, int64_t entries, co
   const auto store = index_dtype() == DType::Int32 ? stored_as<int32_t> : stored_as<int64_t>;
   row_starts_ = store(row_starts, rows + 1);
   indices_ = store(indices, entries);
+  if (!values) return;
   const char* bytes = static_cast<const char*>(values);
   values_.assign(bytes, bytes + entries * size_of(dtype));
   with_type(dtype, [&](auto zero) {

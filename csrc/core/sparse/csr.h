@@ -15,7 +15,8 @@ inline DType csr_index_dtype(const Sparse& matrix) {
 
 class HostCsr final : public Sparse {
  public:
-  // Copies the arrays: `row_starts` has rows + 1 items, the other two have `entries`.
+  // Copies the arrays: `row_starts` has rows + 1 items, the other two have `entries`. A pattern has no
+  // values.
   HostCsr(int64_t rows, int64_t columns, DType dtype, int64_t entries, const int64_t* row_starts,
           const int64_t* indices, const void* values);
 

@@ -21,6 +21,8 @@ class Sparse : public std::enable_shared_from_this<Sparse> {
 
   // Exactly the rows that it was built from.
   virtual std::shared_ptr<const HostCsr> to_csr() const = 0;
+  // A form for products whose values are given in the order of those rows. It may be a new one that has none.
+  virtual std::shared_ptr<const Sparse> pattern() const { return shared_from_this(); }
   // The memory that it takes on its device.
   virtual int64_t bytes() const = 0;
   // How it is stored, for people to read.

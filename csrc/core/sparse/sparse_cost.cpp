@@ -15,10 +15,13 @@ constexpr double kBandRow = 0.25, kStencilEntry = 0.15, kDiagonalEntry = 0.3;
 constexpr double kSliceRow = 1.5, kSliceEntry = 0.9;
 constexpr double kSortedRow = 5, kSortedEntry = 1.1;
 
+// A pattern loads each value by itself, which leaves little gain in an entry of eight bytes or more.
+constexpr double kGivenBandWord = 0.45, kGivenSliceEntry = 1.1;
+
 constexpr double kComplexFactor = 2;
 
 // The model can be this far out, and "auto" must not lose.
-constexpr double kClearGain = 0.9;
+constexpr double kClearGain = 0.9, kClearGainOfPattern = 0.8;
 
 }  // namespace
 
@@ -32,13 +35,19 @@ double csr_cycles(const HostCsr& csr) {
          kWrongGuess * std::max<int64_t>(0, changes - kRowsLearned);
 }
 
-double piece_cycles(const Piece& piece, DType dtype) {
+double piece_cycles(const Piece& piece, DType dtype, bool is_pattern) {
   double row = kSortedRow, entry = kSortedEntry;
   if (piece.kind == PieceKind::Slices || (piece.kind == PieceKind::Band && !is_float(dtype))) {
     row = kSliceRow, entry = kSliceEntry;
   } else if (piece.kind == PieceKind::Band) {
     const double words = size_of(wide_type(dtype)) / 4.0;
     row = kBandRow * words, entry = (piece.shares_values ? kStencilEntry : kDiagonalEntry) * words;
+  }
+  if (is_pattern) {
+    const int64_t words = size_of(wide_type(dtype)) / 4;
+    entry = piece.kind == PieceKind::Band ? kGivenBandWord * words
+            : words == 1                  ? kGivenSliceEntry
+                                          : kCsrEntry;
   }
   if (is_integer(dtype)) entry = piece.kind == PieceKind::Band ? kSliceEntry : kCsrEntry;
   if (is_complex(dtype)) entry = kComplexFactor * kCsrEntry * (piece.kind == PieceKind::Band ? 0.7 : 2);
@@ -52,6 +61,10 @@ double product_cycles(const Sparse& matrix) {
 
 std::shared_ptr<const Structured> structure_of(const HostCsr& csr) {
   return csr.columns() <= UINT32_MAX ? std::make_shared<const Structured>(csr) : nullptr;
+}
+
+bool pattern_repays(const Structured& pattern, const HostCsr& csr) {
+  return product_cycles(pattern) < kClearGainOfPattern * csr_cycles(csr);
 }
 
 std::shared_ptr<const Sparse> in_fastest_form(const HostCsr& csr) {

@@ -28,7 +28,7 @@ class Cutter {
   void cut() {
     // Pages that are never touched cost nothing, and growing would copy.
     matrix_.indices.reserve(matrix_.entries() * sizeof(uint32_t));
-    matrix_.values.reserve(matrix_.entries() * sizeof(Value));
+    if (!matrix_.is_pattern) matrix_.values.reserve(matrix_.entries() * sizeof(Value));
     for (int64_t row = 0, end; row < matrix_.rows(); row = end) {
       for (end = row + 1; end < matrix_.rows() && continues_band(end);) ++end;
       if (end - row >= kShortestBand) {
@@ -63,7 +63,7 @@ class Cutter {
   }
 
   void set_aside(int64_t row) {
-    if (row - window_start_ >= kWindowRows) add_window();
+    if (row - window_start_ >= (matrix_.is_pattern ? kPatternWindowRows : kWindowRows)) add_window();
     if (window_.empty()) window_start_ = row;
     window_.push_back(length_of(row) * kWindowRows + row - window_start_);
   }
@@ -108,7 +108,7 @@ class Cutter {
     piece.kind = kind, piece.first_row = first_row, piece.part = Piece::kWholeRows;
     piece.rows = static_cast<int32_t>(rows), piece.length = static_cast<int32_t>(length);
     piece.numbers_at = matrix_.row_numbers.size();
-    piece.shares_values = true;
+    piece.shares_values = !matrix_.is_pattern;
     int64_t least = matrix_.columns(), most = 0;
     for (int row = 0; row < rows && length > 0; ++row) {
       const Value *own = values_ + start_of(row), *first = values_ + start_of(0);
@@ -123,9 +123,10 @@ class Cutter {
     piece.has_short_indices = !is_band && most - least <= UINT16_MAX;
     piece.has_short_indices ? store_indices<uint16_t>(piece, start_of)
                             : store_indices<uint32_t>(piece, start_of);
-    store_values(piece, start_of);
+    matrix_.is_pattern ? store_starts(piece, start_of) : store_values(piece, start_of);
     matrix_.pieces.push_back(piece);
-    matrix_.cycles.push_back(matrix_.cycles.back() + piece_cycles(piece, matrix_.dtype()));
+    matrix_.cycles.push_back(matrix_.cycles.back() +
+                             piece_cycles(piece, matrix_.dtype(), matrix_.is_pattern));
   }
 
   template <class Item>
@@ -155,6 +156,16 @@ class Cutter {
            [&](int64_t entry) { return values_[entry]; });
   }
 
+  // A piece's rows are in rising order, so none starts before the first.
+  template <class StartOf>
+  void store_starts(Piece& piece, const StartOf& start_of) {
+    piece.values_at = start_of(0);
+    for (int row = 0; row < piece.rows && piece.kind != PieceKind::Band; ++row)
+      matrix_.row_starts.push_back(static_cast<uint32_t>(start_of(row) - piece.values_at));
+    matrix_.entries_before.push_back(entries_so_far_);
+    entries_so_far_ += piece.rows * piece.length;
+  }
+
   template <class Item, class StartOf, class ItemOf>
   static void spread(const Piece& piece, Item* to, const StartOf& start_of, const ItemOf& item_of) {
     const int64_t step = piece.place(0, 1);
@@ -168,7 +179,7 @@ class Cutter {
   const Index *starts_, *columns_;
   const Value* values_;
   std::vector<int64_t> window_;  // Each row that is in no band, as its length and then its number.
-  int64_t window_start_ = 0;
+  int64_t window_start_ = 0, entries_so_far_ = 0;
 };
 
 template <int Bytes>
@@ -178,7 +189,8 @@ struct Bits {
 
 }  // namespace
 
-Structured::Structured(const HostCsr& csr) : Sparse(csr.rows(), csr.columns(), csr.entries(), csr.dtype()) {
+Structured::Structured(const HostCsr& csr, bool is_pattern)
+    : Sparse(csr.rows(), csr.columns(), csr.entries(), csr.dtype()), is_pattern(is_pattern) {
   csr.with_indices([&](const auto* starts, const auto* columns) {
     const auto cut = [&](auto bits) {
       Cutter(*this, starts, columns, static_cast<const decltype(bits)*>(csr.wide_values())).cut();

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/errors.h"
+#include "core/sparse/sparse_cost.h"
 
 namespace pk {
 namespace {
@@ -26,25 +27,41 @@ std::shared_ptr<const HostCsr> Structured::to_csr() const {
       starts[piece.row_number(row_numbers.data(), row) + 1] += piece.length;
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   return with_type(dtype(), [&](auto zero) {
-    std::vector<decltype(zero)> values_of(entries());
+    std::vector<decltype(zero)> values_of(is_pattern ? 0 : entries());
     std::vector<int64_t> ends = starts;
     for (const Piece& piece : pieces) {
       for (int row = 0; row < piece.rows; ++row) {
         int64_t& end = ends[piece.row_number(row_numbers.data(), row)];
         for (int entry = 0; entry < piece.length; ++entry, ++end) {
           columns_of[end] = piece.column(indices.data(), row, entry);
-          values_of[end] = narrowed<decltype(zero)>(values.data(), piece.value_place(row, entry));
+          if (!is_pattern)
+            values_of[end] = narrowed<decltype(zero)>(values.data(), piece.value_place(row, entry));
         }
       }
     }
     return std::make_shared<const HostCsr>(rows(), columns(), dtype(), entries(), starts.data(),
-                                           columns_of.data(), values_of.data());
+                                           columns_of.data(), is_pattern ? nullptr : values_of.data());
   });
+}
+
+std::shared_ptr<const Sparse> Structured::pattern() const {
+  if (is_pattern) return shared_from_this();
+  const std::shared_ptr<const HostCsr> csr = to_csr();
+  if (entries() > UINT32_MAX) return csr;
+  const auto pattern = std::make_shared<const Structured>(*csr, true);
+  if (pattern_repays(*pattern, *csr)) return pattern;
+  return pattern->to_csr();
+}
+
+std::shared_ptr<const HostCsr> Structured::pattern_rows() const {
+  std::call_once(is_compressed_, [this] { compressed_ = to_csr(); });
+  return compressed_;
 }
 
 int64_t Structured::bytes() const {
   return pieces.size() * (sizeof(Piece) + sizeof(double)) + long_rows.size() * sizeof(LongRow) +
-         row_numbers.size() * sizeof(uint16_t) + indices.size() + values.size();
+         row_numbers.size() * sizeof(uint16_t) + indices.size() + values.size() +
+         row_starts.size() * sizeof(uint32_t) + entries_before.size() * sizeof(int64_t);
 }
 
 int64_t Structured::entries_in_bands() const {

@@ -11,10 +11,12 @@ const Backend& backend();
 LaunchPtr prepare_gemm(std::vector<Contraction> problems, const Tensors& inputs, Outs outs);
 // Null unless it is a product of two contiguous float32 or float64 vectors, with no bias or activation.
 LaunchPtr prepare_dot(const Matmul& matmul, const Tensors& inputs, const Tensor& out);
-LaunchPtr prepare(const Spmv& spmv, const Tensors& inputs, const Tensor& out);
-// For these two alpha is not zero, and x has a unit step along one of its axes.
+LaunchPtr prepare(const Spmv& spmv, const Tensors& inputs, Outs outs);
+// For these three alpha is not zero. x has a unit step along one of its axes, and any values are contiguous.
 LaunchPtr prepare_csr(const Spmv& spmv, const Tensor& x, const Tensor& out);
 LaunchPtr prepare_structured(const Spmv& spmv, const Tensor& x, const Tensor& out);
+// In dy and x, the elements of a row are neighbours.
+LaunchPtr prepare_values_gradient(const Spmv& spmv, const Tensor& dy, const Tensor& x, const Tensor& out);
 LaunchPtr prepare(const Map& map, const Tensors& inputs, const Tensor& out);
 // Null unless every operand is of the map's own type, and lies as out does or has one element.
 LaunchPtr prepare_flat(const Map& map, const Tensors& inputs, const Tensor& out);

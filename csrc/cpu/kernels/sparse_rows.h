@@ -1,8 +1,9 @@
-// What the sparse kernels share: finishing a row, and multiplying one by a block of vectors.
+// What the sparse kernels share: their operands, finishing a row, and multiplying one by a block of vectors.
 #pragma once
 
 #include "core/operation.h"
 #include "cpu/kernels/arithmetic.h"
+#include "cpu/kernels/block_dot.h"
 
 namespace pk::cpu::PK_ISA {
 
@@ -18,6 +19,46 @@ struct RowEpilogue {
   PK_INLINE void finish(T& to, T sum, bool is_empty) const {
     const T result = is_empty ? T{} : scaled(alpha, sum);  // An empty row ignores even an infinite alpha.
     to = beta == T{} ? result : plus(result, scaled(beta, to));
+  }
+};
+
+// The arrays of one run of a product.
+template <class T>
+struct SparseOperands {
+  const T *x, *values;
+  T* out;
+  const T* partner = nullptr;  // If the product has a tail, what out's dot product is taken with.
+  T* dot = nullptr;
+
+  // Rows [first, first + count) of that dot product. They are few, and so still in the cache.
+  double dot_of_rows(int64_t first, int64_t count) const {
+    if constexpr (std::is_floating_point_v<T>) {
+      if (partner) return block_dot(out + first, partner + first, count);
+    }
+    return 0;
+  }
+  void store_dot(double total) const {
+    if constexpr (std::is_floating_point_v<T>) {
+      if (dot) *dot = static_cast<T>(total);
+    }
+  }
+};
+
+// Which of a launch's pointers are which.
+struct SparsePointers {
+  bool has_values, has_dot;
+
+  explicit SparsePointers(const Spmv& spmv)
+      : has_values(spmv.kind == SpmvKind::Given), has_dot(spmv.epilogue.tail.has_sums()) {}
+
+  template <class T>
+  SparseOperands<T> operands(char* const* pointers, const void* stored_values) const {
+    const auto next = [&] { return reinterpret_cast<T*>(*pointers++); };
+    SparseOperands<T> found{next(), has_values ? next() : static_cast<const T*>(stored_values), nullptr};
+    if (has_dot) found.partner = next();
+    found.out = next();
+    if (has_dot) found.dot = next();
+    return found;
   }
 };
 

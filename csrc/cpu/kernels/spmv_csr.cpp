@@ -15,12 +15,16 @@ namespace {
 constexpr int64_t kRowCost = 4;  // Ending a row costs about as much as this many entries.
 constexpr double kCyclesPerEntry = 1.5;
 constexpr int64_t kLongRow = 2048;  // Summed in blocks of this, to bound the rounding error.
+constexpr int64_t kDotRows = 512;   // A tail takes this many results at a time, while they are in the cache.
 
 template <class T, class Index>
 class SpmvLaunch final : public Launch {
+  using Operands = SparseOperands<T>;
+
  public:
   SpmvLaunch(const Spmv& spmv, const Tensor& x, const Tensor& out)
       : matrix_(std::static_pointer_cast<const HostCsr>(spmv.matrix)),
+        pointers_(spmv),
         epilogue_(spmv.epilogue),
         vectors_(x, out),
         work_(matrix_->entries() + kRowCost * matrix_->rows()),
@@ -29,12 +33,12 @@ class SpmvLaunch final : public Launch {
         tasks_(threads_ == 1 ? 1 : threads_ * std::clamp<int64_t>(work_ / threads_ >> 18, 1, 8)) {}
 
   void run(char* const* pointers, char* workspace, const Stream&) const override {
-    const T* x = reinterpret_cast<const T*>(pointers[0]);
-    T* out = reinterpret_cast<T*>(pointers[1]);
-    if (vectors_.go_together()) return multiply_block(x, out);
-    for (int64_t left = vectors_.count; left > 0; --left, x += vectors_.x_next, out += vectors_.out_next) {
-      tasks_ == 1 ? multiply_rows(x, out, 0, matrix_->rows())
-                  : multiply_in_tasks(x, out, reinterpret_cast<Pieces*>(workspace));
+    Operands job = pointers_.operands<T>(pointers, matrix_->wide_values());
+    if (vectors_.go_together()) return multiply_block(job);
+    for (int64_t left = vectors_.count; left > 0;
+         --left, job.x += vectors_.x_next, job.out += vectors_.out_next) {
+      job.store_dot(tasks_ == 1 ? multiply_rows(job, 0, matrix_->rows())
+                                : multiply_in_tasks(job, reinterpret_cast<Pieces*>(workspace)));
     }
   }
 
@@ -50,6 +54,7 @@ class SpmvLaunch final : public Launch {
     int64_t first_row;
     bool ends_a_row;
     T head, tail;
+    double dot;  // Over the rows that are wholly its own.
   };
 
   const Index* row_starts() const { return static_cast<const Index*>(matrix_->row_starts()); }
@@ -65,24 +70,29 @@ class SpmvLaunch final : public Launch {
     return {low, std::min<int64_t>(work - kRowCost * low, row_starts()[low + 1])};
   }
 
-  void multiply_in_tasks(const T* x, T* out, Pieces* pieces) const {
+  // This and multiply_rows give the tail's dot product, if there is one.
+  double multiply_in_tasks(const Operands& job, Pieces* pieces) const {
     parallel_for(tasks_, threads_, [&](int64_t task) {
       const Cut from = cut_before(task), to = cut_before(task + 1);
       if (from.row == to.row) {
-        pieces[task] = {from.row, false, T{}, long_sum(x, from.entry, to.entry)};
+        pieces[task] = {from.row, false, T{}, long_sum(job, from.entry, to.entry), 0};
         return;
       }
-      const T head = long_sum(x, from.entry, row_starts()[from.row + 1]);
-      multiply_rows(x, out, from.row + 1, to.row);
-      pieces[task] = {from.row, true, head, long_sum(x, row_starts()[to.row], to.entry)};
+      const T head = long_sum(job, from.entry, row_starts()[from.row + 1]);
+      const double dot = multiply_rows(job, from.row + 1, to.row);
+      pieces[task] = {from.row, true, head, long_sum(job, row_starts()[to.row], to.entry), dot};
     });
     T carried{};
+    double dot = 0;
     for (const Pieces* piece = pieces; piece != pieces + tasks_; ++piece) {
-      if (piece->ends_a_row)
-        epilogue_.finish(out[piece->first_row * vectors_.out_step],
+      if (piece->ends_a_row) {
+        epilogue_.finish(job.out[piece->first_row * vectors_.out_step],
                          plus(std::exchange(carried, T{}), piece->head), is_empty(piece->first_row));
+        dot += job.dot_of_rows(piece->first_row, 1) + piece->dot;
+      }
       carried = plus(carried, piece->tail);
     }
+    return dot;
   }
 
   struct Entries {
@@ -104,45 +114,54 @@ class SpmvLaunch final : public Launch {
     }
   };
 
-  Entries entries(const T* x) const {
-    return {static_cast<const Index*>(matrix_->indices()), static_cast<const T*>(matrix_->wide_values()), x};
+  Entries entries(const Operands& job) const {
+    return {static_cast<const Index*>(matrix_->indices()), job.values, job.x};
   }
 
-  __attribute__((noinline)) T long_sum(const T* x, int64_t first, int64_t end) const {
+  __attribute__((noinline)) T long_sum(const Operands& job, int64_t first, int64_t end) const {
     T total{};
     for (; first < end; first += kLongRow)
-      total = plus(total, entries(x).sum(first, std::min(end, first + kLongRow)));
+      total = plus(total, entries(job).sum(first, std::min(end, first + kLongRow)));
     return total;
   }
 
   template <class Finish>
-  PK_INLINE void for_each_row_sum(const T* x, T* out, int64_t first, int64_t end,
+  PK_INLINE void for_each_row_sum(const Operands& job, int64_t first, int64_t end,
                                   const Finish& finish) const {
-    const Entries all = entries(x);
+    const Entries all = entries(job);
+    T* const out = job.out;
     const Index* starts = row_starts();
     const int64_t out_step = vectors_.out_step;
     for (int64_t row = first, entry = starts[first]; row < end; ++row) {
       const int64_t next = starts[row + 1];
-      finish(out[row * out_step], next - entry > kLongRow ? long_sum(x, entry, next) : all.sum(entry, next),
+      finish(out[row * out_step], next - entry > kLongRow ? long_sum(job, entry, next) : all.sum(entry, next),
              next == entry);
       entry = next;
     }
   }
 
-  void multiply_rows(const T* x, T* out, int64_t first, int64_t end) const {
-    if (epilogue_.is_plain())
-      return for_each_row_sum(x, out, first, end, [](T& to, T sum, bool) { to = sum; });
-    for_each_row_sum(x, out, first, end,
-                     [this](T& to, T sum, bool empty) { epilogue_.finish(to, sum, empty); });
+  double multiply_rows(const Operands& job, int64_t first, int64_t end) const {
+    double dot = 0;
+    for (int64_t stop; first < end; first = stop) {
+      stop = job.partner ? std::min(end, first + kDotRows) : end;
+      if (epilogue_.is_plain()) {
+        for_each_row_sum(job, first, stop, [](T& to, T sum, bool) { to = sum; });
+      } else {
+        for_each_row_sum(job, first, stop,
+                         [this](T& to, T sum, bool empty) { epilogue_.finish(to, sum, empty); });
+      }
+      dot += job.dot_of_rows(first, stop - first);
+    }
+    return dot;
   }
 
-  void multiply_block(const T* x, T* out) const {
+  void multiply_block(const Operands& job) const {
     parallel_for(tasks_, threads_, [&](int64_t task) {
-      const Entries all = entries(x);
+      const Entries all = entries(job);
       for (int64_t row = cut_before(task).row, end = cut_before(task + 1).row; row < end; ++row) {
         const int64_t start = row_starts()[row], length = row_starts()[row + 1] - start;
-        multiply_block_row<T>({all.indices + start, all.values + start, length, 1, 1, sizeof(Index)}, x,
-                              vectors_, epilogue_, out + row * vectors_.out_step, vectors_.out_next);
+        multiply_block_row<T>({all.indices + start, all.values + start, length, 1, 1, sizeof(Index)}, job.x,
+                              vectors_, epilogue_, job.out + row * vectors_.out_step, vectors_.out_next);
       }
     });
   }
@@ -150,6 +169,7 @@ class SpmvLaunch final : public Launch {
   bool is_empty(int64_t row) const { return row_starts()[row] == row_starts()[row + 1]; }
 
   std::shared_ptr<const HostCsr> matrix_;
+  SparsePointers pointers_;
   RowEpilogue<T> epilogue_;
   Vectors vectors_;
   int64_t work_;

@@ -20,6 +20,10 @@ struct Gathered {
   PK_INLINE void add_terms(const T* values, const T* x, const Index* indices) {
     lanes = plus(lanes, times(*values, x[*indices]));
   }
+  template <class ValueOf, class Index>
+  PK_INLINE void add_terms_of(const ValueOf& value_of, const T* x, const Index* indices) {
+    lanes = plus(lanes, times(value_of(0), x[*indices]));
+  }
   T operator[](int) const { return lanes; }
 };
 
@@ -32,13 +36,22 @@ struct Gathered<T, true> {
   template <bool Shared, class Index>
   PK_INLINE void add_terms(const T* values, const T* x, const Index* indices) {
     const Lanes factors = Shared ? *values - Lanes{} : *reinterpret_cast<const Lanes*>(values);
-    if constexpr (kCount == 4) {
-      lanes += factors * Lanes{x[indices[0]], x[indices[1]], x[indices[2]], x[indices[3]]};
-    } else {
-      lanes += factors * Lanes{x[indices[0]], x[indices[1]]};
-    }
+    lanes += factors * gather([&](int lane) { return x[indices[lane]]; });
+  }
+  template <class ValueOf, class Index>
+  PK_INLINE void add_terms_of(const ValueOf& value_of, const T* x, const Index* indices) {
+    lanes += gather(value_of) * gather([&](int lane) { return x[indices[lane]]; });
   }
   T operator[](int lane) const { return lanes[lane]; }
+
+  template <class Item>
+  PK_INLINE static Lanes gather(const Item& item) {
+    if constexpr (kCount == 4) {
+      return Lanes{item(0), item(1), item(2), item(3)};
+    } else {
+      return Lanes{item(0), item(1)};
+    }
+  }
 };
 
 // kSliceRows running sums.
@@ -63,6 +76,21 @@ struct SliceSums {
   }
 };
 
+// Steps `values` and `indices` past the row.
+template <class T, class Index, bool Shared>
+PK_INLINE T sum_along_row(const T*& values, const T* x, const Index*& indices, int length) {
+  T sum{};
+  if (length >= kSliceRows) {
+    SliceSums<T, Index, Shared> sums;
+    sums.add(values, x, indices, length / kSliceRows);
+    sum = sums.total();
+  }
+#pragma GCC unroll 1
+  for (int left = length % kSliceRows; left > 0; --left, values += !Shared)
+    sum = plus(sum, times(*values, x[*indices++]));
+  return sum;
+}
+
 // put(row, sum) takes each of the piece's rows.
 template <class T, class Index, bool Shared, class Put>
 PK_INLINE void sum_sorted_rows(const Piece& piece, const Index* indices, const T* values, const T* x,
@@ -77,18 +105,7 @@ PK_INLINE void sum_sorted_rows(const Piece& piece, const Index* indices, const T
     }
     return;
   }
-  for (int row = 0; row < rows; ++row) {
-    T sum{};
-    if (length >= kSliceRows) {
-      SliceSums<T, Index, Shared> sums;
-      sums.add(values, x, indices, length / kSliceRows);
-      sum = sums.total();
-    }
-#pragma GCC unroll 1
-    for (int left = length % kSliceRows; left > 0; --left, values += !Shared)
-      sum = plus(sum, times(*values, x[*indices++]));
-    put(row, sum);
-  }
+  for (int row = 0; row < rows; ++row) put(row, sum_along_row<T, Index, Shared>(values, x, indices, length));
 }
 
 // Rows [first, first + Count * kLanes) of a band.

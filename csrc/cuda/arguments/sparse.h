@@ -46,6 +46,12 @@ struct SpmvBlockArguments : SpmvArguments {
   bool x_in_words, out_in_words;  // Whether a lane's vectors are neighbours that move together.
 };
 
+// out has a value for each entry, and log_row_lanes gives the lanes of each.
+struct SpmvGradientArguments : SpmvArguments {
+  const char* dy;
+  int64_t dy_step, dy_vector_step;
+};
+
 struct GeneratedArguments {
   const Halt* halt;
   const char* x;

@@ -11,7 +11,7 @@ LaunchPtr prepare_product(Context& context, const KernelPreference& preference, 
 LaunchPtr prepare_convolution(Context& context, const KernelPreference& preference, const Conv& conv,
                               const Tensors& inputs, Outs outs);
 LaunchPtr prepare_cudnn(Context& context, const Conv& conv, const Tensors& inputs, const Tensor& out);
-LaunchPtr prepare(Context& context, const Spmv& spmv, const Tensors& inputs, const Tensor& out);
+LaunchPtr prepare(Context& context, const Spmv& spmv, const Tensors& inputs, Outs outs);
 LaunchPtr prepare(Context& context, const Map& map, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Reduce& reduce, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(Context& context, const Moments& moments, const Tensors& inputs, Outs outs);

@@ -28,11 +28,14 @@ bool is_in_words(const Tensor& block) {
 
 class SpmvLaunch final : public Launch {
  public:
-  SpmvLaunch(Context& context, std::shared_ptr<const DeviceSparse> matrix, const Epilogue& epilogue,
-             const Tensor& x, const Tensor& out)
-      : matrix_(std::move(matrix)), csr_(dynamic_cast<const DeviceCsr*>(matrix_.get())) {
+  SpmvLaunch(Context& context, const Spmv& spmv, const Tensor& x, const Tensor& out)
+      : matrix_(std::static_pointer_cast<const DeviceSparse>(spmv.matrix)),
+        csr_(dynamic_cast<const DeviceCsr*>(matrix_.get())),
+        has_values_(spmv.kind == SpmvKind::Given) {
+    const Epilogue& epilogue = spmv.epilogue;
     SpmvArguments& job = arguments_;
     job = matrix_->arguments();
+    if (has_values_) job.shares_value = false;
     job.x_step = x.strides[0], job.out_step = out.strides[0], job.vectors = 1;
     if (x.rank() == 2)
       rounds_ = x.shape[1], job.x_vector_step = x.strides[1], job.out_vector_step = out.strides[1];
@@ -55,8 +58,10 @@ class SpmvLaunch final : public Launch {
   void run(char* const* pointers, char* workspace, const Stream& stream) const override {
     SpmvBlockArguments job = arguments_;
     job.tile_sums = workspace;
+    if (has_values_) job.values = pointers[1];
     for (int64_t round = 0; round < rounds_; ++round) {
-      job.x = pointers[0] + round * job.x_vector_step, job.out = pointers[1] + round * job.out_vector_step;
+      job.x = pointers[0] + round * job.x_vector_step,
+      job.out = pointers[1 + has_values_] + round * job.out_vector_step;
       kernel_->launch(job, stream);
       if (seams_) seams_->launch(job, stream);
     }
@@ -108,10 +113,42 @@ class SpmvLaunch final : public Launch {
   }
 
   std::shared_ptr<const DeviceSparse> matrix_;
-  const DeviceCsr* csr_;  // Null if the matrix is structured.
+  const DeviceCsr* csr_;  // Null if the matrix is structured, which a pattern never is.
+  bool has_values_;
   SpmvBlockArguments arguments_{};
   int64_t rounds_ = 1, workspace_bytes_ = 0;
   std::optional<Kernel> kernel_, seams_;
+};
+
+class ValuesGradientLaunch final : public Launch {
+ public:
+  ValuesGradientLaunch(Context& context, const Spmv& spmv, const Tensor& dy, const Tensor& x,
+                       const Tensor& out)
+      : matrix_(std::static_pointer_cast<const DeviceSparse>(spmv.matrix)),
+        kernel_(context, "spmv_gradient", text("spmv_gradient_", x.dtype), matrix_->arguments().tiles,
+                kSparseThreads) {
+    SpmvGradientArguments& job = arguments_;
+    static_cast<SpmvArguments&>(job) = matrix_->arguments();
+    job.dy_step = dy.strides[0], job.x_step = x.strides[0], job.out_step = out.strides[0], job.vectors = 1;
+    if (x.rank() == 2)
+      job.vectors = x.shape[1], job.dy_vector_step = dy.strides[1], job.x_vector_step = x.strides[1];
+    job.alpha = number_of(spmv.epilogue.alpha, x.dtype), job.beta = number_of(spmv.epilogue.beta, x.dtype);
+    job.out_is_wide = !is_narrow(out.dtype);
+    job.log_row_lanes = log_ceiling(std::clamp<int64_t>(ceil_div(job.vectors, kVectorsPerLane), 1, kWarp));
+  }
+
+  void run(char* const* pointers, char*, const Stream& stream) const override {
+    SpmvGradientArguments job = arguments_;
+    job.dy = pointers[0], job.x = pointers[1], job.out = pointers[2];
+    kernel_.launch(job, stream);
+  }
+
+  std::string kernel() const override { return kernel_.name(); }
+
+ private:
+  std::shared_ptr<const DeviceSparse> matrix_;
+  Kernel kernel_;
+  SpmvGradientArguments arguments_{};
 };
 
 // Where the vectors lie apart, each element that is gathered costs a whole sector. A large product is quicker
@@ -125,20 +162,29 @@ bool repays_transposing(const Sparse& matrix, const Tensor& x) {
 
 }  // namespace
 
-LaunchPtr prepare(Context& context, const Spmv& spmv, const Tensors& inputs, const Tensor& out) {
+LaunchPtr prepare(Context& context, const Spmv& spmv, const Tensors& inputs, Outs outs) {
   auto matrix = std::dynamic_pointer_cast<const DeviceSparse>(spmv.matrix);
   if (!matrix || matrix->context().device() != context.device()) {
     throw TypeError("spmv: A is on ", matrix ? text("cuda:", matrix->context().device()) : "the CPU",
                     " but x is on cuda:", context.device(), "; build A with device='cuda:", context.device(),
                     "'");
   }
-  if (LaunchPtr generated = prepare_generated(CudaBackend(context), spmv, inputs[0], out)) return generated;
+  if (spmv.epilogue.tail.exists()) throw Declined("the sparse kernels of a GPU have no such epilogue");
+  if (LaunchPtr generated = prepare_generated(CudaBackend(context), spmv, inputs[0], outs[0]))
+    return generated;
+  const bool is_gradient = spmv.kind == SpmvKind::ValuesGradient;
   const auto multiply = [&](const Tensors& in, Outs to) -> LaunchPtr {
-    return std::make_unique<SpmvLaunch>(context, matrix, spmv.epilogue, in[0], to[0]);
+    if (is_gradient) return std::make_unique<ValuesGradientLaunch>(context, spmv, in[0], in[1], to[0]);
+    return std::make_unique<SpmvLaunch>(context, spmv, in[0], to[0]);
   };
-  if (spmv.epilogue.alpha.is_zero() || !repays_transposing(*matrix, inputs[0])) return multiply(inputs, out);
-  return stage(CudaBackend(context), spmv, inputs, out, {{0, inputs[0].laid_out(inputs[0].dtype, {0, 1})}},
-               multiply);
+  std::vector<StandIn> stand_ins;
+  for (int i = 0; i <= is_gradient && !spmv.epilogue.alpha.is_zero(); ++i)
+    if (repays_transposing(*matrix, inputs[i]))
+      stand_ins.push_back({i, inputs[i].laid_out(inputs[i].dtype, {0, 1})});
+  if (spmv.kind == SpmvKind::Given && !inputs[1].is_contiguous())
+    stand_ins.push_back({1, Tensor::dense_vector(inputs[1].dtype, inputs[1].shape[0])});
+  return stand_ins.empty() ? multiply(inputs, outs)
+                           : stage(CudaBackend(context), spmv, inputs, outs, stand_ins, multiply);
 }
 
 }  // namespace pk::cuda
