@@ -13,6 +13,7 @@ from scheduler.frontends.aten import (
     random,
     reductions,
     shapes,
+    sparse,
     transformers,
 )
 from scheduler.frontends.aten.call import DECOMPOSITIONS, RULES, Call, Missing, find

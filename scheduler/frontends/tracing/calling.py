@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from scheduler.frontends.graph import Graph, Source, type_of
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.reachable import Snapshot, shared_generators
+from scheduler.frontends.tracing.sparse import SparseTensors, is_sparse
 from scheduler.frontends.tracing.symbols import SymbolsAsNumbers, equate_sizes
 from scheduler.frontends.tracing.untraced import (
     CallWatcher,
@@ -128,6 +129,7 @@ class Findings:
         self.is_repeating = False
         self.leaves_values = False  # The first call left a tensor or a size where the second could read it.
         self._buffers: dict[str, torch.Tensor] = {}
+        self._sparse = {name: tensor for _, name, tensor in named_tensors(module) if is_sparse(tensor)}
         self._module, self._optimized, self._may_repeat = module, optimized, may_repeat
 
     def call(self, inputs: Sequence[torch.Tensor], next_inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -139,9 +141,11 @@ class Findings:
         for parameter in optimized.values():  # These are stand-ins.
             parameter.grad = None
         watcher = CallWatcher(self.graph, optimized.values(), is_training)
+        originals = {id(each.tensor): self._sparse.get(each.name) for each in named_tensors(self._module)}
+        sparse = SparseTensors(originals, set(map(id, optimized.values())))
         self.before = before = Snapshot(self._module, self.arguments.fixed)
         try:
-            with watching_saved_tensors(self.graph) if is_training else nullcontext(), watcher:
+            with watching_saved_tensors(self.graph) if is_training else nullcontext(), watcher, sparse:
                 named = self._results_of(inputs)
             self.graph.outputs, results = [*named], [*named.values()]
             if is_training and results:
@@ -160,7 +164,7 @@ class Findings:
             self.leaves_values = bool(assigned) or between.has_values_beyond(before)
             # An output stands for the last call that returned that very tensor, which may be the second's.
             outputs = [*map(torch.ops.aten.alias, outputs), torch.empty(0)]
-            with watcher:
+            with watcher, sparse:
                 results = [*self._results_of(self.chosen(next_inputs)).values()]
             return [*outputs, *self._outputs(results, between), torch.empty(0)]
         finally:
@@ -200,5 +204,7 @@ class Findings:
             for hook in layer._forward_pre_hooks.values()
         )
         ignored = {id(each) for each in (*assigned.values(), *derived) if each is not None}
+        if any(map(is_sparse, (*results, *assigned.values()))):
+            raise RuntimeError("it returns a sparse tensor, or stores one in a buffer; use to_dense()")
         self.effects.append(Effects(len(results), [*assigned], before.changes(ignored=ignored)))
         return [*results, *assigned.values()]

@@ -9,6 +9,7 @@ from scheduler.frontends.graph import Graph, Node, Refusal, listed, overlapping
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.exporting import Trace, trace
 from scheduler.frontends.tracing.replaying import Repeat, Replay
+from scheduler.frontends.tracing.sparse import is_sparse
 
 _REGISTER = "register it as a buffer"
 _CALL_ONCE = "call the module once before you import it"
@@ -33,12 +34,13 @@ def graph_of(traced: Trace, repeat: Repeat | None = None) -> tuple[Graph, Repeat
     graph.refusals += replay.refusals_for(graph.results[:1])
     read = {*graph.results, *last_values, *last_values.values()}
     read.update(operand for call in graph.calls for operand in call.operands())
-    # The second call has literals of its own, and a fixed value may hold anything.
+    # The second call has literals of its own, a fixed value may hold anything, and a sparse tensor is read
+    # through its entries.
     held = {id(each.tensor) for each in findings.held}
     graph.sources = {
         node: each
         for node, each in traced.sources.items()
-        if node in read or not (each.kind == "literal" or id(each.tensor) in held)
+        if node in read or not (each.kind == "literal" or id(each.tensor) in held or is_sparse(each.tensor))
     }
     graph.trained = [*trained.values()]
     scratch = _note_writes(graph, last_values, trained)

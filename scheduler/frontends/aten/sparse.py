@@ -1,0 +1,85 @@
+"""Two ops of our own on a sparse tensor's entries, which tracing/sparse.py puts in the place of PyTorch's.
+
+Each is defined by dense ops. Those give it a shape and a gradient while it is traced, and compute it where
+the indices are known only when the plan runs.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pykernels import SparseMatrix
+from scheduler.frontends.aten.call import RULES, Call
+from scheduler.ir import View
+from scheduler.ir.regions import known_values
+from scheduler.program import editor_of
+from scheduler.program.foreseeing import foreseen
+
+# Layers that multiply by one matrix share it, and so do the plans for inputs of other shapes.
+_MATRICES: WeakValueDictionary[object, SparseMatrix] = WeakValueDictionary()
+
+
+def _by_dense_ops(rows: Any, columns: Any, values: Any, x: Any, height: int) -> Any:
+    terms = x.index_select(0, columns) * (values if x.dim() == 1 else values.unsqueeze(1))
+    return x.new_zeros((height, *x.shape[1:])).index_add(0, rows, terms)
+
+
+_LIBRARY = torch.library.Library("pykernels", "FRAGMENT")
+_LIBRARY.define(
+    "sparse_product(Tensor rows, Tensor columns, Tensor values, Tensor x, SymInt height) -> Tensor"
+)
+_LIBRARY.impl("sparse_product", _by_dense_ops, "CompositeImplicitAutograd")
+_LIBRARY.define("if_coalesced(Tensor x, Tensor[] indices, bool in_order) -> Tensor")
+_LIBRARY.impl("if_coalesced", lambda x, indices, in_order: x.clone(), "CompositeImplicitAutograd")
+
+
+def sparse_product(c: Call, rows: View, columns: View, values: View, x: View, height: int) -> Any:
+    row_of, column_of = (foreseen(editor_of(c.p).commands, each) for each in (rows, columns))
+    if row_of is None or column_of is None:
+        return NotImplemented
+    shape = height, x.shape[0]
+    for noun, indices, size in zip(("row", "column"), (row_of, column_of), shape, strict=True):
+        if (outside := indices[(indices < 0) | (indices >= size)]).size:
+            raise ValueError(f"an entry is in {noun} {outside[0]}, outside the range [0, {size})")
+    is_in_order = bool(np.all(row_of[:-1] <= row_of[1:]))
+    order: Any = slice(None) if is_in_order else np.argsort(row_of, kind="stable")
+    starts = np.concatenate([[0], np.cumsum(np.bincount(row_of, minlength=height))])
+    if (fixed := known_values(values)) is not None:
+        return c.p.spmv(_matrix(fixed[order], column_of[order], starts, shape), x)
+    pattern = _matrix(np.ones(values.size, values.dtype), column_of[order], starts, shape)
+    return c.p.spmv(pattern, x, values=values if is_in_order else c.p.take_rows(values, order))
+
+
+def _matrix(
+    data: NDArray[Any], indices: NDArray[Any], starts: NDArray[Any], shape: tuple[int, int]
+) -> SparseMatrix:
+    digests = (
+        hashlib.sha256(np.ascontiguousarray(each).view(np.uint8)).digest() for each in (data, indices, starts)
+    )
+    key = shape, data.dtype, *digests
+    matrix = _MATRICES.get(key)
+    if matrix is None:
+        matrix = _MATRICES[key] = SparseMatrix.from_csr(data, indices, starts, shape)
+    return matrix
+
+
+def if_coalesced(c: Call, x: View, indices: Sequence[View], in_order: bool) -> View:
+    """`x`, which is right only if no two entries have one place, and perhaps only if they are sorted too."""
+    known = [each for view in indices if (each := foreseen(editor_of(c.p).commands, view)) is not None]
+    if len(known) < len(indices):
+        raise ValueError("it must coalesce a sparse tensor whose indices are not fixed")
+    places = np.ravel_multi_index(known, [each.max(initial=0) + 1 for each in known])
+    if np.any(np.diff(places if in_order else np.sort(places)) <= 0):
+        raise ValueError(
+            f"it must coalesce a sparse tensor whose indices repeat{' or are out of order' * in_order}; "
+            "coalesce them once, outside forward"
+        )
+    return x
+
+
+RULES.update({"pykernels.sparse_product": sparse_product, "pykernels.if_coalesced": if_coalesced})
