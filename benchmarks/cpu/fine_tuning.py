@@ -61,8 +61,7 @@ def main():
 
     torch.set_num_threads(THREADS)
     model = stock_model(given.model, given.small)
-    for tensor in model.state_dict().values():  # A mapped file is not resident until it is read.
-        tensor.sum()
+    sum(each.sum() for each in model.state_dict().values())  # A mapped file is not resident until it is read.
     figures = {"loaded": resident.now(), "steps": []}
     step = step_for(given.contender, model, memory_budget=given.budget)
     for length in given.lengths:
