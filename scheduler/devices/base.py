@@ -52,8 +52,11 @@ class Device(ABC):
     def why_no_staging(self) -> str | None:
         """Why it cannot generate code for elementwise work, if it cannot."""
 
-    def stages_rounds(self) -> bool:
-        """Whether generated code can read and write `table[loop.index]` where it lies."""
+    def stages_copies(self) -> bool:
+        """Whether generated code is better for a loop's copies than the copy kernel.
+
+        It then uses `table[loop.index]` where it lies, and each thread copies the rows that its cache holds.
+        """
         return False
 
     def bundle_words(self) -> int:

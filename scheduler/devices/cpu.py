@@ -36,7 +36,7 @@ class Cpu(Device):
     def why_no_staging(self) -> str | None:
         return why_host_cannot_compile()
 
-    def stages_rounds(self) -> bool:
+    def stages_copies(self) -> bool:
         return True
 
     def specialized(self, matrix: SparseMatrix) -> SparseMatrix | str:

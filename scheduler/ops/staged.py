@@ -150,15 +150,15 @@ def loop_nest(command: Command) -> tuple[dataflow.LoopNest, tuple[DType, float] 
     assert command.staging is not None
     shape, steps, stored, summed, factor = command.staging
     operands, firsts = [], dict[object, tuple[int, int]]()
-    counts_of = {each.inputs[0].buffer: each.counts for each in members_of(command) if each.counts}
+    by_round = [each for each in members_of(command) if each.counts]
     for number, view in enumerate(command.views[: len(command.inputs) + len(stored)]):
         assert view.placement is not None
         _, own_strides, offset = view.placement
-        counts = counts_of.get(view.buffer, ())
+        counts = next((each.counts for each in by_round if is_same(each.inputs[0], view)), ())
         moves = tuple(zip((_place_of(each, command.inputs) for each in counts), own_strides, strict=False))
         strides = (0,) * (len(shape) + len(counts) - view.ndim) + own_strides[len(counts) :]
         pointer, start = firsts.setdefault(
-            (view.buffer, strides if view.size > 1 else offset), (number, offset)
+            (view.buffer, moves, strides if view.size > 1 else offset), (number, offset)
         )
         misalignment = offset * view.dtype.itemsize % _ALIGNMENT if view.size > 1 else 0
         operands.append(dataflow.Operand(view.dtype, pointer, offset - start, strides, misalignment, moves))

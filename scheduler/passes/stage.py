@@ -29,7 +29,7 @@ def stage(timeline: Timeline, context: Context) -> Iterator[Record]:
     bundles = context.runs("bundle") and context.device.bundle_words() > 0
 
     def has_code(command: Command) -> bool:
-        return can_stage(command) or (context.device.stages_rounds() and _is_plain_round(command))
+        return can_stage(command) or (context.device.stages_copies() and _is_plain_round(command))
 
     for number, at in enumerate(places):
         if at not in timeline or (command := timeline[at]).staging:
@@ -48,7 +48,8 @@ def stage(timeline: Timeline, context: Context) -> Iterator[Record]:
                 later = (places[each] for each in range(number + 1, len(places)))
                 at = _grow(timeline, at, later, has_code, bundles and size <= MOST_BUNDLED)
             is_move = command.is_assignment or command.counts or not command.inputs
-            if is_move and "members" not in timeline[at].attributes:
+            is_shared = command.scope and size >= _LEAST_WORK and context.device.stages_copies()
+            if is_move and not is_shared and "members" not in timeline[at].attributes:
                 timeline.put(at, command)  # A copy or a fill has a kernel of its own.
                 continue
         ops = ", ".join(each.op for each in members_of(timeline[at]))
@@ -112,7 +113,7 @@ def _is_plain_round(command: Command) -> bool:
 
 
 def _tables_stay_apart(members: Sequence[Command]) -> bool:
-    """Code finds a table's row once, before it starts, and has no other pointer into that buffer."""
+    """Code finds a table's row once, before it starts, and reaches the table in no other way."""
     for member in (each for each in members if each.counts):
         table, *others = member.inputs
         others += [view for each in members if each is not member for view in each.views]
@@ -121,7 +122,7 @@ def _tables_stay_apart(members: Sequence[Command]) -> bool:
         elif not is_same(member.out, table):
             return False
         outs = [out for each in members for out in each.outs]
-        if any(view.buffer is table.buffer for view in others):
+        if any(overlaps(view, table) for view in others):
             return False
         if any(overlaps(count, out) for count in member.counts for out in outs):
             return False

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import scheduler
+from scheduler.passes.checkpoints.spacing import Spacing, pooled_spacing
 from tests.support.arrays import generators, pick
 from tests.support.fields import RandomSimulation
 from tests.support.interpreter import Interpreter
@@ -66,11 +67,16 @@ def test_any_spacing_of_checkpoints_gives_the_same(device, make, monkeypatch):
     monkeypatch.setattr("scheduler.passes.context.Thrift.choose", lambda self, options: options[-1])
     for made, expected, tolerance in differentiated(make, generators(device.share(6))):
 
-        def any_length(rounds, *sizes, rng=made.rng):
-            return int(rng.integers(1, min(rounds, 6) + 1)), -(4 ** int(rng.integers(12, 30)))
+        def any_spacing(rounds, *sizes, rng=made.rng):
+            length = int(rng.integers(1, min(rounds, 6) + 1))
+            return Spacing([*range(length, rounds, length), rounds], -(2 ** int(rng.integers(30, 34))))
 
-        monkeypatch.setattr("scheduler.passes.checkpoints.segments._best_length", any_length)
-        monkeypatch.setattr("scheduler.passes.checkpoints._MOST_CUTS", pick(made.rng, 1, 2, 3))
+        def pooled(*arguments, rng=made.rng):
+            return pooled_spacing(*arguments)._replace(nbytes=pick(rng, 0, -(2**40)))
+
+        monkeypatch.setattr("scheduler.passes.checkpoints.segments.even_spacing", any_spacing)
+        monkeypatch.setattr("scheduler.passes.checkpoints.segments.pooled_spacing", pooled)
+        monkeypatch.setattr("scheduler.passes.checkpoints._MOST_LEVELS", pick(made.rng, 1, 1, 2, 3))
         plan = device.compile(made.p, memory_budget=2**40)
         assert_gives(plan, made, expected, tolerance)
         cuts += "keeps a checkpoint" in plan.explain()

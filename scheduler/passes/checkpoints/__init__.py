@@ -7,15 +7,16 @@ pairs of loops have the form of the old one, so they can be cut again, at the co
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial, reduce
 
 from scheduler.analysis import Timeline
-from scheduler.ir import Listing, Record
+from scheduler.ir import Command, Listing, Record
 from scheduler.passes.checkpoints.rewriting import with_checkpoints
-from scheduler.passes.checkpoints.segments import segmentations
+from scheduler.passes.checkpoints.segments import Segmentation, segmentations
 from scheduler.passes.checkpoints.taped import tape_bytes
 from scheduler.passes.context import Context
 
-_MOST_CUTS = 64  # Each adds a copy of a body to compile.
+_MOST_LEVELS = 8  # By then little is left to gain.
 
 
 def checkpoints(timeline: Timeline, context: Context) -> tuple[Record, ...]:
@@ -24,28 +25,40 @@ def checkpoints(timeline: Timeline, context: Context) -> tuple[Record, ...]:
         return ()
     # The first and the last are offered whatever the budget, so that a refusal's figure can be met.
     promising = [each for each in leaner[:-1] if tape_bytes(each.commands) <= budget]
-    chosen = context.thrift.choose([plain, *promising[:2], leaner[-1]])
+    chosen = context.thrift.choose([plain, *promising, leaner[-1]])
     if chosen is not plain:
         timeline.reset(chosen)
     return chosen.records
 
 
 def _leaner_listings(listing: Listing) -> Iterator[Listing]:
-    """Each cuts the loop that gains most, and those that gain about as much."""
-    most = 0
-    for _ in range(_MOST_CUTS):
-        best = max(segmentations(listing.commands), key=lambda each: each.gain, default=None)
-        if best is None:
-            break
-        if 2 * best.gain < most:
-            yield listing
-            most = 0
-        most, loop = max(most, best.gain), best.taped.forward.opening
-        change = (
-            f"a loop of {loop.attributes['rounds']} rounds keeps a checkpoint every {best.length}, "
-            "and its gradient runs the rounds again"
-        )
-        records = (*listing.records, Record("recompute", change, loop.source))
-        listing = replace(listing, commands=with_checkpoints(listing.commands, best), records=records)
-    if most:
-        yield listing
+    """Each costs at most one more forward pass than the one before."""
+    for _ in range(_MOST_LEVELS):
+        if not (loops := _loops_to_cut(listing)):
+            return
+        yield reduce(partial(_cut, may_pool=True), loops, listing)
+        listing = reduce(partial(_cut, may_pool=False), loops, listing)
+
+
+def _loops_to_cut(listing: Listing) -> list[Command]:
+    """The one that gains most, and those apart from it that gain about as much."""
+    chosen: list[Segmentation] = []
+    for each in sorted(segmentations(listing.commands), key=lambda each: -each.gain):
+        if not chosen or (
+            2 * each.gain >= chosen[0].gain and not any(each.taped.meets(other.taped) for other in chosen)
+        ):
+            chosen.append(each)
+    return [each.taped.forward.opening for each in chosen]
+
+
+def _cut(listing: Listing, loop: Command, may_pool: bool) -> Listing:
+    found = (each for each in segmentations(listing.commands) if each.taped.forward.opening is loop)
+    if (best := max(found, key=lambda each: each.gain, default=None)) is None:
+        return listing
+    best = best.pooled() if may_pool else best
+    change = (
+        f"a loop of {loop.attributes['rounds']} rounds keeps a checkpoint at {len(best.spacing.ends)} of "
+        "them, and its gradient runs the rounds again"
+    )
+    records = (*listing.records, Record("recompute", change, loop.source))
+    return replace(listing, commands=with_checkpoints(listing.commands, best), records=records)

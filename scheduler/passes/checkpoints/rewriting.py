@@ -10,8 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from scheduler.ir import Buffer, Command, Scope, View
-from scheduler.ir.regions import constant_view, is_whole, known_number
+from scheduler.ir.regions import constant_view, is_whole
 from scheduler.passes.checkpoints.segments import Segmentation, is_exit_of_body, needed_for, outermost_place
+from scheduler.passes.checkpoints.spacing import tables_in
 from scheduler.passes.checkpoints.taped import Reader
 from scheduler.passes.checkpoints.writer import Writer
 
@@ -22,7 +23,9 @@ def with_checkpoints(commands: Sequence[Command], segmentation: Segmentation) ->
         result[reader.span.first : reader.span.last + 1] = rewriter.backward(reader)
     result[taped.forward.first : taped.forward.last + 1] = rewriter.forward()
     old = [at for at, each in enumerate(result) if each.row.flow.is_tape and each.out.buffer in taped.tapes]
-    new = [result[old[0]].on((), view) for view in (*rewriter.checkpoints.values(), *rewriter.saved.values())]
+    tables = dict.fromkeys(view.buffer for view in (*rewriter.checkpoints.values(), *rewriter.saved.values()))
+    pool = [segmentation.spacing.pool] if segmentation.spacing.pool else []
+    new = [result[old[0]].on((), View(buffer)) for buffer in dict.fromkeys([*tables, *pool])]
     result = [
         *result[: old[0]],
         *new,
@@ -37,8 +40,11 @@ class _Rewriter:
         self._numbers = itertools.count(1 + max(number for each in commands for number in each.scope))
         first, last, self._opening = self._taped.forward
         self._body, self._closing = commands[first + 1 : last], commands[last]
-        self._rounds: int = self._opening.attributes["rounds"]
-        self._length, self._segments = segmentation.length, -(-self._rounds // segmentation.length)
+        ends, _, self._pool = segmentation.spacing
+        self._length, self._segments = ends[0], len(ends)
+        self._starts, self._ends = (
+            constant_view("segments", np.array(each, np.int64)) for each in ([0, *ends[:-1]], ends)
+        )
         self._axis, tape = len(self._taped.outer_counts), self._taped.tapes[0]
         # For each exit, the rounds that got past it. A condition might round another way the second time.
         self._passed = [
@@ -51,6 +57,9 @@ class _Rewriter:
             each: View(_like(each, "checkpoints", tape.scope, (*lead, self._segments)))
             for each in segmentation.carried
         }
+        if self._pool:
+            shapes = {each: each.shape for each in segmentation.carried}
+            self.checkpoints |= tables_in(self._pool, self._segments, shapes, from_end=False)
         steady = (*segmentation.steady, *(view.buffer for view in self._passed))
         self.saved = {each: View(_like(each, "saved", tape.scope, lead)) for each in steady}
 
@@ -65,7 +74,9 @@ class _Rewriter:
         with w.loop(self._segments) as segment:
             for buffer, table in self.checkpoints.items():
                 w.emit("write_round", table, View(buffer), *indices, segment, out=table)
-            with w.loop(self._length) as done:
+            end = w.emit("read_round", self._ends, segment)
+            is_complete = w.emit("ge", count, end)
+            with w.loop(self._length):
                 body = [each for each in self._body if each.out.buffer not in self._taped.tapes]
                 *body, closing = w.transplanted([*body, self._closing], self._closing.scope, {})
                 for command in body:
@@ -75,16 +86,13 @@ class _Rewriter:
                     else:
                         w.commands.append(command)
                 w.add(count, 1, out=count)
-                for watched in closing.inputs:  # As an exit, `until` leaves `done` short of a whole segment.
-                    wide = w.emit("cast", watched, dtype=np.dtype(np.float64))
-                    goes_on = w.emit(
-                        "ge", wide, constant_view("below", np.array(float(closing.attributes["below"])))
-                    )
+                for watched in closing.inputs:  # `until` becomes an exit.
+                    below = constant_view("below", np.array(float(closing.attributes["below"])))
+                    goes_on = w.emit("ge", w.emit("cast", watched, dtype=below.dtype), below)
                     w.exit_if(w.emit("bitwise_not", goes_on))
-                if self._rounds % self._length:
-                    w.exit_if(w.emit("ge", count, self._rounds))
+                w.exit_if(w.emit("ge", count, end, out=is_complete))
             if self._passed or closing.inputs:
-                w.exit_if(w.emit("lt", done, self._length))
+                w.exit_if(w.emit("bitwise_not", is_complete))
         for buffer, table in self.saved.items():
             if indices:
                 w.emit("write_round", table, View(buffer), *indices, out=table)
@@ -93,49 +101,45 @@ class _Rewriter:
         return w.commands
 
     def backward(self, reader: Reader) -> list[Command]:
-        w, length = Writer(reader.span.opening, self._numbers), self._length
+        w = Writer(reader.span.opening, self._numbers)
         indices, total = list(map(View, reader.outer_indices)), reader.count_down.inputs[1]
-        is_whole_run = known_number(total) == self._rounds
-        segments: View | int = self._segments
-        if not is_whole_run:
-            total = w.emit("minimum", w.emit("maximum", total, 0), self._rounds)
-            segments = w.emit("floor_divide", w.add(total, length - 1), length)
+        were_begun = w.emit("cast", w.emit("lt", self._starts, total), dtype=np.dtype(np.float64))
+        segments = w.emit("cast", w.emit("sum", were_begun, axis=(0,)).reshape(()), dtype=total.dtype)
         copies = {
             buffer: (w.emit("read_round", table, *indices) if indices else table).buffer
             for buffer, table in self.saved.items()
         }
         w.emit("fill", out=reader.span.opening.out, value=0)
         with w.loop(self._segments) as undone:
-            if not is_whole_run:
-                w.exit_if(w.emit("ge", undone, segments))
+            w.exit_if(w.emit("ge", undone, segments))
             segment = w.emit("count_down", undone, segments, rounds=self._segments)
-            start = w.emit("mul", segment, length)
-            rounds: View | int = length
-            if not is_whole_run or self._rounds % length:
-                rounds = w.emit("minimum", w.emit("sub", total, start, alpha=1), length)
-            copies[self._opening.out.buffer] = w.emit("copy", start, alpha=1).buffer
+            start, end = (w.emit("read_round", each, segment) for each in (self._starts, self._ends))
+            rounds = w.emit("sub", w.emit("minimum", total, end), start, alpha=1)
+            copies[self._opening.out.buffer] = start.buffer
             for buffer, table in self.checkpoints.items():
                 restored = View(_like(buffer, "again", w.scope))
                 copies[buffer] = w.emit("read_round", table, *indices, segment, out=restored).buffer
-            tapes = {
-                tape: w.emit(
-                    "tape",
-                    out=View(replace(tape, shape=(length, *tape.shape[self._axis + 1 :]), scope=w.scope)),
-                )
-                for tape in self._taped.readers[reader]
-            }
+            tapes = self._short_tapes(w, self._taped.readers[reader])
             self._run_again(w, rounds, tapes, copies)
             self._undo(w, reader, rounds, tapes)
         return w.commands
 
+    def _short_tapes(self, w: Writer, tapes: Sequence[Buffer]) -> dict[Buffer, View]:
+        shapes = {tape: tape.shape[self._axis + 1 :] for tape in tapes}
+        found = tables_in(self._pool, self._length, shapes, from_end=True) if self._pool else {}
+        for tape in (each for each in tapes if each not in found):
+            found[tape] = w.emit(
+                "tape", out=View(replace(tape, shape=(self._length, *shapes[tape]), scope=w.scope))
+            )
+        return found
+
     def _run_again(
-        self, w: Writer, rounds: View | int, tapes: dict[Buffer, View], copies: dict[Buffer, Buffer]
+        self, w: Writer, rounds: View, tapes: dict[Buffer, View], copies: dict[Buffer, Buffer]
     ) -> None:
         count, passed = View(copies[self._opening.out.buffer]), iter(self._passed)
         restored = set(copies.values())
         with w.loop(self._length) as done:
-            if isinstance(rounds, View):
-                w.exit_if(w.emit("ge", done, rounds))
+            w.exit_if(w.emit("ge", done, rounds))
             copies = copies | {each: _like(each, "again", w.scope) for each in self._cut.scratch}
             for command in w.transplanted(needed_for(self._body, tapes), self._closing.scope, copies):
                 if is_exit_of_body(command, len(w.scope)):
@@ -144,13 +148,12 @@ class _Rewriter:
                     w.commands += _with_safe_indices(self._on_short_tape(command, tapes, done), restored)
             w.add(count, 1, out=count)
 
-    def _undo(self, w: Writer, reader: Reader, rounds: View | int, tapes: dict[Buffer, View]) -> None:
+    def _undo(self, w: Writer, reader: Reader, rounds: View, tapes: dict[Buffer, View]) -> None:
         first, last, opening = reader.span
         scope = self._commands[last].scope
         body = [each for each in self._commands[first + 1 : last] if not is_exit_of_body(each, len(scope))]
         with w.loop(self._length) as undone:
-            if isinstance(rounds, View):
-                w.exit_if(w.emit("ge", undone, rounds))
+            w.exit_if(w.emit("ge", undone, rounds))
             row = w.emit("count_down", undone, rounds, rounds=self._length)
             w.commands += [self._on_short_tape(each, tapes, row) for each in w.transplanted(body, scope, {})]
             w.add(opening.out, 1, out=opening.out)

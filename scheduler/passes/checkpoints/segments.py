@@ -1,27 +1,35 @@
-"""What a loop's rounds need in order to run again, and how many of them go between two checkpoints."""
+"""What a loop's rounds need in order to run again, and what checkpoints would gain."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from math import isqrt, prod
-from operator import itemgetter
+from dataclasses import dataclass, replace
+from math import prod
 
 from scheduler.ir import Buffer, Command, View, encloses
 from scheduler.ir.regions import covers, overlaps
+from scheduler.passes.checkpoints.spacing import Spacing, even_spacing, pooled_spacing
 from scheduler.passes.checkpoints.taped import Span, Taped, taped_loops
 
 _LEAST_SHARE = 8  # One more forward pass must free one in so many of its tapes' bytes.
-_LENGTHS_TRIED = 32  # On each side of the square root, since the last segment's rounding matters.
 
 
 @dataclass(frozen=True)
 class Segmentation:
     taped: Taped
-    length: int  # The rounds of a segment. The last may have fewer.
+    spacing: Spacing
     gain: int  # In bytes.
     # The outer buffers that the rounds cannot use as they are when they run again:
     carried: list[Buffer]  # A checkpoint holds these.
     steady: list[Buffer]  # No round changes what it reads of these, so they are saved once.
     scratch: list[Buffer]  # Each round writes these before it reads them.
+
+    def pooled(self) -> "Segmentation":
+        """With its checkpoints and tapes in one buffer, if that is leaner. It then cannot be cut again."""
+        taped, (reader, *others) = self.taped, self.taped.readers
+        scopes = {taped.forward.opening.scope, reader.span.opening.scope, taped.tapes[0].scope}
+        if others or len(scopes) > 1 or taped.outer_counts:  # The checkpoints must outlast a backward loop.
+            return self
+        spacing = pooled_spacing(self.spacing.ends[-1], self.carried, taped.tapes)
+        return replace(self, spacing=spacing) if spacing.nbytes < self.spacing.nbytes else self
 
 
 def segmentations(commands: Sequence[Command]) -> Iterator[Segmentation]:
@@ -31,17 +39,10 @@ def segmentations(commands: Sequence[Command]) -> Iterator[Segmentation]:
         rounds, axis = taped.forward.opening.attributes["rounds"], len(taped.outer_counts)
         times, before = prod(taped.tapes[0].shape[:axis]), _bytes(taped.tapes)
         row = max(map(_bytes, taped.readers.values())) // (times * rounds)
-        length, after = _best_length(rounds, times * _bytes(carried), row)
-        gain = before - after - _bytes(carried) - times * _bytes(steady)
+        spacing = even_spacing(rounds, times * _bytes(carried), row)
+        gain = before - spacing.nbytes - _bytes(carried) - times * _bytes(steady)
         if _LEAST_SHARE * gain > before:
-            yield Segmentation(taped, length, gain, carried, steady, scratch)
-
-
-def _best_length(rounds: int, checkpoint: int, row: int) -> tuple[int, int]:
-    """With the bytes that it takes. Every length costs one more forward pass, so the leanest is the best."""
-    about = min(isqrt(rounds * checkpoint // max(row, 1)), rounds)
-    lengths = range(max(1, about - _LENGTHS_TRIED), min(rounds, about + _LENGTHS_TRIED) + 1)
-    return min(((each, -(-rounds // each) * checkpoint + each * row) for each in lengths), key=itemgetter(1))
+            yield Segmentation(taped, spacing, gain, carried, steady, scratch)
 
 
 def needed_for(body: Sequence[Command], tapes: Collection[Buffer]) -> list[Command]:

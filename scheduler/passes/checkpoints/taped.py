@@ -33,6 +33,11 @@ class Taped:
     readers: dict[Reader, list[Buffer]] = field(default_factory=lambda: defaultdict(list))
     tapes: list[Buffer] = field(default_factory=list)
 
+    def meets(self, other: "Taped") -> bool:
+        """Whether a loop of one is, or lies in, a loop of the other."""
+        own, theirs = ([each.forward, *(reader.span for reader in each.readers)] for each in (self, other))
+        return any(a.first <= b.last and b.first <= a.last for a in own for b in theirs)
+
 
 def tape_bytes(commands: Sequence[Command]) -> int:
     return sum(command.out.nbytes for command in commands if command.row.flow.is_tape)

@@ -285,3 +285,21 @@ def test_a_gradient_may_have_more_terms_than_generated_code_takes(device, extra)
     x = np.arange(count)[:, None] * values
     found = scheduler.run(device.compile(p), {"w": values, "x": x})["dw"]
     np.testing.assert_allclose(found, x.sum(0), rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "bool"])
+def test_code_uses_the_rows_of_tables_where_they_lie(dtype):
+    """The tables are reversed, transposed and indexed by two loops, and one row is read as it is written."""
+    given = np.random.default_rng(0).integers(-3, 4, size=(3, 2**13 + 5, 4)).astype(dtype)
+    p = scheduler.Program()
+    x = p.input("x", given.shape, dtype)
+    peaks = p.fill(p.buffer((5, 3, given.shape[1]), dtype), 0)
+    with p.loop(3) as outer, p.loop(4) as inner:
+        row = np.maximum(x[::-1][outer.index, :, inner.index], peaks[inner.index, outer.index])
+        peaks[1:][inner.index, outer.index] = row
+    p.output("peaks", peaks[1:])
+    plan = scheduler.compile(p)
+    expected = np.maximum.accumulate(np.maximum(given[::-1].astype(float), 0), axis=2).transpose(2, 0, 1)
+    np.testing.assert_array_equal(scheduler.run(plan, {"x": given})["peaks"].astype(float), expected)
+    assert any(each.op == "staged" and each.scope for each in plan.commands)
+    assert sum(each.op == "read_round" for each in plan.commands) == 0
