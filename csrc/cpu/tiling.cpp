@@ -287,8 +287,14 @@ class Candidate {
     tiling_.block_depth =
         even_block(depth, most_depth, depth > most_depth ? std::min<int64_t>(16, most_depth) : 1);
     int64_t most_columns = std::min(kMaxColumns, block_elements() / tiling_.block_depth);
-    tiling_.streams_b = tiling_.b == Fetch::Prepacked && !packs_a && rows <= kMostRowsToStreamPast &&
-                        a_span_ / tiling_.m_parts <= block_elements();
+    // One or two rows are too little work to fetch a block behind, so they read long streams instead.
+    const bool is_thin = tiling_.b == Fetch::Prepacked && m_ <= 2;
+    if (is_thin) {
+      tiling_.block_depth = even_block(depth, kMaxDepth, depth > kMaxDepth ? 16 : 1);
+      most_columns = kMostDotColumns;
+    }
+    tiling_.streams_b = tiling_.b == Fetch::Prepacked && !is_thin && !packs_a &&
+                        rows <= kMostRowsToStreamPast && a_span_ / tiling_.m_parts <= block_elements();
     if (tiling_.method == Method::Dot) most_columns = kMostDotColumns;
     if (tiling_.streams_b) {
       // Blocks then follow one another in memory.

@@ -31,9 +31,10 @@ struct Tile {
   int64_t b_step;
   const T* starts;  // What each column's sums start from, for the arithmetic that needs it.
   int64_t panels, panel_step;
-  int64_t column;       // Lanewise only: where the first panel starts in each row of a.
-  LaneMask last_lanes;  // The lanes of the last vector that exist.
-  Vec<T>* partial;      // The sums of earlier blocks of k.
+  int64_t second_panel;  // From the first, for a kernel that takes two as one.
+  int64_t column;        // Lanewise only: where the first panel starts in each row of a.
+  LaneMask last_lanes;   // The lanes of the last vector that exist.
+  Vec<T>* partial;       // The sums of earlier blocks of k.
   int64_t partial_step;
   bool is_first_block, finishes;  // Unless it finishes, its own sums go there too.
   Prefetcher ahead;
@@ -57,6 +58,7 @@ PK_INLINE void multiply_run(Tile<T>& tile, const Run& run, int64_t column, const
                             Vec<T> (&sums)[Rows][Vectors]) {
   constexpr int lanes = kLanes<T>;
   using A = typename Math::A;
+  const int64_t second_panel = Vectors > kTileVectors ? tile.second_panel : 0;
   const A* a[Rows];
   PK_UNROLL
   for (int i = 0; i < Rows; ++i)
@@ -65,7 +67,8 @@ PK_INLINE void multiply_run(Tile<T>& tile, const Run& run, int64_t column, const
   const auto step = [&](int64_t at, const auto* b_line) __attribute__((always_inline)) {
     Vec<T> b_row[Vectors];
     PK_UNROLL
-    for (int j = 0; j < Vectors; ++j) b_row[j] = load_stored(b_line + j * lanes);
+    for (int j = 0; j < Vectors; ++j)
+      b_row[j] = load_stored(b_line + j / kTileVectors * second_panel + j % kTileVectors * lanes);
     for_each_sum(sums, [&](Vec<T>& sum, int i, int j) __attribute__((always_inline)) {
       if constexpr (How == Walking::Lanewise || How == Walking::LanewiseRagged) {
         const A* from = a[i] + at + j * lanes;
@@ -145,8 +148,8 @@ MicroKernel<typename Math::Word> kernel_of_shape(int rows, int vectors) {
   return kernels[(rows - 1) * kTileVectors + vectors - 1];
 }
 
-// One or two rows against a b that is read in place take this many panels as one. Memory bounds them, but
-// only if few instructions come between the loads.
+// One or two rows against a b that is prepacked or read in place take this many panels as one. Memory bounds
+// them, but only if few instructions come between the loads.
 constexpr int kPanelsAtOnce = 2;
 
 template <class Math>

@@ -390,8 +390,8 @@ class GemmTask {
       int64_t column = sweep->column;
       const auto aim_at_panels = [&](int64_t panels, int width) {
         if (is_prepacked()) {
-          tile_.b = prepacked_at(columns_.first + column, depths_.first, width);
-          tile_.b_step = vectors * kLanes<T>, tile_.panel_step = tile_.b_step * whole_depth_;
+          tile_.b = prepacked_at(columns_.first + column, depths_.first, sweep->width);
+          tile_.b_step = vectors * kLanes<T>, tile_.panel_step = round_up(width, kLanes<T>) * whole_depth_;
         } else if (is_packed) {
           tile_.b = packed_b_ + (column - first_packed_) * words_;
           tile_.b_step = tiling_.tile_columns, tile_.panel_step = tiling_.tile_columns * words_;
@@ -408,8 +408,10 @@ class GemmTask {
       tile_.last_lanes = first_lanes(sweep->width - (vectors - 1) * kLanes<T>);
       tile_.to.is_plain = sweep->is_plain;
       int64_t left = sweep->panels;
-      if (rows <= 2 && !is_packed && !is_lanewise() && vectors == kTileVectors) {
+      const bool is_from_memory = !is_packed || (is_prepacked() && sweep->width == kTileVectors * kLanes<T>);
+      if (rows <= 2 && is_from_memory && !is_lanewise() && vectors == kTileVectors) {
         aim_at_panels(left / kPanelsAtOnce, sweep->width * kPanelsAtOnce);
+        tile_.second_panel = tile_.panel_step / kPanelsAtOnce;
         format_.wide_kernel(rows)(tile_);
         left %= kPanelsAtOnce;
       }
