@@ -2,7 +2,7 @@
 
     python examples/generate_text.py "The meaning of life is" --tokens 30
 
-One plan reads the prompt, and another adds a token at a time. The cache is state that the two share.
+One plan reads the prompt, and another adds a token at a time. The two share the weights and the cache.
 """
 
 import argparse
@@ -27,8 +27,9 @@ class Generator:
             kwargs = {"input_ids": ids, "cache": cache, "logits_to_keep": 1}
             return scheduler.from_torch(model.eval(), kwargs=kwargs, outputs=["logits"])
 
-        self.for_prompt = scheduler.compile(program(prompt_length), device)
-        self.for_token = scheduler.compile(program(1), device, share_state=self.for_prompt)
+        # The first plan chooses how the weights are packed, which matters most for a token.
+        self.for_token = scheduler.compile(program(1), device)
+        self.for_prompt = scheduler.compile(program(prompt_length), device, share_state=self.for_token)
 
     def generate(self, prompt: list[int], count: int, end: int | None = None) -> Iterator[int]:
         """The likeliest token each time, until there are `count` or one is `end`."""

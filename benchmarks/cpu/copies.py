@@ -30,6 +30,8 @@ def _start(name):
     """What the process takes once PyTorch's tracer, the model's code and the code generator are loaded."""
     ids = torch.ones(1, 4, dtype=torch.int64)
     p = scheduler.from_torch(STOCK[name].build(), kwargs={"input_ids": ids, "attention_mask": ids})
+    x = p.input("x", 2**20, "float32")
+    p.output("staged", p.tanh(x * x + x))
     scheduler.compile(p)
     return resident.now()
 

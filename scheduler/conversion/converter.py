@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pykernels import SparseMatrix
-from pykernels._internal import DType, as_dtype, host_copy, options_of, rows_of, wide_type
+from pykernels._internal import DType, as_dtype, host_copy, options_of, pages, rows_of, wide_type
 from scheduler.conversion.fitting import why_unfit
 from scheduler.conversion.lineage import inherited
 from scheduler.ir import Buffer, Command, View
@@ -73,7 +73,7 @@ class Converter:
         """The stored values of a constant, of state or of a sparse matrix, in another type."""
         if reason := why_unfit(array, dtype):
             raise ValueError(f"convert: {name!r} {reason}")
-        return array.astype(dtype)
+        return pages.lasting_zeros(array.shape, dtype) if pages.is_zero_bits(array) else array.astype(dtype)
 
     def morph(self, command: Command) -> None:
         """Adds `command`, whose views are converted. An override may add others that write `command.outs`."""
@@ -201,9 +201,8 @@ class Converter:
 
     def _copy_of(self, buffer: Buffer) -> Buffer:
         dtype, values = self._stored_types.get(buffer, buffer.dtype), buffer.initial
-        if values is not None:
-            values = values if dtype == buffer.dtype else self.convert_array(buffer.name, values, dtype)
-            values = host_copy("convert_array", "the result", values)
+        if values is not None and dtype != buffer.dtype:  # Otherwise the two share it, as neither writes it.
+            values = host_copy("convert_array", "the result", self.convert_array(buffer.name, values, dtype))
             if (values.shape, values.dtype) != (buffer.shape, dtype):
                 raise TypeError(
                     f"convert_array: for {buffer.name!r} it gave {values.shape} {values.dtype}, "

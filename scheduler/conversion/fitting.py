@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels._internal import DType, kind_of
+from pykernels._internal import DType, kind_of, pages
 
 
 def why_unfit(array: NDArray[Any], dtype: DType) -> str | None:
     """Why it cannot be stored as `dtype`: a value is too large, or nothing would be left of any."""
-    if kind_of(array.dtype) in "bc" or kind_of(dtype) in "bc":
+    if kind_of(array.dtype) in "bc" or kind_of(dtype) in "bc" or pages.is_zero_bits(array):
         return None
     finite = np.isfinite(array)
     if kind_of(dtype) != "f" and not finite.all():
@@ -29,6 +29,8 @@ def why_unfit(array: NDArray[Any], dtype: DType) -> str | None:
 
 def clipped(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """Infinities stay."""
+    if pages.is_zero_bits(array):
+        return pages.lasting_zeros(array.shape, dtype)
     most = float(np.nextafter(np.array(np.inf, dtype), np.zeros((), dtype)))
     wide = array.astype(np.promote_types(np.float32, np.dtype(f"f{array.itemsize}")))
     return np.where(np.isfinite(wide), np.clip(wide, -most, most), wide).astype(dtype)

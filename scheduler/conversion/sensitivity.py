@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pykernels._internal import INT8, DType, epsilon_of, kind_of, wide_type
+from pykernels._internal import INT8, DType, epsilon_of, kind_of, pages, wide_type
 from scheduler.conversion.fitting import why_unfit
 from scheduler.conversion.keeping import may_convert
 from scheduler.ir import Buffer, Command, View
@@ -158,6 +158,8 @@ class Sensitivity:
         return self._values[buffer]
 
     def _stored(self, array: NDArray[Any]) -> _Values:
+        if pages.is_zero_bits(array):
+            return _Values(0.0, True)
         is_float = kind_of(array.dtype) in "fc"
         sizes = np.abs(array.astype(wide_type(array.dtype) if is_float else float, copy=False))
         largest = float(sizes.max(initial=0, where=np.isfinite(sizes)))

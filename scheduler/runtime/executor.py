@@ -106,7 +106,7 @@ class Executor:
 
     def run(self, given: Mapping[Buffer, Native], stream: int) -> None:
         """`given` has a usable array for each input and output."""
-        if self._owes_reclaiming:
+        if self._owes_reclaiming and not self.is_dry_run:
             self._owes_reclaiming = False
             reclaim()
         arrays = {**given, **self.arrays}

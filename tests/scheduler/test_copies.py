@@ -18,7 +18,7 @@ from scheduler.program import editor_of
 from scheduler.storage.container import Reader
 from scheduler.storage.reading import read_plan
 from tests.support.arrays import FLOATS, pick
-from tests.support.plans import normal
+from tests.support.plans import large_constants, normal
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 SCALE = normal(128)
@@ -71,13 +71,6 @@ def memory_of(array):
     while isinstance(array, np.ndarray) and array.base is not None:
         array = array.base
     return array.obj if isinstance(array, memoryview) else array
-
-
-def large_constants(*plans):
-    """The bytes that they hold together, for running and for saving."""
-    held = {id(each): each.nbytes for plan in plans for each in executor_of(plan).kept._held}
-    buffers = (b for plan in plans for listing in plan._compiled[::2] for b in listing.buffers())
-    return sum(held.values()) + sum(b.nbytes for b in buffers if b.initial is not None and b.nbytes >= 4096)
 
 
 def stored_in(plan):
@@ -257,3 +250,31 @@ def test_a_loaded_plan_works_in_the_arrays_that_it_read(tmp_path, monkeypatch):
         np.testing.assert_array_equal(plan.state["total"], factor * first)
     with pytest.raises(ValueError, match="overlaps the state 'total'"):
         scheduler.run(plan, {"x": first}, outputs={"before": plan.state["total"]})
+
+
+def test_converting_copies_no_array_that_keeps_its_type_and_makes_no_zeros():
+    p = scheduler.Program()
+    x, zeros = p.input("x", (4, 1000), "float32"), np.broadcast_to(np.float32(0), (1000, 4000))
+    p.output("y", x @ p.state("moment", zeros) @ p.constant(zeros).T @ p.state("w", matrix(1000, 8)))
+    with allocating_under(2**21):
+        converted = scheduler.convert(p, "bfloat16")
+    assert editor_of(converted).named["w"].initial is editor_of(p).named["w"].initial
+    assert not scheduler.run(scheduler.compile(converted), {"x": matrix(4, 1000)})["y"].any()
+
+
+def test_a_few_rows_read_the_panels_of_a_plan_for_many(backend):
+    for rng in backend.generators(10):
+        dtype, depth, columns = (
+            pick(rng, "float32", "float64"),
+            pick(rng, 131, 1100),
+            pick(rng, 64, 304, 1101),
+        )
+        w, bias, plans = matrix(depth, columns, dtype=dtype), matrix(columns, dtype=dtype), [None]
+        for rows in (60, pick(rng, 1, 2, 3)):
+            p, x = scheduler.Program(), matrix(rows, depth, dtype=dtype)
+            p.output("y", p.matmul(p.input("x", x.shape, dtype), w, bias=bias, activation="relu"))
+            plans.append(backend.compile(p, share_state=plans[-1]))
+        assert large_constants(*plans[1:]) == large_constants(plans[1])
+        expected = np.maximum(x.astype(float) @ w + bias, 0)
+        found = scheduler.run(plans[2], {"x": x})["y"]
+        np.testing.assert_allclose(found, expected, rtol=0, atol=100 * np.finfo(dtype).eps)

@@ -36,3 +36,10 @@ def ops(plan):
 
 def temporaries(plan):
     return sum(buffer.role == "temporary" for buffer in plan.buffers)
+
+
+def large_constants(*plans):
+    """The bytes that they hold together, for running and for saving."""
+    held = {id(each): each.nbytes for plan in plans for each in plan._executor.kept._held}
+    buffers = (b for plan in plans for listing in plan._compiled[::2] for b in listing.buffers())
+    return sum(held.values()) + sum(b.nbytes for b in buffers if b.initial is not None and b.nbytes >= 4096)

@@ -11,6 +11,7 @@ from torch import nn
 
 import scheduler
 from tests.support.networks import Function, assert_same_state, step
+from tests.support.plans import large_constants
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 INPUTS = {"x": torch.randn(6, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))}
@@ -172,3 +173,23 @@ def test_gradients_may_be_handed_over_by_hand(is_assigned):
         scheduler.run(update)
         for name in update.state.keys() & backward.state.keys():
             backward.state[name] = update.state[name]
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_inference_plans_hold_one_copy_of_the_weights(dtype):
+    def imported(model, rows):
+        p = scheduler.from_torch(model, {"x": torch.empty(rows, 128)})
+        return scheduler.convert(p, dtype) if dtype else p
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(128, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 128))
+    model(x := torch.randn(300, 128))
+    first = scheduler.compile(imported(model.eval(), 300))
+    second = scheduler.compile(imported(nn.Sequential(model), 1), share_state=first)  # Under other names.
+    assert large_constants(first, second) == large_constants(first) <= 2 * model[0].weight.nbytes
+    for plan in (second, copy.copy(second)):
+        found = scheduler.run(plan, {"x": x[:1]})["output"]
+        torch.testing.assert_close(found, model(x[:1]), rtol=0, atol=0.05 if dtype else 1e-5)
+    if not dtype:
+        with pytest.raises(ValueError, match="nothing would be shared"):
+            scheduler.compile(imported(nn.Linear(128, 256), 1), share_state=first)
