@@ -201,8 +201,10 @@ class Converter:
 
     def _copy_of(self, buffer: Buffer) -> Buffer:
         dtype, values = self._stored_types.get(buffer, buffer.dtype), buffer.initial
-        if values is not None and dtype != buffer.dtype:  # Otherwise the two share it, as neither writes it.
-            values = host_copy("convert_array", "the result", self.convert_array(buffer.name, values, dtype))
+        is_shared = buffer.role == "constant" and dtype == buffer.dtype
+        if values is not None and not is_shared:
+            values = values if dtype == buffer.dtype else self.convert_array(buffer.name, values, dtype)
+            values = host_copy("convert_array", "the result", values)
             if (values.shape, values.dtype) != (buffer.shape, dtype):
                 raise TypeError(
                     f"convert_array: for {buffer.name!r} it gave {values.shape} {values.dtype}, "

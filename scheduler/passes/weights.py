@@ -62,8 +62,10 @@ def _fold(timeline: Timeline, at: Position) -> Iterator[Record]:
         return
     assert product.row.algebra.channel_axes is not None
     spread = slope.reshape(-1, *[1] * (-product.row.algebra.channel_axes[0] - 1))
+    values, scaled = known_values(weights), pages.lasting_zeros(weights.shape, weights.dtype)
+    assert values is not None
     with np.errstate(all="ignore"):
-        scaled = np.multiply(known_values(weights), spread, pages.lasting_zeros(weights.shape, weights.dtype))
+        np.multiply(values, spread, out=scaled)
         shifted = (bias * slope + offset).astype(weights.dtype)
     if not (np.isfinite(scaled).all() and np.isfinite(shifted).all()):
         yield Record("layout", change, reader.source, "the results would not be finite", names)

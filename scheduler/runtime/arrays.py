@@ -146,9 +146,9 @@ def _covered_by(
     while True:
         alike = dict.fromkeys([buffer, *by_array.get(id(buffer.initial), ())])
         yield from ((each, origins) for each in alike if each.role == buffer.role)
-        if buffer.origin is None:
+        if (origin := buffer.origin) is None:
             return
-        buffer, origins = buffer.origin.source, (*origins, buffer.origin)
+        buffer, origins = origin.source, (*origins, origin)
 
 
 def _values_of(buffer: Buffer) -> NDArray[Any]:

@@ -252,13 +252,14 @@ def test_a_loaded_plan_works_in_the_arrays_that_it_read(tmp_path, monkeypatch):
         scheduler.run(plan, {"x": first}, outputs={"before": plan.state["total"]})
 
 
-def test_converting_copies_no_array_that_keeps_its_type_and_makes_no_zeros():
+def test_converting_copies_no_constant_that_keeps_its_type_and_makes_no_zeros():
     p = scheduler.Program()
     x, zeros = p.input("x", (4, 1000), "float32"), np.broadcast_to(np.float32(0), (1000, 4000))
-    p.output("y", x @ p.state("moment", zeros) @ p.constant(zeros).T @ p.state("w", matrix(1000, 8)))
+    p.output("y", x @ p.state("moment", zeros) @ p.constant(zeros).T)
+    p.output("table", table := p.constant(np.arange(1000)))
     with allocating_under(2**21):
         converted = scheduler.convert(p, "bfloat16")
-    assert editor_of(converted).named["w"].initial is editor_of(p).named["w"].initial
+    assert editor_of(converted).outputs["table"][0].buffer.initial is table.buffer.initial
     assert not scheduler.run(scheduler.compile(converted), {"x": matrix(4, 1000)})["y"].any()
 
 
