@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import scheduler
+from scheduler.passes.recompute import eviction, search, values
 from tests.scheduler.test_random_programs import assert_agree, outcome
 from tests.support.arrays import generators, pick
+from tests.support.interpreter import Interpreter
 from tests.support.plans import normal, ops, program_with
 from tests.support.programs import RandomProgram
 
@@ -46,7 +48,7 @@ def operations(plan):
 def trained(plan):
     for _ in range(2):
         scheduler.run(plan, {"x": X})
-    return {name: np.array(values) for name, values in plan.state.items()}
+    return {name: np.array(each) for name, each in plan.state.items()}
 
 
 @pytest.mark.parametrize("rounds", [None, 2])
@@ -165,3 +167,43 @@ def test_ways_to_write_a_budget(given, budget):
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         scheduler.compile(deep_network(), **options)
+
+
+def program_for_any_limit(rng):
+    kind = pick(rng, {"differentiable": True}, {"differentiable": True}, {"exits": True}, {})
+    made = RandomProgram(rng, **kind)
+    made.add_commands(10)
+    made.p.output("y", y := sum(made.p.sum(made.readable()) for _ in range(4)))
+    if made.differentiable:
+        made.p.output("slope", made.p.gradients(y, [made.read_only["x"]])[0])
+    return made
+
+
+def test_a_schedule_for_any_limit_agrees_with_the_unoptimised_plan(device, monkeypatch):
+    """It is compiled whether or not it lowers the total, and short chains and small values count as long."""
+    repeated = copied = 0
+
+    def any_plan(fitting, budget, plain):
+        nonlocal repeated, copied
+        whole = fitting._search(0).unlimited
+        limit, pricing = int(whole.peak * rng.random()), pick(rng, *search._PRICINGS)
+        schedule = eviction.scheduled(whole.values, limit, pricing, may_exceed=True) or whole
+        repeated += schedule.extra_time > 0
+        copied += any(step.copied for step in schedule.steps)
+        return fitting._finished(0, schedule)
+
+    monkeypatch.setattr("scheduler.planner.budget._Fitting.plan_within", any_plan)
+    for rng in generators(device.share(80)):
+        monkeypatch.setattr(values, "_LONGEST_DEAD_CHAIN", pick(rng, 0, 1, 8))
+        monkeypatch.setattr(values, "_SMALL_SHARE", pick(rng, 2, 64, 64))
+        made = program_for_any_limit(rng)
+        reference = Interpreter(made.p)
+        for _ in range(2):
+            reference.run(made.inputs)
+        if reference.largest < 1e4:
+            off = pick(rng, [], [], ["merge"], ["reorder"], ["simplify"], ["simplify", "fuse", "merge"])
+            plan = device.compile(made.p, memory_budget=0, disable=off)
+            expected = outcome(scheduler.compile(made.p, optimize=False), made.inputs)
+            assert_agree(outcome(plan, made.inputs), expected, 1e-10 * reference.largest**2)
+    assert repeated > device.share(30)
+    assert copied or device.device != "cpu"
