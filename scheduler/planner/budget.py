@@ -92,6 +92,8 @@ class _Fitting:
                 break
             if (found := self._finished(*best)).total <= budget:
                 return found
+            if best[1].peak > limit:
+                break
             limit = best[1].peak - (found.total - budget) * 2**attempt
         # These do not depend on the budget, so the refusal's figure works when it is given.
         enough, level = plain.total, max(self._levels())
@@ -113,9 +115,9 @@ class _Fitting:
         best: tuple[int, Schedule] | None = None
         for level in self._levels() if limit > 0 else ():
             schedule = self._search(level).within(limit)
-            if schedule and (not best or schedule.time < best[1].time):
+            if schedule and (not best or schedule.rank(limit) < best[1].rank(limit)):
                 best = level, schedule
-                if schedule.extra_time <= _MODEST_SHARE * schedule.time:
+                if schedule.peak <= limit and schedule.extra_time <= _MODEST_SHARE * schedule.time:
                     break
             elif best:
                 break

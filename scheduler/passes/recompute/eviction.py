@@ -45,6 +45,10 @@ class Schedule(NamedTuple):
     def time(self) -> int:
         return sum(self.values.times) + self.extra_time
 
+    def rank(self, limit: int) -> tuple[int, int]:
+        """The lower the better: how far it passes the limit, and then its time."""
+        return max(self.peak - limit, 0), self.time
+
 
 class Pricing(NamedTuple):
     """The price of dropping a value is `(own time + neighbours * theirs) / (bytes * wait ** patience)`."""
@@ -53,9 +57,9 @@ class Pricing(NamedTuple):
     patience: float
 
 
-def scheduled(values: Values, limit: int, pricing: Pricing, may_exceed: bool = False) -> Schedule | None:
-    """None if it takes too many repeats, or passes the limit where nothing can be dropped and may not."""
-    cache = _Cache(values, limit, pricing, may_exceed)
+def scheduled(values: Values, limit: int, ceiling: int, pricing: Pricing) -> Schedule | None:
+    """It passes `limit` where nothing can be dropped. None if it passes `ceiling` or repeats too much."""
+    cache = _Cache(values, limit, ceiling, pricing)
     try:
         cache.run()
     except _GaveUp:
@@ -83,8 +87,8 @@ class _Group:
 
 
 class _Cache:
-    def __init__(self, values: Values, limit: int, pricing: Pricing, may_exceed: bool) -> None:
-        self._values, self._limit, self._pricing, self._may_exceed = values, limit, pricing, may_exceed
+    def __init__(self, values: Values, limit: int, ceiling: int, pricing: Pricing) -> None:
+        self._values, self._limit, self._ceiling, self._pricing = values, limit, ceiling, pricing
         self.steps: list[Step] = []
         self.peak = self.extra_time = self._load = 0
         self._next = 0  # The first of the program's commands that has not begun.
@@ -195,7 +199,7 @@ class _Cache:
             else:
                 self._offer(value, price)
         self.peak = max(self.peak, self._load + needed)
-        if self.peak > self._limit and not self._may_exceed:
+        if self.peak > self._ceiling:
             raise _GaveUp
 
     def _offer(self, value: Value, price: float | None) -> None:

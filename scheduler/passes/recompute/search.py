@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from math import isqrt
-from operator import attrgetter
 
 from scheduler.devices.base import prepare_all
 from scheduler.ir import Listing
@@ -18,7 +17,7 @@ _PRICINGS = (
     Pricing(neighbours=0.1, patience=0.1),  # Nearly by cost alone, which suits a roomy limit.
 )
 _PRECISION = 1.03  # Of the lowest limit.
-_SQUEEZE = 0.75
+_DOUBT = 4 / 3  # The later passes may lower a peak that no dropping can, by up to about this factor.
 _NO_LIMIT = 2**63
 
 
@@ -29,30 +28,27 @@ class Search:
         commands = with_early_updates(listing) if context.runs("reorder") else list(listing.commands)
         workspaces = [each.workspace_bytes if each else 0 for each in prepare_all(commands, context.prepare)]
         self._values = Values(commands, workspaces, may_drop=context.runs("recompute"))
-        unlimited = scheduled(self._values, _NO_LIMIT, _PRICINGS[0])
+        unlimited = scheduled(self._values, _NO_LIMIT, _NO_LIMIT, _PRICINGS[0])
         assert unlimited is not None
         self.unlimited = unlimited
 
     def within(self, limit: int) -> Schedule | None:
+        """Its estimate may be over the limit, if no more can be dropped there."""
         if limit >= self.unlimited.peak:
             return self.unlimited
-        found = filter(None, (scheduled(self._values, limit, each) for each in _PRICINGS))
-        return min(found, key=attrgetter("extra_time"), default=None)
+        found = (scheduled(self._values, limit, int(limit * _DOUBT), each) for each in _PRICINGS)
+        return min(filter(None, found), key=lambda each: each.rank(limit), default=None)
 
     def leanest(self) -> Iterator[Schedule]:
-        """That of the lowest limit that can be kept, and then one that drops more wherever it can.
-
-        The second may be the leaner in the end, since `reorder` and `merge` can lower the peak that held
-        the first one up.
-        """
+        """That of the lowest limit that can be kept, and then one that drops more wherever it can."""
         best, too_low = self.unlimited, 1
         while best.peak > _PRECISION * too_low + 1:
             limit = max(isqrt(best.peak * too_low), best.peak // 4)
-            if found := scheduled(self._values, limit, _PRICINGS[0]):
+            if found := scheduled(self._values, limit, limit, _PRICINGS[0]):
                 best = found
             else:
                 too_low = limit + 1
-        yield min(best, self.within(best.peak) or best, key=attrgetter("extra_time"))
-        squeezed = scheduled(self._values, int(best.peak * _SQUEEZE), _PRICINGS[0], may_exceed=True)
+        yield min(best, self.within(best.peak) or best, key=lambda each: each.rank(best.peak))
+        squeezed = scheduled(self._values, int(best.peak / _DOUBT), _NO_LIMIT, _PRICINGS[0])
         if squeezed and squeezed.extra_time > best.extra_time:
             yield squeezed

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from scheduler.ir import Buffer, Command
 from scheduler.ir.regions import is_whole, total_bytes
 from scheduler.ops.loops import rounds_by_scope
+from scheduler.ops.staged import total_of
 
 _OPERATIONS_A_BYTE = 8  # What a processor computes in the time that it moves one.
 _OPERATIONS_A_LAUNCH = 1000
@@ -50,8 +51,10 @@ class Values:
             list[Value]
         ] = []  # At either end of a loop: the outer values that it only reads.
         self._follow(_outer_buffers(commands))
-        self.in_place = list(map(self._overwritable, range(len(commands))))
         self.all = [value for results in self.results for value in results]
+        for value in filter(self._is_only_summed, self.all):
+            value.nbytes = value.buffer.dtype.itemsize
+        self.in_place = list(map(self._overwritable, range(len(commands))))
         if may_drop:
             self._set_deadlines(_inputs_intact_until(commands))
         self.ending: list[list[Value]] = [[] for _ in commands]
@@ -78,6 +81,12 @@ class Values:
             self.inputs.append(inputs)
             self.reads.append(reads)
             self.results.append(results)
+
+    def _is_only_summed(self, value: Value) -> bool:
+        """Such as the squares in a gradient's norm. `stage` adds them up without storing them."""
+        if value.previous or len(value.uses) != 1 or not self.commands[value.made_at].row.algebra.expression:
+            return False
+        return total_of(self.commands[value.end], value.buffer.shape) is not None
 
     def _overwritable(self, at: int) -> list[Value]:
         """The inputs whose memory `merge` can give to the result, if they are not needed afterwards."""

@@ -187,7 +187,7 @@ def test_a_schedule_for_any_limit_agrees_with_the_unoptimised_plan(device, monke
         nonlocal repeated, copied
         whole = fitting._search(0).unlimited
         limit, pricing = int(whole.peak * rng.random()), pick(rng, *search._PRICINGS)
-        schedule = eviction.scheduled(whole.values, limit, pricing, may_exceed=True) or whole
+        schedule = eviction.scheduled(whole.values, limit, 2**63, pricing) or whole
         repeated += schedule.extra_time > 0
         copied += any(step.copied for step in schedule.steps)
         return fitting._finished(0, schedule)
