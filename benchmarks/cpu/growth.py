@@ -69,9 +69,37 @@ def memory_budget(scale, folder):
     return lambda: scheduler.compile(p, memory_budget=memory.total - memory.arena // 4)
 
 
+def tight_budget(scale, folder):
+    """Room for 16 layers' results, which takes several levels of checkpoints."""
+    p = _perceptron(1 + int(60 * scale), 128)
+    memory = scheduler.compile(p).memory
+    return lambda: scheduler.compile(p, memory_budget=memory.total - memory.arena + 16 * 2048 * 128 * 4)
+
+
+def refused_budget(scale, folder):
+    p = _perceptron(1 + int(60 * scale), 128)
+
+    def enough():
+        try:
+            scheduler.compile(p, memory_budget=0)
+        except ValueError as refusal:
+            return refusal.enough
+
+    return enough
+
+
 WORK = {
     each.__name__: each
-    for each in (matmul, convolutions, sparse_matrix, matrix_market, plan_file, memory_budget)
+    for each in (
+        matmul,
+        convolutions,
+        sparse_matrix,
+        matrix_market,
+        plan_file,
+        memory_budget,
+        tight_budget,
+        refused_budget,
+    )
 }
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ NAMES = ("ResNet-50", "ResNet-18")
 STEPS = {
     "plain": ({}, False, Gate("training step", Bar(1.1, 1.1))),
     "budget": ({"memory_budget": "400MiB"}, True, Gate("step in 400 MiB", Bar(1.1, 1.1))),
+    "tight": ({"memory_budget": "290MiB"}, True, Gate("step in 290 MiB", Bar(1.1, 1.1))),
     "narrow": (
         {"memory_budget": "450MiB", "saved_dtype": "bfloat16"},
         False,

@@ -1,6 +1,8 @@
 """Moves independent commands to lower the peak. This says what may move; the search is in C++."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from operator import attrgetter
 from typing import TypeAlias
 
 from pykernels._internal import native
@@ -11,6 +13,7 @@ from scheduler.passes.context import Context
 from scheduler.passes.workspace import workspace_bytes
 
 Earlier: TypeAlias = dict[Position, set[Position]]  # For each command, those that must run before it.
+Shared: TypeAlias = tuple[int, set[int]]  # A buffer's bytes, and the numbers of the commands that use it.
 
 _MOST_DEPENDENCES = 32
 
@@ -20,7 +23,7 @@ def reorder(timeline: Timeline, context: Context) -> list[Record]:
     numbers = {at: number for number, at in enumerate(places)}
     numbers[timeline.after_run] = len(places)
     arena = [(size, {number}) for number, size in enumerate(workspaces) if size]
-    others: list[tuple[int, set[int]]] = []
+    others: list[Shared] = []
     for buffer in timeline.buffers():
         if counts_as_value(buffer):
             users = {numbers[access.at] for access in timeline.of_buffer(buffer) if access.at >= 0}
@@ -28,12 +31,55 @@ def reorder(timeline: Timeline, context: Context) -> list[Record]:
 
     before_each = [[numbers[at] for at in each] for each in (*prerequisites(timeline).values(), places)]
     order = native.order_commands(before_each, arena, others)[:-1]  # The last stands for the caller.
+    if start := _with_late_terms(timeline, numbers, before_each):
+        other_order = _ordered_from(start, before_each, arena, others)[:-1]
+        order = min(order, other_order, key=lambda each: _peak(each, arena))
     if order == sorted(order):
         return []
     commands = tuple(timeline[places[number]] for number in order)
     timeline.reset(Listing(commands, timeline.listing().named))
     timeline.occupancy.add_workspaces(workspaces[number] for number in order)
     return _records(commands, order)
+
+
+def _with_late_terms(
+    timeline: Timeline, numbers: Mapping[Position, int], before_each: list[list[int]]
+) -> list[int] | None:
+    """Another order to start from, in which the terms of the largest sum wait for its last one.
+
+    That pays if their operands are smaller than the sum, as with a tied embedding and a small batch. The
+    search moves one buffer's users at a time, and does not find it.
+    """
+    temporaries = (each for each in timeline.buffers() if each.role == "temporary")
+    largest = max(temporaries, key=attrgetter("nbytes"), default=None)
+    users = dict.fromkeys(use.at for use in timeline.of_buffer(largest) if use.command) if largest else {}
+    terms = list(takewhile(lambda at: timeline[at].out.buffer is largest, users))
+    if not largest or len(terms) < 3 or not timeline[terms[-1]].beta:
+        return None
+    operands = {view.buffer for at in terms[:-1] for view in timeline[at].inputs}
+    if sum(each.nbytes for each in operands if each.role == "temporary") >= largest.nbytes:
+        return None
+    *early, last = (numbers[at] for at in terms)
+    moved = set(early)
+    staying = [number for number in range(last) if number not in moved]
+    if early[0] == len(staying) or any(not moved.isdisjoint(before_each[number]) for number in staying):
+        return None
+    return [*staying, *early, *range(last, len(before_each))]
+
+
+def _ordered_from(
+    start: list[int], before_each: list[list[int]], arena: list[Shared], others: list[Shared]
+) -> list[int]:
+    places = {number: place for place, number in enumerate(start)}
+    earlier = [[places[other] for other in before_each[number]] for number in start]
+    buffers = ([(size, {places[user] for user in users}) for size, users in each] for each in (arena, others))
+    return [start[place] for place in native.order_commands(earlier, *buffers)]
+
+
+def _peak(order: list[int], arena: list[Shared]) -> int:
+    places = {number: place for place, number in enumerate(order)}
+    lives = (([places[user] for user in users], size) for size, users in arena if users)
+    return native.peak_bytes([(min(life), max(life) + 1, size) for life, size in lives])
 
 
 def prerequisites(timeline: Timeline) -> Earlier:

@@ -136,3 +136,44 @@ def test_the_error_pickles_and_copies():
     for other in (pickle.loads(pickle.dumps(error)), copy.copy(error), copy.deepcopy(error)):
         assert (type(other), other.args, other.enough) == (type(error), error.args, figure_in(error))
         assert other.label == "mine"
+
+
+def language_model(rows, layers, classes=4096, width=64):
+    """Its embedding is tied to its last product."""
+    p, rng = scheduler.Program(), np.random.default_rng(0)
+    ids = p.input("ids", rows, "int64")
+    table = p.state("table", (normal(classes, width) / 8).astype("f4"))
+    weights = [p.state(f"w{n}", (normal(width, width, seed=n) / 8).astype("f4")) for n in range(layers)]
+    y = p.take_rows(table, ids)
+    for w in weights:
+        y = p.tanh(y @ w)
+    loss = p.cross_entropy(y @ table.T, ids)
+    for w, gradient in zip([table, *weights], p.gradients(loss, [table, *weights]), strict=True):
+        w -= p.tanh(gradient)
+    return p, {"ids": rng.integers(classes, size=rows)}
+
+
+def assert_same_step(plan, plain, inputs):
+    for each in (plan, plain):
+        scheduler.run(each, inputs)
+    for name in plain.state:
+        np.testing.assert_allclose(plan.state[name], plain.state[name], atol=1e-5)
+
+
+def test_a_tight_budget_takes_the_loss_in_smaller_chunks():
+    p, inputs = language_model(1024, 2)
+    plain = scheduler.compile(p)
+    plan = scheduler.compile(p, memory_budget=plain.memory.total - plain.memory.arena * 2 // 3)
+    assert ops(plan).count("cross_entropy_backward") > ops(plain).count("cross_entropy_backward") == 2
+    assert_same_step(plan, plain, inputs)
+
+
+def test_a_tied_gradient_that_is_larger_than_the_logits_waits_for_its_last_term(monkeypatch):
+    for name in ("_LEAST_ROWS", "_LEAST_BYTES"):
+        monkeypatch.setattr(f"scheduler.passes.chunk.rewriting.{name}", 1)
+    rows, layers, classes, width = 16, 32, 512, 64
+    p, inputs = language_model(rows, layers, classes, width)
+    plan = scheduler.compile(p)
+    assert ops(plan).count("cross_entropy_backward") == 2
+    assert plan.memory.lower_bound < 4 * (classes * width + layers * rows * width * 3 // 4)
+    assert_same_step(plan, scheduler.compile(p, optimize=False), inputs)

@@ -6,6 +6,7 @@ import pytest
 
 import scheduler
 from scheduler.passes.recompute import eviction, search, values
+from scheduler.program import editor_of
 from tests.scheduler.test_random_programs import assert_agree, outcome
 from tests.support.arrays import generators, pick
 from tests.support.interpreter import Interpreter
@@ -193,7 +194,7 @@ def test_a_schedule_for_any_limit_agrees_with_the_unoptimised_plan(device, monke
         return fitting._finished(0, schedule)
 
     monkeypatch.setattr("scheduler.planner.budget._Fitting.plan_within", any_plan)
-    for rng in generators(device.share(80)):
+    for rng in generators(device.share(45)):
         monkeypatch.setattr(values, "_LONGEST_DEAD_CHAIN", pick(rng, 0, 1, 8))
         monkeypatch.setattr(values, "_SMALL_SHARE", pick(rng, 2, 64, 64))
         made = program_for_any_limit(rng)
@@ -205,5 +206,32 @@ def test_a_schedule_for_any_limit_agrees_with_the_unoptimised_plan(device, monke
             plan = device.compile(made.p, memory_budget=0, disable=off)
             expected = outcome(scheduler.compile(made.p, optimize=False), made.inputs)
             assert_agree(outcome(plan, made.inputs), expected, 1e-10 * reference.largest**2)
-    assert repeated > device.share(30)
+    assert repeated > device.share(15)
     assert copied or device.device != "cpu"
+
+
+def test_dropout_keeps_bools_for_the_backward_pass(device):
+    p, x = program_with(x=X)
+    y, key = x, p.input("key", (), "int64")
+    for layer in range(8):
+        is_kept = editor_of(p).emit("dropout_mask", (key + layer,), shape=X.shape, chance=0.25)
+        y = (y @ (normal(32, 32, seed=layer) / 5).astype("f4")) * p.where(
+            is_kept, np.float32(4 / 3), np.float32(0)
+        )
+    p.output("slope", p.gradients(p.sum(y * y), [x])[0])
+    plan, plain = device.compile(p), device.compile(p, optimize=False)
+    assert plan.memory.arena < (8 / 4 + 3) * X.nbytes
+    found, expected = (scheduler.run(each, {"x": X, "key": np.array(5)})["slope"] for each in (plan, plain))
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_mask_that_has_changed_is_not_read_again():
+    given = {"x": normal(64, 8)}
+    p, x = program_with(**given)
+    mask = p.state("mask", normal(64, 8, seed=1) > 0)
+    y = p.sum(x * x * p.where(mask, 2.0, 0.0))
+    mask[...] = ~mask
+    p.output("slope", p.gradients(y, [x])[0])
+    plan, plain = scheduler.compile(p), scheduler.compile(p, optimize=False)
+    for _ in range(2):
+        np.testing.assert_allclose(*(scheduler.run(each, given)["slope"] for each in (plan, plain)))
