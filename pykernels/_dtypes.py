@@ -19,7 +19,8 @@ _TORCH_DTYPES = {f"torch.{dtype}": dtype for dtype in DTYPES}
 def as_dtype(op: str, argument: str, dtype: Any, allowed: tuple[DType, ...] = DTYPES) -> DType:
     """A supported type, given by name, or as NumPy or PyTorch spell it."""
     try:
-        found = None if dtype is None else np.dtype(_TORCH_DTYPES.get(str(dtype), dtype))
+        given = dtype if isinstance(dtype, np.dtype) else _TORCH_DTYPES.get(str(dtype), dtype)  # str is slow.
+        found = None if dtype is None else np.dtype(given)
     except TypeError:
         found = None
     if found is None or found not in allowed:

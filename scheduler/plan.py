@@ -53,8 +53,12 @@ class Plan(WarnsOfAssignment):
         self.device = device_name(device.context)
         self.buffers: tuple[PlannedBuffer, ...] = compiled.assembly.buffers
         self.memory: Memory = compiled.assembly.memory
-        self._compiled, self._executor = compiled, Executor(compiled, device, shared, lent or {}, arena)
+        self._executor = Executor(compiled, device, shared, lent or {}, arena)
         self._state = State(self._executor.state_arrays, device, self._executor.handover)
+
+    @cached_property
+    def _compiled(self) -> Compiled:
+        return self._executor.shelf.compiled
 
     @cached_property
     def commands(self) -> tuple[Command, ...]:
@@ -111,6 +115,13 @@ class Plan(WarnsOfAssignment):
 
 def executor_of(plan: Plan) -> Executor:
     return plan._executor  # noqa: SLF001
+
+
+def shelve(plan: Plan) -> None:
+    """Makes it small until it is next looked into. It runs as before."""
+    executor_of(plan).shelf.pack()
+    for name in ("_compiled", "commands"):
+        vars(plan).pop(name, None)
 
 
 def shared_executor(op: str, share_state: object) -> Executor | None:

@@ -11,7 +11,7 @@ from scheduler.devices import open_device
 from scheduler.devices.base import Device, Native
 from scheduler.ir import Role
 from scheduler.ir.geometry import Order
-from scheduler.plan import Plan, executor_of
+from scheduler.plan import Plan, executor_of, shelve
 from scheduler.planner import Compiled, compile_listing
 from scheduler.planner.assembly import Assembly
 from scheduler.planner.budget import OverBudget
@@ -71,6 +71,8 @@ class PlanCache:
         """The state that `lent` names stays in those arrays, which are dense in some order of their axes."""
         lent = lent or {}
         self.drop(key)
+        for plan in self.plans:  # First, so that the new plan's objects take their memory.
+            shelve(plan)
         compiled = self._compiled(program, {name: _order_of(array) for name, array in lent.items()})
         while self._plans and not self._has_room_for(compiled):
             self.drop(next(iter(self._plans)))

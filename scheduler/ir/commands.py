@@ -260,15 +260,17 @@ class Listing:
 
         def change(view: View) -> View:
             buffer = replacements.get(view.buffer)
-            if buffer is None or not view.is_long:
-                return view if buffer is None else View(buffer).through(view.steps)
+            if buffer is None or view in moved:
+                return view if buffer is None else moved[view]
+            if not view.is_long:
+                return moved.setdefault(view, View(buffer).through(view.steps))
             start, rest = view.chain_from(moved)
             new = moved[start] if start in moved else change(start)
             for old, step in rest:
                 new = moved[old] = new.then(step)
             return new
 
-        moved: dict[View, View] = {}  # So that long views still share their ancestors.
+        moved: dict[View, View] = {}  # So that commands still share views, and long views their ancestors.
         if not replacements:
             return self
         commands = tuple(command.with_views(change) for command in self.commands)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,6 +23,7 @@ class Placement(NamedTuple):
     offset: int
 
     @staticmethod
+    @lru_cache(1024)
     def dense(shape: Shape, order: Order | None = None) -> Placement:
         strides, stride = [0] * len(shape), 1
         for axis in reversed(order or range(len(shape))):

@@ -38,7 +38,7 @@ def made_by_compile(call: Call) -> NoReturn:
 
 
 def broadcast_shape(op: str, operands: Sequence[View]) -> Shape:
-    shapes = {operand.shape for operand in operands}
+    shapes = {operand.shape for operand in operands if operand.shape} or {()}
     try:
         return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:

@@ -14,6 +14,7 @@ from scheduler.planner.assembly import ARENA
 from scheduler.runtime.arrays import KeptArrays, new_block
 from scheduler.runtime.handover import GRADIENTS, Handover, part_of
 from scheduler.runtime.reclaiming import LEAST_RECLAIMED, reclaim
+from scheduler.runtime.shelf import Shelf
 from scheduler.runtime.weights import Weight, joined, weights_of
 
 
@@ -36,7 +37,7 @@ class Executor:
         self.inputs, self.outputs, self.state = named("input"), named("output"), named("state")
         self.is_dry_run = False
         self.direct: native.DirectRun | None = None  # Runs from C++ on the CPU, once there is an arena.
-        self._source, self._assembly, self._arena = source, assembly, arena
+        self.shelf, self._assembly, self._arena = Shelf(compiled), assembly, arena
         self._written = {out.buffer for command in listing.commands for out in command.outs}
 
         borrowed = shared.all_state_arrays if shared else dict(lent)
@@ -66,7 +67,7 @@ class Executor:
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
-        return weights_of(self._source, self.part)
+        return weights_of(self.shelf.compiled.source, self.part)
 
     @cached_property
     def all_weights(self) -> dict[str, Weight]:
