@@ -41,10 +41,41 @@ def _may_give_a_view(node: Node) -> bool:
     return node.function is not None and (_is_view_op(node) or (node.is_composite and not is_arithmetic))
 
 
-class Functionalizer:
-    """Takes a trace's calls in order. With `follows_views` false, none of them may write."""
+def near_writes(calls: Sequence[Node]) -> set[Node]:
+    """The values that may share memory with one that is written. Following a view is slow."""
+    pending = [each for call in calls if is_write(call) for each in _written_by(call)]
+    neighbours = defaultdict(list)
+    for call in calls if pending else ():
+        is_joined = call.op == "getitem" or _may_give_a_view(call)
+        for operand in _written_by(call) if is_write(call) else call.operands() if is_joined else ():
+            neighbours[call].append(operand)
+            neighbours[operand].append(call)
+    found = set()
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += neighbours[node]
+    return found
 
-    def __init__(self, sources: Collection[Node], fake_mode: Any, follows_views: bool = True) -> None:
+
+def _written_by(call: Node) -> Iterator[Node]:
+    """`set_` also makes its first operand a view of another."""
+    if _NORMS.fullmatch(call.op):
+        return found_in(call.arguments[_STATISTICS], Node)
+    pairs = zip(call.schema.arguments, call.arguments, strict=True)
+    is_restrided = call.has_tag(torch.Tag.inplace_view)
+    return found_in([value for each, value in pairs if each.alias_info or is_restrided], Node)
+
+
+class Functionalizer:
+    """Takes a trace's calls in order. With `follows_views` false, none of them may write.
+
+    It may instead be the calls whose views matter, as `near_writes` gives them.
+    """
+
+    def __init__(
+        self, sources: Collection[Node], fake_mode: Any, follows_views: bool | set[Node] = True
+    ) -> None:
         self.tracked: set[Node] = set()  # The values that depend on a trained parameter, for autograd.
         self._aliases, self._follows_views = Aliases(fake_mode), follows_views
         self._tensors: dict[Node, Any] = {each: Tensor(each) for each in sources}
@@ -100,13 +131,16 @@ class Functionalizer:
             result = self._restrided(node, arguments)
         elif is_write(node):
             result = (self._norm if _NORMS.fullmatch(node.op) else self._in_place)(node, given)
-        elif (self._follows_views or node.origin.no_grad) and _may_give_a_view(node):
+        elif (self._follows(node) or node.origin.no_grad) and _may_give_a_view(node):
             result = self._viewed(node, given)
         else:
             result = self._kept(node, given)
         # An op that returns its very operand, as `to` may, leaves it its gradient even under no_grad.
         originals = dict(zip(found_in(given, Tensor), found_in(arguments, Tensor), strict=True))
         return swapped(result, Tensor, lambda each: originals.get(each, each))
+
+    def _follows(self, node: Node) -> bool:
+        return node in self._follows_views if isinstance(self._follows_views, set) else self._follows_views
 
     def _kept(self, node: Node, arguments: Sequence[Any]) -> Any:
         """The call as it was traced, on the values that its operands now have."""
@@ -123,7 +157,7 @@ class Functionalizer:
         try:
             result = self._aliases.run_call(node.function, arguments)
         except ValueError:
-            if _is_view_op(node) and self._follows_views:
+            if _is_view_op(node) and self._follows(node):
                 raise
             return self._kept(node, arguments)  # It cannot be decomposed, so only a rule can take it.
         operands = {*found_in(arguments, Tensor)}

@@ -75,3 +75,25 @@ def test_a_budget_holds_for_the_plans_together():
     cache = PlanCache("test", "cpu", {"memory_budget": budget})
     counts = [cache.add(rows, step_for(rows, table), lent) and len(cache.plans) for rows in (5, 6, 7, 8)]
     assert counts == [1, 2, 2, 2]
+
+
+def test_a_plan_that_has_waited_keeps_no_commands_but_still_explains_and_saves(device, tmp_path):
+    rng, cache = np.random.default_rng(0), PlanCache("test", device.device, {})
+    w, x = rng.standard_normal((WIDTH, WIDTH)), rng.random((4, WIDTH))
+    array, lent = placed(device, cache, w)
+    plan = cache.add(4, step_for(4, table=1000), {"w": lent})
+    explanation, listing = plan.explain(), weakref.ref(plan._compiled.listing)
+    plan.report(tmp_path / "before.html")
+    for rows in 5, 6:
+        cache.add(rows, step_for(rows), {"w": lent})
+        assert listing() is None
+        assert plan.explain() == explanation
+        listing = weakref.ref(plan._compiled.listing)
+    plan.report(tmp_path / "after.html")
+    assert (tmp_path / "after.html").read_text() == (tmp_path / "before.html").read_text()
+    plan.save(tmp_path / "plan")
+    for each in plan, (loaded := scheduler.load(tmp_path / "plan")):
+        scheduler.run(each, {"x": x})
+        each.synchronize()
+    np.testing.assert_allclose(loaded.state["w"], w + 1000 * (expected(w, x) - w))
+    np.testing.assert_allclose(np.asarray(array), loaded.state["w"])

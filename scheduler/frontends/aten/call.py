@@ -8,7 +8,7 @@ of our own is written in PyTorch, and takes only the op's arguments.
 import inspect
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,11 +44,16 @@ decomposition = partial(rule, table=DECOMPOSITIONS)
 def find(table: _Table, node: Node) -> Callable[..., Any] | None:
     """The entry that takes this overload's arguments."""
     found = table.get(f"{node.op}.{node.overload}") or table.get(node.op)
+    return found if found and _takes(found, len(node.arguments) + (table is RULES)) else None
+
+
+@cache
+def _takes(function: Callable[..., Any], count: int) -> bool:
     try:
-        inspect.signature(found).bind(*[None] * (table is RULES), *node.arguments)  # type: ignore[arg-type]
+        inspect.signature(function).bind(*[None] * count)
     except TypeError:
-        return None
-    return found
+        return False
+    return True
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Traces a module with `torch.export`, which runs it on tensors that have no values, and flattens that."""
 
-import re
 import traceback
 from collections.abc import Collection
 from dataclasses import replace
@@ -9,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from scheduler.frontends.flattening import flattened
 from scheduler.frontends.graph import Node, Source, own_line
 from scheduler.frontends.tracing.arguments import Arguments, NoSuchField
 from scheduler.frontends.tracing.calling import Findings, Untraceable, Wrapper, named_tensors
+from scheduler.frontends.tracing.flattening import flattened, own_name
 from scheduler.frontends.tracing.reachable import keeping_plain_tensors
 from scheduler.frontends.tracing.symbols import free_axes
 
@@ -105,7 +104,7 @@ def _flattened(exported: Any, module: torch.nn.Module, findings: Findings) -> Tr
     for spec, placeholder in zip(exported.graph_signature.input_specs, exported.graph.nodes, strict=False):
         node = Node("source", example=placeholder.meta["val"])
         if spec.kind.name != "USER_INPUT":
-            known = registered.get(_own_name(spec.target))
+            known = registered.get(own_name(spec.target))
             tensor = known.tensor if known else exported.constants[spec.target]
             node = nodes.setdefault(id(tensor), node)
             flat.sources[node] = firsts.get(id(tensor)) or _unregistered(tensor, spec.target, flat)
@@ -115,12 +114,8 @@ def _flattened(exported: Any, module: torch.nn.Module, findings: Findings) -> Tr
             flat.next_inputs.append(node)
         operands.append(node)
     attributes = {node for node, each in flat.sources.items() if each.kind == "attribute"}
-    calls, outputs = flattened(exported.graph_module, operands, _own_name, attributes)
+    calls, outputs = flattened(exported.graph_module, operands, attributes)
     return flat._replace(next_inputs=findings.chosen(flat.next_inputs), calls=calls, outputs=outputs)
-
-
-def _own_name(name: str) -> str:
-    return re.sub(r"^imported_module(\.|$)", "", name)
 
 
 def _unregistered(tensor: torch.Tensor, name: str, flat: Trace) -> Source:
@@ -134,4 +129,4 @@ def _unregistered(tensor: torch.Tensor, name: str, flat: Trace) -> Source:
         if 0 <= tensor.data_ptr() - array.ctypes.data < array.nbytes:
             flat.arrays.add(paths[id(array)])
             return Source("attribute", paths[id(array)], tensor.clone())  # It is about to be put back.
-    return Source("literal", _own_name(name), tensor)
+    return Source("literal", own_name(name), tensor)

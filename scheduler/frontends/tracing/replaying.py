@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from scheduler.frontends.functionalizing import Functionalizer, is_write
+from scheduler.frontends.functionalizing import Functionalizer, near_writes
 from scheduler.frontends.graph import Graph, Node, Refusal, Source, swapped, type_of
 from scheduler.frontends.recording import fake_mode_of
 from scheduler.frontends.tracing.exporting import Trace
@@ -28,7 +28,7 @@ class Replay:
         self._calls, self._outputs = iter(traced.calls), iter(traced.outputs)
         self._outcomes = iter(traced.findings.effects)
         self._assigned: dict[str, Node] = {}  # The tensors that the last call put in buffers' places.
-        follows_views = compares or any(map(is_write, traced.calls))
+        follows_views = compares or near_writes(traced.calls)
         sources = [*traced.sources, *traced.next_inputs]
         self._functionalizer = Functionalizer(sources, fake_mode_of(traced.calls), follows_views)
         self._functionalizer.tracked.update(trained)

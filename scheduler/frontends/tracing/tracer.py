@@ -6,11 +6,11 @@ from contextlib import suppress
 import torch
 
 from scheduler.frontends.graph import Graph, Source
-from scheduler.frontends.specializing import SymbolicGraph
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.capture import capture, graph_of
 from scheduler.frontends.tracing.exporting import Trace, trace
 from scheduler.frontends.tracing.replaying import Repeat
+from scheduler.frontends.tracing.specializing import SymbolicGraph
 from scheduler.frontends.tracing.symbols import conditions_on
 from scheduler.inspection import collector_paused
 

@@ -8,14 +8,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import scheduler
-from scheduler.frontends.flattening import flattened
-from scheduler.frontends.graph import Graph, Node, Source
-from scheduler.frontends.specializing import SymbolicGraph
 from scheduler.frontends.steps import forward_pass, training_step
 from scheduler.frontends.tracing import Arguments, Tracer, capture, tracer
+from tests.support.arrays import SCALE
 from tests.support.stock_models import STOCK
 
 
@@ -209,7 +206,7 @@ def test_traces_are_bounded_and_keep_no_tensor_of_the_trace(monkeypatch, traces)
     assert not any(node() for node in seen)
 
 
-@pytest.mark.parametrize("name", ["DistilBERT", "GPT-2"])
+@pytest.mark.parametrize("name", STOCK if SCALE > 1 else ["DistilBERT"])
 def test_a_stock_models_step_is_the_one_that_a_plain_trace_gives(name, traces):
     stock = STOCK[name]
     model = stock.build().train()
@@ -225,24 +222,14 @@ def test_a_stock_models_step_is_the_one_that_a_plain_trace_gives(name, traces):
     )
     assert [it.op for it in ours.commands] == [it.op for it in theirs.commands]
     assert ours.memory == theirs.memory
-    for plan in ours, theirs:
+    for plan in (ours, theirs) if "random_key" in ours.state else ():
         plan.state["random_key"][...] = 1
     given = {name: it.numpy() for name, it in inputs.items()}
     for _ in range(2):
         assert scheduler.run(ours, given)["output"] == scheduler.run(theirs, given)["output"]
 
 
-def test_an_fx_graph_may_take_and_give_sizes():
-    def function(x, count):
-        return (x.reshape(-1)[1:] * count).sum() / x.shape[0], x.shape[1] * count
-
-    traced = make_fx(function, tracing_mode="symbolic")(torch.randn(3, 4), 5)
-    operands = [Node("source", example=it.meta["val"]) for it in traced.graph.find_nodes(op="placeholder")]
-    calls, results = flattened(traced, operands)
-    graph = Graph({operands[0]: Source("input", "x", None)}, calls, results, ["output"])
-    x = torch.randn(6, 2)
-    plain = SymbolicGraph(graph, operands).specialized([x, 7])
-    assert plain.results.pop() == 14
-    np.testing.assert_allclose(result_of(plain, {"x": x}), function(x, 7)[0], rtol=1e-5)
-    with pytest.raises(ValueError, match="does not follow from the sizes of the inputs"):
-        SymbolicGraph(graph, operands[:1])
+def test_a_size_that_depends_on_values_is_refused_as_in_a_plain_trace():
+    graph = Tracer(Function(lambda m, x: x[x > 0].sum()), None).graph_for(arguments_for(torch.randn(5)))
+    with pytest.raises(ValueError, match="depends on a tensor's values"):
+        forward_pass(graph)

@@ -1,6 +1,6 @@
-"""Gives a graph whose sizes are symbols the sizes of actual operands, with no new trace."""
+"""Gives a graph whose sizes are symbols the sizes of actual inputs, with no new trace."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +36,7 @@ class _Form:
 
 
 class _Sizes:
-    """The value of each formula, for some operands."""
+    """The value of each formula, for some inputs."""
 
     def __init__(self, known: dict[Any, Any]) -> None:
         self._known = known
@@ -51,20 +51,17 @@ class _Sizes:
 
 
 class SymbolicGraph:
-    """It keeps formulas, and so none of the trace's tensors or tables.
+    """A graph's sources, calls and results, with formulas in place of the trace's tensors.
 
-    The sizes of `operands`, which are tensors or numbers, give the symbols their values. `conditions` are
-    SymPy's, and say for which values the graph is right. It raises `ValueError` if the operands do not
-    settle some size.
+    The sizes of `inputs` give the symbols their values. `conditions` are SymPy's, and say for which values
+    the graph is right. It raises `ValueError` if a size depends on anything else, such as a tensor's values.
     """
 
-    def __init__(self, graph: Graph, operands: Sequence[Node], conditions: Iterable[Any] = ()) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[Node], conditions: Iterable[Any]) -> None:
         self._formulas: dict[_Formula, _Formula] = {}
         self._fake_mode: Any = None  # The trace's, only if some example has to be kept as it is.
-        self._operands = [self._general(each.example) for each in operands]
         self._conditions = [self._formula(each, bool) for each in conditions]
         nodes = {node: Node(node.op, example=self._general(node.example)) for node in graph.sources}
-        self._places = {nodes[each]: place for place, each in enumerate(operands) if each in nodes}
 
         def general(value: Any) -> Any:
             return nodes[value] if isinstance(value, Node) else self._general(value)
@@ -75,28 +72,32 @@ class SymbolicGraph:
                 nodes[call] = replace(call, arguments=arguments, example=self._general(call.example))
             elif call.op == _ASSERTIONS[0]:  # A range is among the trace's own conditions.
                 self._conditions.append(arguments[0])
-        self._graph = _with_nodes(graph, nodes, swapped(graph.results, object, general))
-        for node in self._places:  # An example may be large, and is never read.
-            if self._graph.sources[node].kind == "input":
-                self._graph.sources[node] = self._graph.sources[node]._replace(tensor=None)
-        self._givers = _givers([each for operand in self._operands for each in _numbers_of(operand)])
+        self._graph, self._inputs = _with_nodes(graph, nodes), [nodes[each] for each in inputs]
+        for node in self._inputs:  # An example may be large, and is never read.
+            self._graph.sources[node] = self._graph.sources[node]._replace(tensor=None)
+        numbers = [each for node in self._inputs for each in (*node.example.shape, *node.example.strides)]
+        self._places = {  # Each symbol's first, among the inputs' sizes and strides.
+            each.expression: place
+            for place, each in reversed([*enumerate(numbers)])
+            if isinstance(each, _Formula) and each.expression.is_Symbol
+        }
         for expression in (each.expression for each in self._formulas):
-            if _is_open(expression, self._givers):
+            if not expression.free_symbols <= self._places.keys():
                 raise ValueError(f"the size {expression} does not follow from the sizes of the inputs")
 
-    def fits(self, values: Sequence[Any]) -> bool:
-        """Whether the graph is right for these operands, which have the ranks and types of its own."""
-        sizes = self._sizes_for(values)
+    def fits(self, tensors: Sequence[Any]) -> bool:
+        """Whether the graph is right for these inputs, which have the ranks and types of its own."""
+        sizes = self._sizes_for(tensors)
         try:
             return all(map(sizes.of, self._conditions)) and all(
-                _is_like(form, value, sizes) for form, value in zip(self._operands, values, strict=True)
+                _is_like(node.example, each, sizes) for node, each in zip(self._inputs, tensors, strict=True)
             )
         except (ArithmeticError, AssertionError, TypeError, ValueError):  # Such as a division by 0.
             return False
 
-    def specialized(self, values: Sequence[Any]) -> Graph:
-        """A new graph, with no symbol in it. `values` has a tensor or a number for each operand."""
-        sizes, nodes = self._sizes_for(values), dict[Node, Node]()
+    def specialized(self, tensors: Sequence[Any]) -> Graph:
+        """A new graph, with no symbol in it."""
+        sizes, nodes = self._sizes_for(tensors), dict[Node, Node]()
         mode = self._fake_mode or FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
         def plain(value: Any) -> Any:
@@ -107,19 +108,14 @@ class SymbolicGraph:
         for node in (*self._graph.sources, *self._graph.calls):
             arguments, example = swapped([node.arguments, node.example], object, plain)
             nodes[node] = Node(node.op, node.overload, arguments, example, node.function, node.origin)
-        graph = _with_nodes(self._graph, nodes, swapped(self._graph.results, object, plain))
-        for node, place in self._places.items():
-            if (source := self._graph.sources[node]).kind == "input":
-                graph.sources[nodes[node]] = source._replace(tensor=values[place])
+        graph = _with_nodes(self._graph, nodes)
+        for node, tensor in zip(self._inputs, tensors, strict=True):
+            graph.sources[nodes[node]] = self._graph.sources[node]._replace(tensor=tensor)
         return graph
 
-    def _sizes_for(self, values: Sequence[Any]) -> _Sizes:
-        numbers = [
-            each
-            for form, value in zip(self._operands, values, strict=True)
-            for each in (_numbers_in(value) if isinstance(form, _Form) else [value])
-        ]
-        return _Sizes({expression: numbers[place] for expression, place in self._givers.items()})
+    def _sizes_for(self, tensors: Sequence[Any]) -> _Sizes:
+        numbers = [each for tensor in tensors for each in (*tensor.shape, *tensor.stride())]
+        return _Sizes({symbol: numbers[place] for symbol, place in self._places.items()})
 
     def _general(self, value: Any) -> Any:
         if isinstance(value, (list, tuple)):
@@ -142,58 +138,15 @@ class SymbolicGraph:
         return self._formulas.setdefault(formula, formula)
 
 
-def _with_nodes(graph: Graph, nodes: dict[Node, Node], results: list[Any]) -> Graph:
-    """A copy that shares no list with it."""
-    lists = {name: [*each] for name, each in vars(graph).items() if isinstance(each, list)}
-    lists |= {"calls": [nodes[each] for each in graph.calls if each in nodes], "results": results}
-    copy = replace(graph, **lists)  # type: ignore[arg-type]
-    copy.sources = {nodes[node]: source for node, source in graph.sources.items()}
-    copy.written = {nodes[node]: nodes[last] for node, last in graph.written.items()}
-    return copy
+def _with_nodes(graph: Graph, nodes: dict[Node, Node]) -> Graph:
+    sources = {nodes[node]: source for node, source in graph.sources.items()}
+    calls = [nodes[each] for each in graph.calls if each in nodes]
+    return Graph(sources, calls, [nodes[each] for each in graph.results])
 
 
-def _numbers_of(operand: Any) -> Iterator[tuple[Any, bool]]:
-    """In the order of `_numbers_in`. Each comes with whether it only says where the elements lie."""
-    if not isinstance(operand, _Form):
-        yield operand, False
-        return
-    yield from ((each, False) for each in operand.shape)
-    yield from ((each, True) for each in (*operand.strides, operand.offset))
-
-
-def _numbers_in(tensor: Any) -> tuple[int, ...]:
-    return (*tensor.shape, *tensor.stride(), tensor.storage_offset())
-
-
-def _givers(numbers: Sequence[tuple[Any, bool]]) -> dict[Any, int]:
-    """For each symbol, the place of the operands' number that gives its value.
-
-    An expression such as `2 * s` counts as a symbol if no operand has `s` alone.
-    """
-    formulas = [
-        (is_layout, not each.expression.is_Symbol, place, each.expression)
-        for place, (each, is_layout) in enumerate(numbers)
-        if isinstance(each, _Formula)
-    ]
-    givers: dict[Any, int] = {}
-    for *_, place, expression in sorted(formulas):
-        if _is_open(expression, givers):
-            givers[expression] = place
-    return givers
-
-
-def _is_open(expression: Any, givers: dict[Any, int]) -> bool:
-    """Whether it has a symbol that those leave with no value."""
-    if expression in givers:
-        return False
-    return bool(expression.is_Symbol) or any(_is_open(each, givers) for each in expression.args)
-
-
-def _is_like(form: Any, value: Any, sizes: _Sizes) -> bool:
-    if not isinstance(form, _Form):
-        return not isinstance(form, (_Formula, int, float)) or bool(sizes.of(form) == value)
-    strides = zip(value.shape, value.stride(), map(sizes.of, form.strides), strict=True)
-    return (*map(sizes.of, form.shape),) == value.shape and all(
+def _is_like(form: _Form, tensor: Any, sizes: _Sizes) -> bool:
+    strides = zip(tensor.shape, tensor.stride(), map(sizes.of, form.strides), strict=True)
+    return (*map(sizes.of, form.shape),) == tensor.shape and all(
         actual == traced for size, actual, traced in strides if size > 1
     )
 

@@ -2,23 +2,25 @@
 
 import operator
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from scheduler.frontends.graph import LITERAL, SYMBOLS, Node, Origin, call_node, found_in, own_line
+from scheduler.frontends.graph import SYMBOLS, Node, Origin, call_node, found_in, own_line
 
 _READS_A_SIZE = re.compile(r"aten\.sym_(size|stride|numel|storage_offset|is_contiguous)\b")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
+def own_name(name: str) -> str:
+    """As the user's module has it, without the wrapper."""
+    return re.sub(r"^imported_module(\.|$)", "", name)
+
+
 def flattened(
-    traced: Any,
-    operands: Sequence[Any],
-    layer_name: Callable[[str], str] = str,
-    uncopied: Container[Node] = (),
+    traced: Any, operands: Sequence[Node], uncopied: Container[Node]
 ) -> tuple[list[Node], list[Any]]:
     """Gives the calls and the results. `operands` has a node for each placeholder.
 
@@ -38,11 +40,8 @@ def flattened(
                 return list(positional[0])
             if step.op == "placeholder":
                 value = next(given)
-                value = value.example if isinstance(value, Node) and _is_a_size(value.example) else value
             elif step.op == "get_attr":
                 value = operator.attrgetter(name)(traced)
-                if isinstance(value, torch.Tensor):
-                    calls.append(value := Node(LITERAL, example=value))
             elif step.target is operator.getitem and not isinstance(positional[0], Node):
                 value = positional[0][positional[1]]
             elif name == "wrap_with_set_grad_enabled":
@@ -61,7 +60,7 @@ def flattened(
                 layers = step.meta.get("nn_module_stack") or {"": ("", "")}
                 value.origin = block._replace(
                     op=str(value),
-                    layer=layer_name([*layers.values()][-1][0]),
+                    layer=own_name([*layers.values()][-1][0]),
                     line=own_line(_FRAME.findall(step.meta.get("stack_trace") or "")),
                 )
             values[step] = value
