@@ -129,6 +129,39 @@ def test_a_square_root_that_ends_when_it_has_converged(device, ending):
         assert_gives(plan, {"a": value}, {"slope": value**-0.5 / 2, "curvature": -(value**-1.5) / 4})
 
 
+def test_a_norm_of_zero_that_ends_a_loop_gives_no_nan():
+    p, b = program_with(b=np.array([3.0, 4]))
+    x, residual = p.copy(np.zeros(2)), b.copy()
+    with p.loop(5) as loop:
+        residual[...] = b - x
+        norm = np.sqrt(np.sum(residual * residual))
+        loop.exit_if(norm < 1e-9)
+        x += residual / norm * norm
+    p.output("g", p.gradients(np.sum(x * x), [b])[0])
+    assert_gives(scheduler.compile(p), {"b": np.array([3.0, 4])}, {"g": np.array([6.0, 8])})
+
+
+def test_an_inner_loop_reads_a_table_that_the_outer_one_is_filling():
+    def ours(p, x):
+        table, total = p.buffer((3, 5), x.dtype), p.copy(np.ones(5))
+        with p.loop(3) as outer:
+            table[outer.index] = np.sin(x * total)
+            with p.loop(40):
+                total[...] = np.cos(total * table[outer.index])
+        return np.sum(total)
+
+    def theirs(x):
+        total = torch.ones_like(x)
+        for _ in range(3):
+            row = torch.sin(x * total)
+            for _ in range(40):
+                total = torch.cos(total * row)
+        return total.sum()
+
+    inputs = {"x": normal(5)}
+    assert_gives(scheduler.compile(with_gradients(ours, inputs)), inputs, pytorchs(theirs, inputs))
+
+
 @pytest.mark.parametrize("budget", [None, "40KiB"])
 def test_dropout_keeps_each_rounds_mask(device, budget):
     """The result is linear in x, so it is the gradient times x if both passes drop the same."""

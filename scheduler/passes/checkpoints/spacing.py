@@ -1,7 +1,7 @@
 """How far apart checkpoints are. Any spacing costs one more forward pass, so the leanest is the best.
 
-Even segments need the checkpoints and one tape. But a checkpoint is free once its segment is undone, so if the
-two share a *pool*, earlier segments can be longer, and 30% less memory serves.
+Even segments need the checkpoints and one tape. But a checkpoint is free once its segment is undone, so if
+the two share a *pool*, earlier segments can be longer, and 30% less memory serves.
 """
 
 from bisect import bisect_left

@@ -1,7 +1,8 @@
 """The gradient of a loop, which is a loop that takes the same rounds from the last to the first.
 
 A round that exits has run only the commands before the exit. So the gradient of those after it lies in a loop
-of one round, which is left at once if the forward round did not get so far.
+of one round, which is left at once if the forward round did not get so far. Only a write to a carried buffer
+can outlast an exit, so commands that follow the last such write count as coming after it.
 """
 
 from collections.abc import Sequence
@@ -37,36 +38,35 @@ class _Reversal:
         self._rounds: int = loop.command.attributes["rounds"]
         self._exits = [number for number, unit in enumerate(loop.body) if unit.is_exit]
         self._sweep = RoundSweep(outer, loop.body, self._first_written_from(0))
-        self._relevant = [
+        self._lasting = [
             number
             for number, unit in enumerate(loop.body)
-            if unit.is_active or any(view.buffer in self._sweep.carried for view in unit.writes)
+            if any(view.buffer in self._sweep.carried for view in unit.writes)
         ]
 
     def add(self) -> None:
         editor, sweep, rounds = self._editor, self._sweep, self._rounds
-        start = max((number + 1 for number in self._exits if number < self._relevant[0]), default=0)
         may_end_early = self._exits or self._loop.body[-1].command.inputs
-        undone = self._rounds_that_reach(start) if may_end_early else rounds
+        undone = self._rounds_that_reach(self._lasting[0]) if may_end_early else rounds
         with open_loop(editor, rounds) as backward:
             if may_end_early:
                 backward.exit_if(backward.count >= undone)
             self._index = editor.emit("count_down", (backward.count, undone), rounds=rounds)
             sweep.versions = RoundVersions(self._outer.versions, self._loop, self._index, sweep.hoisted)
-            self._reverse_from(start, sweep)
+            self._reverse_from(0, self._lasting, sweep)
         sweep.finish()
 
-    def _reverse_from(self, start: int, sweep: RoundSweep) -> None:
+    def _reverse_from(self, start: int, lasting: list[int], sweep: RoundSweep) -> None:
+        """`lasting` has the units from `start` on that write a carried buffer."""
         body = self._loop.body
-        end = next((number for number in self._exits if start <= number < self._relevant[-1]), len(body))
-        if end < len(body):
-            following = next(number for number in self._relevant if number > end)
-            rest = max(number for number in self._exits if number < following) + 1
-            is_skipped = self._index >= self._rounds_that_reach(rest)
-            inner = RoundSweep(sweep, body[rest:], self._first_written_from(rest))
+        next_exit = next((number for number in self._exits if number > lasting[0]), len(body))
+        end = 1 + max(number for number in lasting if number < next_exit)
+        if later := [number for number in lasting if number > next_exit]:
+            is_skipped = self._index >= self._rounds_that_reach(later[0])
+            inner = RoundSweep(sweep, body[end:], self._first_written_from(end))
             with open_loop(self._editor, 1) as guard:
                 guard.exit_if(is_skipped)
-                self._reverse_from(rest, inner)
+                self._reverse_from(end, later, inner)
             inner.finish()
         reverse_all(sweep, body[start:end])
         sweep.carry_over()
