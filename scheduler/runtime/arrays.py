@@ -53,13 +53,12 @@ class KeptArrays:
             for other, _ in covered:
                 self._users[other].add(buffer)
 
-        for role in ("state", "constant"):
-            rest = [each for each in kept if each.role == role and not self._place_apart(each)]
-            block, offsets = new_block(device, rest)
-            self.state_blocks += [block] * (role == "state")
-            for buffer, offset in zip(rest, offsets, strict=True):
-                device.initialize(device.part(block, buffer, offset), _values_of(buffer))
-                self._settle(buffer, block, offset)
+        rest = [each for each in kept if not self._place_apart(each)]
+        block, offsets = new_block(device, rest)
+        self.state_blocks.append(block)
+        for buffer, offset in zip(rest, offsets, strict=True):
+            device.initialize(device.part(block, buffer, offset), _values_of(buffer))
+            self._settle(buffer, block, offset)
         for buffer in large:
             if buffer.role == "state":
                 buffer.forget_initial()
