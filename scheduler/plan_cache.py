@@ -18,6 +18,8 @@ from scheduler.planner.budget import OverBudget
 from scheduler.program import Program, editor_of
 
 MOST_PLANS = 32
+# Of a plan's constants. They are less than its commands take, and not worth compiling it again for.
+_UNCOUNTED_BYTES = 2**16
 
 
 class SharedArena:
@@ -94,7 +96,7 @@ class PlanCache:
     def _compiled(self, program: Program, orders: Mapping[str, Order]) -> Compiled:
         """It leaves room for the other plans' constants if it can, so that they need not be dropped."""
         listing, options = editor_of(program).listing().detached(), self._options
-        others = sum(_bytes_of(each, "constant") for each in self.plans)
+        others = sum(map(_constants_of, self.plans))
         if options.memory_budget is not None and 0 < others < options.memory_budget:
             try:
                 smaller = replace(options, memory_budget=options.memory_budget - others)
@@ -109,13 +111,18 @@ class PlanCache:
         if (budget := self._options.memory_budget) is None or len(plans) > MOST_PLANS:
             return len(plans) <= MOST_PLANS
         state = {b.name: b.nbytes for each in plans for b in each.buffers if b.role == "state"}
-        constants = sum(_bytes_of(each, "constant") for each in plans)
+        constants = sum(map(_constants_of, plans))
         running = max(each.memory.arena for each in plans) + max(_bytes_of(each, "output") for each in plans)
         return sum(state.values()) + constants + running <= budget
 
 
 def _bytes_of(plan: Plan | Assembly, role: Role) -> int:
     return sum(buffer.nbytes for buffer in plan.buffers if buffer.role == role)
+
+
+def _constants_of(plan: Plan | Assembly) -> int:
+    nbytes = _bytes_of(plan, "constant")
+    return nbytes if nbytes > _UNCOUNTED_BYTES else 0
 
 
 def _order_of(array: Native) -> Order:

@@ -11,7 +11,7 @@ import torch
 
 from pykernels._internal import as_dtype, pages
 from scheduler.frontends.graph import RATE, STEP, Refusal, Source
-from scheduler.frontends.optimizers import SETTINGS, UpdateState, moment_keys, setting, step_counts
+from scheduler.frontends.optimizers import OPTIONS, UpdateState, moment_keys, setting, step_counts
 from scheduler.program import Program
 
 
@@ -21,7 +21,7 @@ def copied_state(p: Program, optimizer: torch.optim.Optimizer, trained: Sequence
     values = np.array([float(group["lr"]) for group in groups], np.float64 if is_double else np.float32)
     rates = p.state(RATE, values if len(groups) > 1 else values.reshape(())).reshape(-1)
     settings = [
-        {"lr": rates[number]} | {key: setting(group, key) for key in SETTINGS[1:]}
+        {"lr": rates[number]} | {key: setting(group, key) for key in OPTIONS}
         for number, group in enumerate(groups)
     ]
     steps, moments = None, {}

@@ -127,6 +127,10 @@ class Source(NamedTuple):
     name: str
     tensor: Any
 
+    @property
+    def is_registered(self) -> bool:
+        return self.kind in ("parameter", "buffer")
+
 
 @dataclass
 class Graph:

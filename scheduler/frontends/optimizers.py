@@ -18,7 +18,8 @@ _BETWEEN_RUNS = (
     "a plan cannot call it; remove it, and do its work between runs, or between a step's two parts"
 )
 _KINDS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "beta1", "beta2", "eps")
+OPTIONS = ("weight_decay", "momentum", "dampening", "beta1", "beta2", "eps")  # One that is 0 costs nothing.
+SETTINGS = ("lr", *OPTIONS)
 _Factor: TypeAlias = View | float
 # Updates one parameter, given its place in its group, its weights, its gradient and its moments.
 _Rule: TypeAlias = Callable[[int, View, View, Sequence[View]], None]
@@ -41,7 +42,9 @@ def setting(group: Mapping[str, Any], key: str) -> float:
 
 
 def moment_keys(group: Mapping[str, Any]) -> Sequence[str]:
-    return MOMENTS[1:] if "betas" in group else MOMENTS[: bool(group["momentum"])]
+    if "betas" in group:
+        return "exp_avg", "exp_avg_sq"
+    return ("momentum_buffer",) if group["momentum"] else ()
 
 
 def step_counts(optimizer: torch.optim.Optimizer) -> list[int]:
@@ -123,7 +126,7 @@ class Update:
         return self._wide(self._p.cast(value, target.dtype, out=target))
 
     def _sgd(self, group: Mapping[str, Any], settings: Mapping[str, _Factor], steps: View | None) -> _Rule:
-        rates, decay, momentum = (self._by_type(settings[key]) for key in SETTINGS[:3])
+        rates, decay, momentum = (self._by_type(settings[key]) for key in ("lr", "weight_decay", "momentum"))
         shares = None
         if steps is not None and group["dampening"]:  # The first gradient starts the momentum undamped.
             shares = self._by_type(1 - settings["dampening"] * (1 - self._p.relu(2 - steps)))

@@ -1,6 +1,7 @@
 """From a traced graph to a whole program: the forward pass, and in training the gradients and the update."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from scheduler.frontends.graph import GRADIENTS, Graph, Refusal, Source, overlap
 from scheduler.frontends.idioms import name_idioms
 from scheduler.frontends.optimizers import Update, parameters_of, refusals_of
 from scheduler.frontends.translation import Translation
-from scheduler.ir import ALIGNMENT, View
+from scheduler.ir import View
+from scheduler.planner.assembly import aligned
 from scheduler.program import Program, editor_of
 
 
@@ -76,6 +78,11 @@ def gradients_of(forward: Translation, trained: Sequence[Source], scale: float =
         raise ValueError(f"from_torch: the module cannot be trained: {cause}") from error
 
 
+def aligned_starts(sizes: Sequence[int], itemsize: int) -> list[int]:
+    """Of parts of one vector, in elements, and then the vector's size."""
+    return [*accumulate((aligned(size * itemsize) // itemsize for size in sizes), initial=0)]
+
+
 def _gradient_slots(p: Program, parameters: Sequence[View]) -> list[View]:
     """Parts of one vector, each aligned, and channels-last as layout will make its parameter."""
     dtypes = {view.dtype for view in parameters}
@@ -83,8 +90,7 @@ def _gradient_slots(p: Program, parameters: Sequence[View]) -> list[View]:
         raise TypeError(
             f"from_torch: part needs parameters of one type, but they are {sorted(map(str, dtypes))}"
         )
-    unit = ALIGNMENT // parameters[0].dtype.itemsize
-    *starts, size = np.cumsum([0, *(-(-view.size // unit) * unit for view in parameters)]).tolist()
+    *starts, size = aligned_starts([view.size for view in parameters], parameters[0].dtype.itemsize)
     flat, slots = p.state(GRADIENTS, pages.broadcast_zeros((size,), dtypes.pop())), []
     for start, view in zip(starts, parameters, strict=True):
         order = (0, *range(2, view.ndim), 1) if view.ndim > 2 else range(view.ndim)
@@ -99,4 +105,5 @@ def unfollowed(graph: Graph, optimizer: torch.optim.Optimizer) -> Iterator[Refus
     for parameter, (kind, name, tensor) in overlapping(wanted, graph.sources.values()):
         if parameter is not tensor or kind != "parameter":
             reason = "it is trained but not registered as a parameter, or shares a trained one's memory"
-            yield Refusal(f"the {kind}", name, reason)
+            is_unnamed = kind == "literal"
+            yield Refusal(*("a tensor", "the optimizer") if is_unnamed else (f"the {kind}", name), reason)

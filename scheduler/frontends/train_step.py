@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pykernels._internal import WarnsOfAssignment
 from scheduler.plan import Plan
@@ -51,3 +51,9 @@ class TrainStep(WarnsOfAssignment):
     def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Trains on the model's result for these arguments, and returns that loss."""
         return self._trainer.step(args, kwargs)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "TrainStep: it cannot be copied or pickled, and has nothing to keep; save the model and the "
+            "optimizer, and make a new step for them"
+        )

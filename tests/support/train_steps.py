@@ -44,6 +44,10 @@ def place_for(device, monkeypatch):
     return device.device
 
 
+def parameters_in(optimizer):
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
 class EagerStep:
     def __init__(self, model, optimizer, max_grad_norm=None, accumulate=1, **ignored):
         self.model, self.optimizer, self.calls = model, optimizer, 0
@@ -55,7 +59,7 @@ class EagerStep:
         self.calls += 1
         if self.calls % self.accumulate == 0:
             if self.max_grad_norm:
-                torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.max_grad_norm)
+                torch.nn.utils.clip_grad_norm_(parameters_in(self.optimizer), self.max_grad_norm)
             self.optimizer.step()
             self.model.zero_grad()
         return loss.detach()
@@ -77,7 +81,7 @@ class Pair:
     def assert_alike(self):
         assert_same_state(*self.models, self.tolerance)
         self.assert_close(*(each.state_dict()["state"] for each in self.optimizers))
-        assert all(each.grad is None for each in self.models[0].parameters())
+        self.assert_close(*([each.grad for each in parameters_in(own)] for own in self.optimizers))
 
     def assert_close(self, ours, theirs):
         torch.testing.assert_close(ours, theirs, rtol=self.tolerance, atol=self.tolerance)

@@ -23,7 +23,7 @@ _FUNCTIONS = (FunctionType, BuiltinFunctionType)
 class Batch:
     def __init__(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._model = model
-        leaves, self._structure = tree_flatten((args, dict(sorted(kwargs.items()))))
+        leaves, self._structure = tree_flatten((args, dict(kwargs)))
         self._leaves = [torch.from_numpy(np.array(x)) if isinstance(x, np.ndarray) else x for x in leaves]
         self.tensors: list[torch.Tensor] = [each for each in self._leaves if torch.is_tensor(each)]
         self.shapes = tuple(each.shape for each in self.tensors)
@@ -40,6 +40,13 @@ class Batch:
                 inputs[name] = leaf.contiguous()
         fixed = [_INPUT if torch.is_tensor(each) else each for each in self._leaves]
         return _Nested(examples_for(self._model, inputs), None, None, self._structure, fixed)
+
+    def functions(self) -> dict[str, object]:
+        return {
+            name: it
+            for name, it in zip(self._names(), self._leaves, strict=True)
+            if isinstance(it, _FUNCTIONS)
+        }
 
     def differences_from(self, signature: Sequence[Hashable]) -> list[str]:
         """The names of the arguments that have other fixed values, or other types, in that signature."""
@@ -58,6 +65,8 @@ class Batch:
             raise TypeError(
                 f"{OP}: the argument {self._names()[place]} is a {type(leaf).__name__}, but must be a "
                 "tensor, a number, a str, None, a function, or a plain list, tuple or dict of those"
+                + "; pass it with ** or as dict(...)"
+                * isinstance(leaf, Mapping)
             )
         return leaf if isinstance(leaf, _FUNCTIONS) else (type(leaf), repr(leaf))
 

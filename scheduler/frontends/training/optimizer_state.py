@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from scheduler.frontends.optimizers import (
+    OPTIONS,
     SETTINGS,
     UpdateState,
     moment_keys,
@@ -23,7 +24,7 @@ _SWITCHES = ("nesterov", "maximize", "decoupled_weight_decay")
 
 def structure_of(optimizer: torch.optim.Optimizer) -> object:
     """All of an optimizer that decides the commands of its update."""
-    keys = () if any(refusals_of(optimizer)) else (*SETTINGS[1:], *_SWITCHES)
+    keys = () if any(refusals_of(optimizer)) else (*OPTIONS, *_SWITCHES)
     return [
         ([*map(id, group["params"])], [bool(setting(group, key)) for key in keys])
         for group in optimizer.param_groups

@@ -9,11 +9,10 @@ import torch
 
 from pykernels._internal import DType, context_for
 from scheduler.conversion import convert
-from scheduler.frontends.graph import RANDOM_KEY, Graph, Refusal, listed, refusal_error
+from scheduler.frontends.graph import Refusal, listed, refusal_error
 from scheduler.frontends.importing import is_plainly_laid_out, layout_refusals
 from scheduler.frontends.optimizers import parameters_of, refusals_of
-from scheduler.frontends.steps import unfollowed
-from scheduler.frontends.tracing import Tracer, hooks_on, named_tensors
+from scheduler.frontends.tracing import named_tensors
 from scheduler.frontends.training import programs
 from scheduler.frontends.training.batch import Batch
 from scheduler.frontends.training.counters import Counters
@@ -21,11 +20,12 @@ from scheduler.frontends.training.gradients import Gradients
 from scheduler.frontends.training.lending import Loans, align
 from scheduler.frontends.training.optimizer_state import OptimizerState, structure_of
 from scheduler.frontends.training.recipe import OP, Recipe
-from scheduler.frontends.training.watch import Watch
+from scheduler.frontends.training.traces import Traces
 from scheduler.frontends.translation import is_lent
 from scheduler.inspection import collector_paused, warn
 from scheduler.plan import Plan, executor_of
 from scheduler.plan_cache import MOST_PLANS, PlanCache
+from scheduler.planner.budget import OverBudget
 from scheduler.program import Program, editor_of
 from scheduler.running import run
 
@@ -40,7 +40,8 @@ class _Facts(NamedTuple):
 
 
 class Plans:
-    def __init__(self, recipe: Recipe, options: Mapping[str, Any]) -> None:
+    def __init__(self, recipe: Recipe, options: Mapping[str, Any], sums: Gradients | None = None) -> None:
+        """`sums` are those of earlier plans, and are kept if they still suit."""
         self._recipe, self.parameters = recipe, dict(recipe.model.named_parameters())
         own = set(map(id, parameters_of(recipe.optimizer)))
         self.trainable = {
@@ -50,24 +51,24 @@ class Plans:
         _check_device(options.pop("device", None), self.place)
         self._cache = PlanCache(OP, str(self.place), options)
         align(recipe.model)
-        self._watch, self._structure = Watch(recipe.model), structure_of(recipe.optimizer)
+        self.traces, self._structure = Traces(recipe, self.trainable), structure_of(recipe.optimizer)
         self._loans, self.counters = Loans(self._cache, self.place), Counters(recipe, self.place)
         # Any optimizer that a plan cannot stand in for makes its own update.
         self.optimizer = (
             None if any(refusals_of(recipe.optimizer)) else OptimizerState(recipe.optimizer, self.place)
         )
-        self.is_whole = bool(self.optimizer) and recipe.accumulate == 1 and recipe.process_group is None
-        self.sums: Gradients | None = None  # The trainer gives it these, unless a step is one whole plan.
+        self.sums: Gradients | None = None  # A step that is one whole plan has none.
+        if not self.optimizer or recipe.accumulate > 1 or recipe.process_group is not None:
+            self.sums = sums if sums and sums.are_for(self.trainable) else Gradients(recipe, self.trainable)
         self._tensors: dict[str, torch.Tensor] = {}  # The model's, and the sums.
         self._trained: dict[str, torch.Tensor] = {}  # By any of the plans.
-        self._tracers: dict[Hashable, Tracer] = {}
         self._facts: WeakKeyDictionary[Plan, _Facts] = WeakKeyDictionary()
         self._warnings: set[str] = set()
-        self.compiled = 0
+        self._compiled = 0
 
-    def changes(self) -> list[str]:
+    def changes(self, batch: Batch) -> list[str]:
         """What has changed so that the plans no longer hold. Tensors that have only moved are followed."""
-        if changes := self._watch.changes():
+        if changes := self.traces.changes(batch):
             return changes
         if structure_of(self._recipe.optimizer) != self._structure:
             return ["the optimizer's groups"]
@@ -75,9 +76,6 @@ class Plans:
 
     def close(self) -> None:
         self._cache.clear()
-
-    def knows(self, batch: Batch) -> bool:
-        return batch.signature in self._tracers
 
     def for_batch(self, batch: Batch, dtype: DType | None) -> Plan:
         key = batch.signature, batch.shapes, dtype
@@ -114,18 +112,33 @@ class Plans:
 
     @collector_paused()
     def _compile_batch(self, key: Hashable, batch: Batch, dtype: DType | None) -> Plan:
-        graph = self._graph_for(batch)
+        graph = self.traces.graph_for(batch)
+        self._tensors |= {
+            it.name: it.tensor for it in graph.sources.values() if it.is_registered and is_lent(it.tensor)
+        }
         self._train(names := [each.name for each in graph.trained])
         if self.sums is not None:
             p = programs.gradients_part(graph, self._recipe, self.optimizer, self.sums)
         else:
             assert self.optimizer is not None
             p = programs.whole_step(graph, self._recipe, self.optimizer)
-        facts = _Facts(names, (), self.is_whole, layout_refusals(graph))
-        plan = self._add(key, p if dtype is None else convert(p, dtype), facts)
+        facts = _Facts(names, (), self.sums is None, layout_refusals(graph))
+        try:
+            plan = self._add(key, p if dtype is None else convert(p, dtype), facts)
+        except OverBudget as refusal:
+            raise self._with_the_update(refusal, names) from None
         for message in graph.warnings:
             self._warn_once(message)
         return plan
+
+    def _with_the_update(self, refusal: OverBudget, names: Collection[str]) -> OverBudget:
+        """The budget that it names must be enough for the update too."""
+        try:
+            if self.sums and self.optimizer:
+                self.for_update(names)
+        except OverBudget as other:
+            return max(refusal, other, key=lambda each: each.enough)
+        return refusal
 
     def _compile_update(self, names: tuple[str, ...]) -> Plan:
         assert self.optimizer is not None
@@ -133,17 +146,6 @@ class Plans:
         self._train(names)
         p = programs.update_part(self._recipe, self.optimizer, self.sums, names)
         return self._add(names, p, _Facts(names, (), True, []))
-
-    def _graph_for(self, batch: Batch) -> Graph:
-        model = self._recipe.model
-        tracer = self._tracers.pop(batch.signature, None) or Tracer(model, set(self.trainable))
-        self._tracers = dict([*self._tracers.items(), (batch.signature, tracer)][-MOST_PLANS:])
-        names = {each.name for each in named_tensors(model)}
-        graph = tracer.graph_for(batch.arguments({*names, RANDOM_KEY}))
-        graph.refusals += (*hooks_on(model), *unfollowed(graph, self._recipe.optimizer))
-        sources = (each for each in graph.sources.values() if each.kind in ("parameter", "buffer"))
-        self._tensors |= {name: tensor for _, name, tensor in sources if is_lent(tensor)}
-        return graph
 
     def _train(self, names: Sequence[str]) -> None:
         self._trained |= {name: self.trainable[name] for name in names}
@@ -161,11 +163,11 @@ class Plans:
             out.buffer.name for each in editor.commands for out in each.outs if out.buffer.role == "state"
         }
         self._facts[plan] = facts._replace(written=written)
-        self.compiled += 1
-        if self.compiled == 2 * MOST_PLANS:
+        self._compiled += 1
+        if self._compiled == 2 * MOST_PLANS:
             self._warn_once(
-                f"it has compiled {self.compiled} plans, and keeps at most {MOST_PLANS}; pad your batches to "
-                "fewer shapes, such as lengths that are multiples of 16"
+                f"it has compiled {self._compiled} plans, and keeps at most {MOST_PLANS}; pad your batches "
+                "to fewer shapes, such as lengths that are multiples of 16"
             )
         return plan
 

@@ -3,9 +3,10 @@
 import numbers
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from pykernels._internal import FLOAT32, FLOATS, DType, as_dtype
+from pykernels._internal import BFLOAT16, FLOAT32, DType, as_dtype
 from scheduler.frontends.importing import check_module
 from scheduler.ir.literals import as_integer
 
@@ -35,6 +36,8 @@ def checked_recipe(
     check_module(OP, model, optimizer)
     if optimizer is None:
         raise TypeError(f"{OP}: optimizer is None, but must be an object such as torch.optim.SGD(...)")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise TypeError(f"{OP}: LBFGS calls the model again within a step, which it cannot do here")
     if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
         raise TypeError(f"{OP}: model is a {type(model).__name__}; give model.module, and a process_group")
     if isinstance(model, torch.jit.ScriptModule):
@@ -51,7 +54,9 @@ def checked_recipe(
 
 
 def narrow_type(dtype: object) -> DType | None:
-    found = FLOAT32 if dtype is None else as_dtype(OP, "dtype", dtype, FLOATS[:3])
+    found = (
+        FLOAT32 if dtype is None else as_dtype(OP, "dtype", dtype, (np.dtype("float16"), BFLOAT16, FLOAT32))
+    )
     return None if found == FLOAT32 else found
 
 

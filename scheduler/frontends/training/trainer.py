@@ -10,30 +10,45 @@ import torch
 from pykernels._internal import DType
 from scheduler.frontends.graph import listed
 from scheduler.frontends.training.batch import Batch
-from scheduler.frontends.training.gradients import Gradients, gradient_name, start_alike
+from scheduler.frontends.training.gradients import Gradients, start_alike
 from scheduler.frontends.training.plans import Plans
 from scheduler.frontends.training.recipe import OP, Recipe, narrow_type
 from scheduler.inspection import warn
 from scheduler.plan import Plan
 
-_TRACES_BEFORE_WARNING = 3  # In as many calls in a row.
+_REPEATS_BEFORE_WARNING = 3  # In as many calls in a row.
+_LONGEST_PATH = 80  # A key in one may be a whole tensor.
+
+
+@contextmanager
+def _in_own_name() -> Iterator[None]:
+    """Errors name the call that the user made."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if error.args and isinstance(error.args[0], str):
+            error.args = (re.sub(r"^(from_torch|compile|run): ", f"{OP}: ", error.args[0]), *error.args[1:])
+        raise
 
 
 class Trainer:
+    @_in_own_name()
     def __init__(self, recipe: Recipe, options: Mapping[str, Any]) -> None:
         self.last_plan: Plan | None = None
         self._recipe, self._options = recipe, options
         self._plans = Plans(recipe, options)
         self._last_signature: Sequence[Any] | None = None
-        self._traces_in_a_row = 0
+        self._traces_in_a_row = self._drops_in_a_row = 0
         if recipe.process_group is not None:
             start_alike(recipe)
 
+    @_in_own_name()
     def step(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
         if not torch.is_grad_enabled():
             raise RuntimeError(f"{OP}: it trains, but gradients are turned off; to evaluate, call the model")
         batch, dtype = Batch(self._recipe.model, args, kwargs), self._recipe.dtype or self._autocast_type()
-        with _in_own_name(), torch.autocast(self._plans.place.type, enabled=False):
+        with torch.autocast(self._plans.place.type, enabled=False):
+            self._follow_zero_grad()
             plans = self._current_plans(batch)
             plan = self._plan_for(batch, dtype)
             loss = plans.run(plan, batch.tensors)
@@ -46,36 +61,42 @@ class Trainer:
         self._recipe.optimizer._opt_called = True  # Or a scheduler warns that it was stepped first.
         return loss
 
+    def _follow_zero_grad(self) -> None:
+        is_dropped = self._plans.sums is not None and self._plans.sums.follow_zero_grad()
+        self._drops_in_a_row = self._drops_in_a_row + 1 if is_dropped else 0
+        if self._drops_in_a_row == _REPEATS_BEFORE_WARNING:
+            warn(
+                f"{OP}: zero_grad() drops each batch's gradients before {self._recipe.accumulate} have added "
+                "up, so the step never updates; take zero_grad() and optimizer.step() out of your loop"
+            )
+
     def _autocast_type(self) -> DType | None:
         kind = self._plans.place.type
         return narrow_type(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
 
     def _current_plans(self, batch: Batch) -> Plans:
         old, recipe = self._plans, self._recipe
-        if changes := old.changes():
-            new = Plans(recipe, self._options)
-            new.sums = old.sums if old.sums and old.sums.batches else None
-            if new.sums and not new.sums.are_for(new.trainable):
+        if changes := old.changes(batch):
+            new = Plans(recipe, self._options, old.sums)
+            if old.sums and old.sums.batches and new.sums is not old.sums:
                 raise RuntimeError(
-                    f"{OP}: the parameters to train have changed ({listed(changes)}), but {new.sums.batches} "
+                    f"{OP}: the parameters to train have changed ({listed(changes)}), but {old.sums.batches} "
                     f"of {recipe.accumulate} batches are waiting for an update; change them just after one"
                 )
-            if lost := [
-                name for name in old.trainable if name not in new.trainable and _is_replaced(old, new, name)
-            ]:
+            if lost := [name for name in old.trainable if _is_replaced(old, new, name)]:
                 warn(f"{OP}: {listed(lost)} was replaced by one that the optimizer lacks, and is not trained")
             old.close()
             self._plans, self.last_plan = new, None
-        elif self._last_signature and not old.knows(batch):
+        elif self._last_signature and not old.traces.knows(batch):
             changes = batch.differences_from(self._last_signature)
         self._traces_in_a_row = self._traces_in_a_row + 1 if changes else 0
-        if self._traces_in_a_row == _TRACES_BEFORE_WARNING:
+        if self._traces_in_a_row == _REPEATS_BEFORE_WARNING:
+            paths = (path.partition("[")[0] if len(path) > _LONGEST_PATH else path for path in changes)
             warn(
-                f"{OP}: each call is traced and compiled again, which is slow, since {listed(changes)} keeps "
-                "changing; pass such a value as a tensor, or register it as a buffer and change that in place"
+                f"{OP}: each call is traced and compiled again, which is slow, since {listed(paths)} keeps "
+                "changing. Pass such a value as a tensor, or register it as a buffer or a submodule and "
+                "change it in place; if forward does not use it, keep it outside the model"
             )
-        if not self._plans.is_whole and self._plans.sums is None:
-            self._plans.sums = Gradients(recipe, self._plans.trainable)
         return self._plans
 
     def _plan_for(self, batch: Batch, dtype: DType | None) -> Plan:
@@ -88,7 +109,12 @@ class Trainer:
         return plan
 
     def _drop_stray_gradients(self) -> None:
-        stray = {name: each for name, each in self._plans.trainable.items() if each.grad is not None}
+        sums = self._plans.sums
+        stray = {
+            name: each
+            for name, each in self._plans.trainable.items()
+            if each.grad is not None and not (sums and sums.is_grad_of(name))
+        }
         used = [name for name, each in stray.items() if each.grad.count_nonzero()]
         for parameter in stray.values():
             parameter.grad = None
@@ -106,35 +132,16 @@ class Trainer:
                 return
             if self._plans.optimizer:
                 self._plans.run(self._plans.for_update(sums.reached), ())
-            else:
-                self._update_in_pytorch(sums)
-        finally:
-            sums.clear()
-
-    def _update_in_pytorch(self, sums: Gradients) -> None:
-        reached = {name: each for name, each in sums.parameters.items() if name in sums.reached}
-        try:
-            for name, parameter in reached.items():
-                parameter.grad = sums.tensors[gradient_name(name)]
+                return
             if self._recipe.max_grad_norm is not None:
-                torch.nn.utils.clip_grad_norm_(reached.values(), self._recipe.max_grad_norm)
+                torch.nn.utils.clip_grad_norm_(sums.parameters.values(), self._recipe.max_grad_norm)
             self._recipe.optimizer.step()
         finally:
-            for parameter in reached.values():
-                parameter.grad = None
+            sums.clear()
 
 
 def _is_replaced(old: Plans, new: Plans, name: str) -> bool:
     now = new.parameters.get(name)
-    return now is not None and now is not old.trainable[name] and now.requires_grad
-
-
-@contextmanager
-def _in_own_name() -> Iterator[None]:
-    """Errors name the call that the user made."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if error.args and isinstance(error.args[0], str):
-            error.args = (re.sub(r"^(from_torch|compile|run): ", f"{OP}: ", error.args[0]), *error.args[1:])
-        raise
+    return (
+        now is not None and now is not old.trainable[name] and now.requires_grad and name not in new.trainable
+    )

@@ -2,7 +2,9 @@
 
 import gc
 from collections import deque
-from operator import attrgetter, is_
+from collections.abc import Iterable, Mapping
+from itertools import compress
+from operator import attrgetter, is_, ne
 from types import FunctionType, ModuleType
 
 import torch
@@ -21,8 +23,9 @@ _FEW_ELEMENTS = 64
 class Watch:
     """A snapshot takes milliseconds to compare, so this first asks whether each object is still there."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._snapshot = snapshot = Snapshot(model, _GLOBAL_HOOKS)
+    def __init__(self, model: torch.nn.Module, others: Mapping[str, object] | None = None) -> None:
+        """It watches all that the model can reach, or else all that those others can."""
+        self._snapshot = snapshot = Snapshot(*(model, _GLOBAL_HOOKS) if others is None else (None, others))
         containers: dict[int, object] = {}
         self._slots: list[Slots] = []
         for owner, slots in snapshot.holders():
@@ -33,24 +36,31 @@ class Watch:
                 containers[id(owner)] = owner
             elif not (is_a(owner, (torch.Tensor, tuple)) or _is_library_code(owner)):
                 self._slots.append(slots)
-        registered = {id(each.tensor) for each in named_tensors(model) if is_lent(each.tensor)}
         self._containers = [*containers.values()]
-        self._constants = [each for each in snapshot.tensors if id(each) not in registered]
-        self._contents, self._flags, self._values = self._held(), self._gradient_flags(), self._versions()
+        self._contents, self._flags = self._held(), self._gradient_flags()
+        # A trace may have worked with the values of any tensor that a plan is not lent.
+        lent = {_storage_of(each.tensor) for each in named_tensors(model) if is_lent(each.tensor)}
+        constants = (each for each in snapshot.tensors if not is_lent(each) or _storage_of(each) not in lent)
+        self._marks = {id(each): (each, _version_of, _version_of(each)) for each in constants}
+
+    def add_values(self, tensors: Iterable[torch.Tensor]) -> None:
+        """What a plan has copied is read at each call, since `.data` hides a write from the version."""
+        copied = {_storage_of(each) for each in tensors if is_lent(each)}
+        for tensor in (
+            each for each in self._snapshot.tensors if is_lent(each) and _storage_of(each) in copied
+        ):
+            self._marks[id(tensor)] = tensor, _checksum_of, _checksum_of(tensor)
 
     def changes(self) -> list[str]:
-        """Their paths from the model."""
+        """Their paths."""
         found, contents = [], self._held()
         if len(contents) != len(self._contents) or not all(map(is_, contents, self._contents)):
             found += self._snapshot.changes()
             self._contents = self._contents if found else contents  # Equal values have taken their places.
-        for tensors, old, new in (
-            (self._snapshot.tensors, self._flags, self._gradient_flags()),
-            (self._constants, self._values, self._versions()),
-        ):
-            changed = zip(tensors, old, new, strict=True) if old != new else ()
-            found += [self._snapshot.paths[id(each)] for each, before, now in changed if before != now]
-        return found
+        changed = [each for each, mark_of, mark in self._marks.values() if mark_of(each) != mark]
+        if (flags := self._gradient_flags()) != self._flags:
+            changed += compress(self._snapshot.tensors, map(ne, flags, self._flags))
+        return found + [self._snapshot.paths[id(each)] for each in changed]
 
     def _held(self) -> list[object]:
         return [*gc.get_referents(*self._containers), *(it for s in self._slots for it in s.read().values())]
@@ -59,14 +69,21 @@ class Watch:
         flags = map(_GRADIENT_FLAGS, self._snapshot.tensors)
         return [(is_wanted, bool(before or after)) for is_wanted, before, after in flags]
 
-    def _versions(self) -> list[object]:
-        """A write through `.data` leaves the version alone, so a small tensor's values are compared."""
-        return [
-            str(each.tolist())
-            if is_lent(each) and each.numel() <= _FEW_ELEMENTS
-            else (is_lent(each) and each.data_ptr(), each.is_inference() or each._version)
-            for each in self._constants
-        ]
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
+
+def _version_of(tensor: torch.Tensor) -> object:
+    """A small tensor's values are quick to compare, and surer."""
+    if is_lent(tensor) and tensor.numel() <= _FEW_ELEMENTS:
+        return str(tensor.tolist())
+    return is_lent(tensor) and tensor.data_ptr(), tensor.is_inference() or tensor._version
+
+
+def _checksum_of(tensor: torch.Tensor) -> object:
+    bits = tensor.detach().flatten().contiguous().view(torch.int32 if tensor.itemsize >= 4 else torch.uint8)
+    return _version_of(tensor), int(bits.sum(dtype=torch.int32))
 
 
 def _is_library_code(owner: object) -> bool:

@@ -40,6 +40,10 @@ def optimizer_for(model):
     return AdamW([*model.net.parameters(), *model.frozen.parameters()], 0.02)
 
 
+def optimizer_for_all(model):
+    return AdamW(model.parameters(), 0.02)
+
+
 def pair_for(place="cpu", **options):
     return Pair(used(Model()).to(place), optimizer_for, **options)
 
@@ -208,7 +212,7 @@ def test_a_lack_of_memory_changes_nothing(place, monkeypatch):
         ({"dtype": torch.int8}, TypeError, "dtype"),
         ({"process_group": "gloo"}, TypeError, "group.WORLD"),
         ({"budget": 1}, TypeError, "no option 'budget'"),
-        ({"memory_budget": "lots"}, ValueError, "memory_budget is 'lots'"),
+        ({"memory_budget": "lots"}, ValueError, "TrainStep: memory_budget is 'lots'"),
         pytest.param({"device": "cuda"}, TypeError, "move them with model.to", marks=pytest.mark.gpu),
     ],
 )
@@ -232,5 +236,73 @@ def test_bad_calls():
         scheduler.TrainStep(model.net, optimizer_for(model))(x)
     with pytest.raises(ValueError, match="call the model once first"):
         scheduler.TrainStep(nn.LazyLinear(3), optimizer_for(model))
+    with pytest.raises(TypeError, match="cannot be copied or pickled"):
+        copy.deepcopy(step)
     assert step.plan is None
     assert_same_state(model, twin, 0)
+
+
+def test_what_a_function_among_the_arguments_reads_is_watched():
+    weights = [1.0]
+    pair = Pair(
+        Function(lambda m, x, loss: loss(m.layer(x)), layer=nn.Linear(6, 2)).double(), optimizer_for_all
+    )
+
+    def loss(y):
+        return y.square().mean() * weights[0]
+
+    for weights[0] in 1.0, 1.0, 3.0:
+        pair(rows()[0], loss)
+
+
+def test_a_teacher_outside_the_model_is_followed_through_data():
+    teacher = nn.Linear(6, 20).double().requires_grad_(False)
+    model = Function(lambda m, x: (m.layer(x) - teacher(x)).square().mean(), layer=nn.Linear(6, 20))
+    pair = Pair(model.double(), optimizer_for_all)
+    for _ in range(2):
+        pair(rows()[0])
+        teacher.weight.data.mul_(0.5)
+
+
+def test_an_attribute_that_is_a_view_of_a_weight_is_no_change():
+    model, plans = classifier(nn.Linear(6, 5)).double(), set()
+    model.alias = model.net.weight.data
+    step = scheduler.TrainStep(model, optimizer_for_all(model))
+    for _ in range(2):
+        step(*rows())
+        plans.add(step.plan)
+    assert len(plans) == 1
+
+
+def test_keywords_keep_their_order():
+    class Joining(nn.Linear):
+        def forward(self, **parts):
+            return super().forward(torch.cat([*parts.values()], 1)).square().mean()
+
+    pair = Pair(Joining(12, 2).double(), optimizer_for_all)
+    pair(b=rows()[0], a=rows()[0])
+    pair(a=rows()[0], b=rows()[0])
+
+
+def test_pytorch_can_use_or_drop_the_gradients_that_wait():
+    pair = pair_for(accumulate=2)
+    for ending in lambda m, o: o.zero_grad(), lambda m, o: (o.step(), o.zero_grad()):
+        pair(*rows())
+        pair.change(ending)
+        pair.eager.calls = 0
+        pair(*rows())
+        pair.change(lambda m, o: m.net[0].zero_grad())
+        pair(*rows())
+    with pytest.warns(RuntimeWarning, match="the step never updates"):
+        [(pair.optimizers[0].zero_grad(), pair.step(*rows())) for _ in range(4)]
+
+
+def test_the_budget_that_a_refusal_names_keeps_every_plan():
+    options = {"accumulate": 2, "max_grad_norm": 1}
+    with pytest.raises(ValueError, match="is known to work") as refusal:
+        pair_for(memory_budget=0, **options)(*rows())
+    pair, plans = pair_for(memory_budget=refusal.value.enough, **options), set()
+    for count in 8, 7, 8, 7:
+        pair(*rows(count))
+        plans.add(pair.step.plan)
+    assert len(plans) == 2
