@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from pykernels import SparseMatrix
 from scheduler.frontends.aten.call import RULES, Call
@@ -49,22 +48,21 @@ def sparse_product(c: Call, rows: View, columns: View, values: View, x: View, he
     is_in_order = bool(np.all(row_of[:-1] <= row_of[1:]))
     order: Any = slice(None) if is_in_order else np.argsort(row_of, kind="stable")
     starts = np.concatenate([[0], np.cumsum(np.bincount(row_of, minlength=height))])
-    if (fixed := known_values(values)) is not None:
-        return c.p.spmv(_matrix(fixed[order], column_of[order], starts, shape), x)
-    pattern = _matrix(np.ones(values.size, values.dtype), column_of[order], starts, shape)
-    return c.p.spmv(pattern, x, values=values if is_in_order else c.p.take_rows(values, order))
+    fixed = known_values(values)
+    data = np.ones(values.size, values.dtype) if fixed is None else fixed[order]
+    # The search for structure does not repay its time for a block of vectors.
+    matrix = _matrix((data, column_of[order], starts), shape, "auto" if x.ndim == 1 else False)
+    if fixed is not None:
+        return c.p.spmv(matrix, x)
+    return c.p.spmv(matrix, x, values=values if is_in_order else c.p.take_rows(values, order))
 
 
-def _matrix(
-    data: NDArray[Any], indices: NDArray[Any], starts: NDArray[Any], shape: tuple[int, int]
-) -> SparseMatrix:
-    digests = (
-        hashlib.sha256(np.ascontiguousarray(each).view(np.uint8)).digest() for each in (data, indices, starts)
-    )
-    key = shape, data.dtype, *digests
+def _matrix(arrays: tuple[Any, Any, Any], shape: tuple[int, int], specialize: bool | str) -> SparseMatrix:
+    digests = (hashlib.sha256(np.ascontiguousarray(each).view(np.uint8)).digest() for each in arrays)
+    key = shape, specialize, *(each.dtype for each in arrays), *digests
     matrix = _MATRICES.get(key)
     if matrix is None:
-        matrix = _MATRICES[key] = SparseMatrix.from_csr(data, indices, starts, shape)
+        matrix = _MATRICES[key] = SparseMatrix.from_csr(*arrays, shape, specialize=specialize)
     return matrix
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from numbers import Number
 from types import BuiltinFunctionType, FunctionType
@@ -14,10 +14,24 @@ from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tr
 
 from scheduler.frontends.importing import examples_for
 from scheduler.frontends.tracing.arguments import Arguments, tensors_in
+from scheduler.frontends.tracing.sparse import is_sparse
 from scheduler.frontends.training.recipe import OP
 
 _FIXED = (Number, np.bool_, str, bytes, type(None), Enum, torch.dtype, torch.device)
 _FUNCTIONS = (FunctionType, BuiltinFunctionType)
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    """A sparse tensor is a constant of the plan, for as long as it is the same one and is not written."""
+
+    identity: int
+    version: int
+    tensor: torch.Tensor = field(compare=False)  # So that no other takes its `id`.
+
+
+def _is_input(leaf: object) -> bool:
+    return torch.is_tensor(leaf) and not is_sparse(leaf)
 
 
 class Batch:
@@ -25,7 +39,7 @@ class Batch:
         self._model = model
         leaves, self._structure = tree_flatten((args, dict(kwargs)))
         self._leaves = [torch.from_numpy(np.array(x)) if isinstance(x, np.ndarray) else x for x in leaves]
-        self.tensors: list[torch.Tensor] = [each for each in self._leaves if torch.is_tensor(each)]
+        self.tensors: list[torch.Tensor] = [each for each in self._leaves if _is_input(each)]
         self.shapes = tuple(each.shape for each in self.tensors)
         # Batches of one signature can share a trace.
         self.signature = (str(self._structure), *map(self._kind_of, range(len(leaves)), self._leaves))
@@ -36,9 +50,9 @@ class Batch:
         for name, leaf in zip(self._names(), self._leaves, strict=True):
             while name in taken or name in inputs:
                 name += "'"
-            if torch.is_tensor(leaf):
+            if _is_input(leaf):
                 inputs[name] = leaf.contiguous()
-        fixed = [_INPUT if torch.is_tensor(each) else each for each in self._leaves]
+        fixed = [_INPUT if _is_input(each) else each for each in self._leaves]
         return _Nested(examples_for(self._model, inputs), None, None, self._structure, fixed)
 
     def functions(self) -> dict[str, object]:
@@ -60,7 +74,7 @@ class Batch:
                     f"{OP}: the argument {self._names()[place]} requires grad, but would get none; "
                     "compute it inside the model, or pass its .detach()"
                 )
-            return leaf.dtype, leaf.ndim
+            return (leaf.dtype, leaf.ndim) if _is_input(leaf) else _Fixed(id(leaf), leaf._version, leaf)
         if not isinstance(leaf, _FIXED + _FUNCTIONS):
             raise TypeError(
                 f"{OP}: the argument {self._names()[place]} is a {type(leaf).__name__}, but must be a "

@@ -171,6 +171,17 @@ def test_a_train_step_follows_its_graph():
     assert {"spmv", "spmv_values"} <= set(ops(train.plan))
 
 
+def test_a_train_step_takes_a_sparse_argument():
+    ours, theirs = (module_with(lambda m, x, A: torch.spmm(A, x * m.scale).square().mean()) for _ in range(2))
+    train, optimizer, plans = scheduler.TrainStep(ours, plain_sgd(ours)), plain_sgd(theirs), set()
+    first = DENSE.to_sparse()
+    for graph in (lambda: first, lambda: first, first.neg_, (DENSE + 1).to_sparse_csr):
+        A = graph()
+        np.testing.assert_allclose(train(X, A), step(theirs, optimizer, {"x": X, "A": A}))
+        plans.add(train.plan)
+    assert len(plans) == 3
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
