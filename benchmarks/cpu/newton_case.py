@@ -87,4 +87,5 @@ def newton(name, links, dtype):
         lambda: scheduler.run(plan, {"load": load})["u"],
         {"Numba": lambda: newton_with_numba(*arrays, load)},
         work=0,
+        tolerance=2e-2 if dtype is np.float32 else 1e-6,  # Conjugate gradients magnify rounding.
     )

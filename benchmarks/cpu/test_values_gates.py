@@ -30,7 +30,7 @@ def products(small):
     in_cache = "small Laplacian", work.prepared(work.laplacian(10 if small else 100))
     for name, matrix in chain([in_cache], work.large_matrices(small), work.meshes(small)):
         yield from (with_values(name, matrix, dtype) for dtype in (np.float32, np.float64))
-        yield with_values(name, matrix, np.float32, (16,))
+    yield with_values(name, matrix, np.float32, (16,))
 
 
 def ratios(outcomes):

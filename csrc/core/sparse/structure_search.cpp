@@ -1,5 +1,6 @@
 // Cuts compressed rows into a structured matrix's pieces.
 #include <algorithm>
+#include <bitset>
 #include <cstring>
 
 #include "core/sparse/sparse_cost.h"
@@ -12,6 +13,9 @@ namespace {
 constexpr int64_t kShortestBand = 16;  // Fewer rows do not repay a piece's set-up.
 // Rows are sorted by length only among this many neighbours, which tend to want the same part of x.
 constexpr int64_t kWindowRows = 4096;
+// A pattern's values are read out of order within a window, so it ends as soon as its pieces are worth their
+// set-up: at about 300 rows for a mesh, which is then a fifth faster than with the most.
+constexpr int64_t kMostPatternRows = 1024, kLeastPatternRows = 256, kRowsForEachLength = 32;
 // A longer row is cut into parts, which bounds the rounding error and lets threads share it.
 constexpr int64_t kLongestRow = 2048;
 // Longer rows are read along their length, where a slice would have eight places in x on the go.
@@ -62,8 +66,15 @@ class Cutter {
     }
   }
 
+  int64_t window_rows() const {
+    if (!matrix_.is_pattern) return kWindowRows;
+    return std::clamp(lengths_ * kRowsForEachLength, kLeastPatternRows, kMostPatternRows);
+  }
+
   void set_aside(int64_t row) {
-    if (row - window_start_ >= (matrix_.is_pattern ? kPatternWindowRows : kWindowRows)) add_window();
+    if (row - window_start_ >= window_rows()) add_window();
+    const int64_t length = std::min(length_of(row), kLongestRow);
+    lengths_ += !has_length_[length], has_length_[length] = true;
     if (window_.empty()) window_start_ = row;
     window_.push_back(length_of(row) * kWindowRows + row - window_start_);
   }
@@ -85,7 +96,7 @@ class Cutter {
           [&](int row) { return starts_[window_start_ + first[row] % kWindowRows]; });
       for (; rows > 0; --rows) matrix_.row_numbers.push_back(static_cast<uint16_t>(*first++ % kWindowRows));
     }
-    window_.clear();
+    window_.clear(), has_length_.reset(), lengths_ = 0;
   }
 
   void add_long_row(int64_t row) {
@@ -162,7 +173,7 @@ class Cutter {
     piece.values_at = start_of(0);
     for (int row = 0; row < piece.rows && piece.kind != PieceKind::Band; ++row)
       matrix_.row_starts.push_back(static_cast<uint32_t>(start_of(row) - piece.values_at));
-    matrix_.entries_before.push_back(entries_so_far_);
+    matrix_.fetch_from.push_back(entries_so_far_ + window_rows() * matrix_.entries() / matrix_.rows());
     entries_so_far_ += piece.rows * piece.length;
   }
 
@@ -179,7 +190,8 @@ class Cutter {
   const Index *starts_, *columns_;
   const Value* values_;
   std::vector<int64_t> window_;  // Each row that is in no band, as its length and then its number.
-  int64_t window_start_ = 0, entries_so_far_ = 0;
+  std::bitset<kLongestRow + 1> has_length_;  // Of the rows in the window.
+  int64_t window_start_ = 0, lengths_ = 0, entries_so_far_ = 0;
 };
 
 template <int Bytes>

@@ -61,7 +61,7 @@ std::shared_ptr<const HostCsr> Structured::pattern_rows() const {
 int64_t Structured::bytes() const {
   return pieces.size() * (sizeof(Piece) + sizeof(double)) + long_rows.size() * sizeof(LongRow) +
          row_numbers.size() * sizeof(uint16_t) + indices.size() + values.size() +
-         row_starts.size() * sizeof(uint32_t) + entries_before.size() * sizeof(int64_t);
+         row_starts.size() * sizeof(uint32_t) + fetch_from.size() * sizeof(int64_t);
 }
 
 int64_t Structured::entries_in_bands() const {

@@ -14,10 +14,6 @@
 
 namespace pk {
 
-// A pattern's rows are sorted among fewer neighbours than a matrix's, since their values are then read out of
-// order, and must stay in the cache meanwhile.
-constexpr int64_t kPatternWindowRows = 1024;
-
 class Structured final : public Sparse {
  public:
   // A row whose sum is that of `parts` pieces.
@@ -48,7 +44,7 @@ class Structured final : public Sparse {
   LargeVector<char> indices, values;  // The values are in wide_type(dtype()).
   // Only a pattern has these. Each start goes with a row number, and counts from its piece's values_at.
   LargeVector<uint32_t> row_starts;
-  std::vector<int64_t> entries_before;  // Those of the pieces before each one.
+  std::vector<int64_t> fetch_from;  // For each piece, the first value to prefetch while it is multiplied.
 
  private:
   mutable std::once_flag is_compressed_;

@@ -22,8 +22,7 @@ class StructuredLaunch final : public Launch {
         epilogue_(spmv.epilogue),
         vectors_(x, out),
         width_(vectors_.go_together() ? vectors_.count : 1),
-        writes_sums_(epilogue_.is_plain() && vectors_.out_step == 1),
-        window_entries_(kPatternWindowRows * matrix_->entries() / matrix_->rows()) {
+        writes_sums_(epilogue_.is_plain() && vectors_.out_step == 1) {
     const double cycles = matrix_->cycles.back() * (width_ + 1) / 2;
     threads_ = threads_worth(2 * cycles);
     // More tasks than threads even out pieces that miss the cache more than others do.
@@ -145,7 +144,7 @@ class StructuredLaunch final : public Launch {
   template <class Index>
   __attribute__((noinline)) void sum_pattern(const Piece& piece, const T* all_values, const T* x, T* to,
                                              const uint16_t* numbers) const {
-    const int64_t ahead = matrix_->entries_before[&piece - matrix_->pieces.data()] + window_entries_;
+    const int64_t ahead = matrix_->fetch_from[&piece - matrix_->pieces.data()];
     sum_sorted_pattern<T>(piece, indices_of<Index>(piece), matrix_->row_starts.data() + piece.numbers_at,
                           all_values + piece.values_at,
                           {reinterpret_cast<uintptr_t>(all_values) + ahead * sizeof(T)}, x,
@@ -194,7 +193,6 @@ class StructuredLaunch final : public Launch {
   Vectors vectors_;
   int64_t width_;  // The vectors that one pass over the matrix takes.
   bool writes_sums_;
-  int64_t window_entries_;
   int threads_;
   int64_t tasks_;
 };
