@@ -81,7 +81,7 @@ bench: $(VENV)/test.installed build
 	grep -q test_avx2 build/speed.json || ! grep -q avx2 /proc/cpuinfo || \
 	  $(BENCH) PYKERNELS_ISA=avx2 OPENBLAS_CORETYPE=Haswell $(BENCH_TESTS) benchmarks/cpu/test_gates.py::test_avx2
 
-bench-loops: $(VENV)/test.installed build
+bench-loops: $(VENV)/test.installed $(VENV)/peers.installed build
 	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_loop_gates.py
 
 bench-elementwise: $(VENV)/test.installed $(VENV)/peers.installed build

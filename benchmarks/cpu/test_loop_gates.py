@@ -159,6 +159,7 @@ def test_a_waves_gradient_compiles_quickly_and_is_right(benchmark, report, small
 def test_a_waves_gradient_against_jax(race, small, form):
     jax, (size, steps) = pytest.importorskip("jax"), wave_size(small)
     peers = wave_cases.with_jax(jax, form, steps, wave_cases.inputs(size))
+    peers = dict([peers.popitem()]) if small else peers  # Each takes a second to compile.
     for ratios in race(
         [Case(f"wave's gradient, {form}", wave_gradient(form, small), peers, work=0)], rounds=5
     ):
