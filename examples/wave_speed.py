@@ -24,7 +24,7 @@ def blob(size: int, y: float, x: float, radius: float) -> NDArray[Any]:
 
 
 def true_speed(size: int) -> NDArray[Any]:
-    return 1 + 0.1 * blob(size, 0.35, 0.35, 0.13) - 0.1 * blob(size, 0.65, 0.6, 0.1)
+    return np.asarray(1 + 0.1 * blob(size, 0.35, 0.35, 0.13) - 0.1 * blob(size, 0.65, 0.6, 0.1))
 
 
 def recordings(p: scheduler.Program, speed: scheduler.View) -> scheduler.View:

@@ -1,13 +1,14 @@
 """Gradients through random loops agree with those of the same programs unrolled."""
 
 import pickle
+from itertools import count, islice
 
 import numpy as np
 import pytest
 
 import scheduler
 from scheduler.passes.checkpoints.spacing import Spacing, pooled_spacing
-from tests.support.arrays import generators, pick
+from tests.support.arrays import SCALE, pick, seeded
 from tests.support.fields import RandomSimulation
 from tests.support.interpreter import Interpreter
 from tests.support.programs import RandomProgram
@@ -19,6 +20,17 @@ def random_program(rng):
     views = [made.readable() for _ in range(4)]
     made.y = sum(made.p.sum(view * made.values(view.shape)) for view in views)
     return made
+
+
+def seeds_with(op, make, how_many):
+    """Generators for programs whose gradient has that op, since many go through no loop."""
+
+    def has_op(seed):
+        made = make(np.random.default_rng(seed))
+        made.p.gradients(made.y, list(made.read_only.values()))
+        return any(command.op == op for command in made.p._editor.commands)
+
+    return seeded(islice(filter(has_op, count()), how_many * SCALE))
 
 
 def differentiated(make, rngs):
@@ -51,7 +63,7 @@ def _no_code_is_generated(monkeypatch):
 @pytest.mark.parametrize("make", [random_program, RandomSimulation])
 def test_gradients_agree_with_the_unrolled_programs(device, make):
     through_loops = 0
-    for made, expected, tolerance in differentiated(make, generators(device.share(6))):
+    for made, expected, tolerance in differentiated(make, seeds_with("count_down", make, device.share(5))):
         plan = device.compile(made.p, optimize=bool(made.rng.random() < 0.8))
         if made.rng.random() < 0.3:
             plan = pickle.loads(pickle.dumps(plan))
@@ -65,7 +77,7 @@ def test_any_spacing_of_checkpoints_gives_the_same(device, make, monkeypatch):
     """These loops are too short to gain by checkpoints, so the choice is made for them."""
     cuts = 0
     monkeypatch.setattr("scheduler.passes.context.Thrift.choose", lambda self, options: options[-1])
-    for made, expected, tolerance in differentiated(make, generators(device.share(6))):
+    for made, expected, tolerance in differentiated(make, seeds_with("tape", make, device.share(4))):
 
         def any_spacing(rounds, *sizes, rng=made.rng):
             length = int(rng.integers(1, min(rounds, 6) + 1))
