@@ -64,6 +64,11 @@ class Buffer:
             self.digest  # noqa: B018
             object.__setattr__(self, "initial", None)
 
+    def leave_program(self) -> None:
+        """For one whose program will not be used again."""
+        object.__setattr__(self, "program", None)
+        object.__setattr__(self, "initial", None)
+
     @property
     def is_read_only(self) -> bool:
         return self.role == "constant" or (self.role == "input" and not self.donated)

@@ -93,6 +93,10 @@ class Executor:
         if moved:
             self._forget_addresses()
 
+    def skip_reclaiming(self) -> None:
+        """For a plan whose program has let go of its arrays, and whose module lives on."""
+        self._owes_reclaiming = False
+
     def use_arena(self, arena: Native | None) -> None:
         """With None, it allocates its own when it next runs."""
         self._arena = arena

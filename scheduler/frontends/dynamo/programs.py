@@ -13,7 +13,7 @@ from scheduler.frontends.dynamo.tensors import Layout
 from scheduler.frontends.graph import RANDOM_KEY, Node, Source
 from scheduler.frontends.idioms import name_idioms
 from scheduler.frontends.translation import Translation
-from scheduler.ir import View
+from scheduler.ir import Listing, View
 from scheduler.ops import composed
 from scheduler.program import editor_of
 
@@ -76,6 +76,14 @@ class PartTranslation(Translation):
             self.layouts[gradient] = self.layouts[name]
             p.output(gradient, view)
         return seeds, gradients
+
+    def last_listing(self) -> Listing:
+        """The program lets go of its weights now, since it is a cycle that Python would free much later."""
+        own = editor_of(self.p).listing()
+        listing = own.detached()
+        for buffer in own.buffers():
+            buffer.leave_program()
+        return listing
 
     def _free_name(self, name: str) -> str:
         return name if name not in self._nodes else self._free_name(f"{name}'")

@@ -85,6 +85,7 @@ class Runner:
     def __init__(self, plan: Plan, device: Any, layouts: Mapping[str, Layout]) -> None:
         """`layouts` has those of the outputs that are not contiguous."""
         self.plan, self._executor = plan, executor_of(plan)
+        self._executor.skip_reclaiming()
         self._buffers = [*self._executor.inputs.values(), *self._executor.outputs.values()]
         outputs = self._executor.outputs.items()
         self.outputs = {name: layouts.get(name) or Layout.of(each, device) for name, each in outputs}

@@ -21,7 +21,6 @@ from scheduler.inspection import collector_paused
 from scheduler.plan_cache import SharedArena
 from scheduler.planner import Compiled, compile_listing
 from scheduler.planner.cutting import Cut, with_state_given
-from scheduler.program import editor_of
 
 COMPILING = threading.RLock()
 _ARENAS: WeakValueDictionary[Any, SharedArena] = WeakValueDictionary()  # One for each device.
@@ -88,13 +87,13 @@ class Variant:
             name: layouts[name] for name, at in made.places.items() if not layouts[name].fits(inputs[at])
         }
         if not sources:
-            listing = editor_of(made.p).listing()
+            listing = made.last_listing()
             self._runner = runner(
                 with_state_given(compile_listing(listing, arena.device, settings.options, {}))
             )
             return
         seeds, gradients = made.add_gradients(sources)
-        cut = Cut(editor_of(made.p).listing(), arena.device, settings.options, made.outputs, seeds)
+        cut = Cut(made.last_listing(), arena.device, settings.options, made.outputs, seeds)
         self._runner = runner(cut.compiled(cut.forward))
         self._seeds, self._tracked = {name: layouts[name] for name in seeds}, [*seeds.values()]
 
