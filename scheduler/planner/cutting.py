@@ -63,7 +63,11 @@ class Cut:
         if any(view.buffer in seeded for each in commands[:end] for view in each.reads):
             raise ValueError("its gradients cannot be kept apart from its results")
         bounds = [0, end, *_backward_cuts(commands, end), len(commands)]
-        self.forward, *self.backward = _pieces([commands[a:b] for a, b in pairwise(bounds)], listing, seeded)
+        parts = [commands[a:b] for a, b in pairwise(bounds)]
+        # An empty output has lost its commands, but some piece must give it.
+        for empty in (each for each in listing.named if each.role == "output" and not each.size):
+            parts[0 if empty in returned else -1].append(source.commands[-1].fill_beside(View(empty), 0))
+        self.forward, *self.backward = _pieces(parts, listing, seeded)
 
     def compiled(self, piece: Piece, zeros: Collection[str] = ()) -> Compiled:
         """The inputs in `zeros` are left out, and so are the outputs that are then zero."""

@@ -58,6 +58,31 @@ def check_task(case, task, device="cpu"):
     return Verdict(task, SET_ASIDE if doubts else AGREES, tuple(sorted(doubts)))
 
 
+def check_compiled(case, task, freeze):
+    """Through the back end of `torch.compile`. The reasons are its warnings."""
+    torch.compiler.reset()
+    (module, optimizer), found = case.make(task), []
+    fast = torch.compile(module, backend="pykernels", options={"freeze": freeze})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", RuntimeWarning)
+        for run in range(RUNS):
+            inputs = case.inputs_of(run)
+            with torch.set_grad_enabled(optimizer is not None):
+                results = fast(*(each.detach() for each in inputs.values()))
+            given = [each.detach().clone() for each in results]
+            if optimizer:
+                optimizer.zero_grad()
+                results[0].backward()
+                optimizer.step()
+            found.append(record(given, module, optimizer, inputs))
+    try:
+        doubts = _compare(case, task, found, False)
+    except _Wrong as wrong:
+        return Verdict(task, WRONG, wrong.args[:1], wrong.args[1])
+    return Verdict(task, SET_ASIDE if doubts else AGREES, tuple(str(each.message) for each in caught))
+
+
 def _reasons(message):
     lines = message.splitlines()
     found = (

@@ -46,9 +46,9 @@ def encoder_layer(x: Any, width: int, heads: int, *options: Any) -> Any:
         wide = functional.linear(x, *widening)
         return functional.linear(functional.gelu(wide) if uses_gelu else wide.relu(), *narrowing)
 
-    for block, norm in ((attend, first_norm), (feed_forward, second_norm)):
+    for block, (scale, shift) in ((attend, first_norm), (feed_forward, second_norm)):
         if norms_first:
-            x = x + block(functional.layer_norm(x, [width], *norm, epsilon))
+            x = x + block(functional.layer_norm(x, [width], scale, shift, epsilon))
         else:
-            x = functional.layer_norm(x + block(x), [width], *norm, epsilon)
+            x = functional.layer_norm(x + block(x), [width], scale, shift, epsilon)
     return x

@@ -27,11 +27,19 @@ from scheduler.frontends.dynamo.steps import (
     unpacks,
 )
 from scheduler.frontends.functionalizing import Functionalizer, is_write
-from scheduler.frontends.graph import Graph, Node, Refusal, Source
+from scheduler.frontends.graph import Graph, Node, Refusal, Source, swapped
 
 _CONSTANTS = (type(None), int, float, complex, str, slice, type(...), torch.dtype, torch.device, torch.layout)
 # These compute nothing, but need the real tensor.
-_ABOUT_A_TENSOR = ("requires_grad_", "retain_grad", "register_hook", "setattr", "data_ptr", "storage_offset")
+_ABOUT_A_TENSOR = (
+    "requires_grad_",
+    "retain_grad",
+    "register_hook",
+    "setattr",
+    "data_ptr",
+    "storage_offset",
+    "detach_",
+)
 
 
 class Result(NamedTuple):
@@ -60,7 +68,7 @@ class Extents:
             last = sum(
                 (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
             )
-            return (last + 1) * tensor.element_size()
+            return int((last + 1) * tensor.element_size())
 
         self._spans = [
             (place, extent(each), place in written) for place, each in tensors.items() if each.numel()
@@ -197,7 +205,7 @@ def _record(steps: Sequence[Step], values: dict[Step, Any], recorder: StepRecord
         start, had_grad = len(recorder.calls), torch.is_grad_enabled()
         try:
             values[step] = call() if sets_a_mode(step) else recorder.call(origin_of(step), call)
-            recorder.as_nodes(values[step])
+            swapped(values[step], torch.Tensor, recorder.node_of)  # It refuses one that no call has made.
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             if type(error).__name__.startswith(("DataDependent", "DynamicOutputShape")):
@@ -205,13 +213,18 @@ def _record(steps: Sequence[Step], values: dict[Step, Any], recorder: StepRecord
             raise Split({step: f"{name_of(step)} ({cause})"}) from None
         calls = recorder.calls[start:]
         found.steps.update(dict.fromkeys(calls, step))
-        if name_of(step) in _ABOUT_A_TENSOR or any(each.has_tag(torch.Tag.inplace_view) for each in calls):
+        if name_of(step) in _ABOUT_A_TENSOR or any(map(_changes_a_shape, calls)):
             raise Split({step: ""})
         if reason := _why_unseen(step, values[step], calls, had_grad):
             raise Split({step: f"{name_of(step)} ({reason})"})
         if (device := _device_of(step, calls)) and found.device not in (None, device):
             raise Split({}, steps[number - 1 : number])
         found.device = device or found.device
+
+
+def _changes_a_shape(call: Node) -> bool:
+    """`torch.tensor` calls `detach_`, which has that tag too, on its own new tensor."""
+    return call.has_tag(torch.Tag.inplace_view) and call.op != "aten.detach_"
 
 
 def _why_unseen(step: Step, result: Any, calls: Sequence[Node], had_grad: bool) -> str | None:

@@ -6,6 +6,7 @@ weight's values are compared too.
 
 import weakref
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 
 from scheduler.frontends.dynamo.tensors import Layout, memory_at
 
+_address, _version = torch.Tensor.data_ptr, attrgetter("_version")
 _WORD = 4  # Bytes.
 # Each call compares about this many words, which takes some tens of microseconds. A weight that is larger
 # than its share has runs of words compared, which are spread evenly over it and include both its ends.
@@ -51,11 +53,11 @@ class Frozen:
 
     def is_of(self, inputs: Sequence[Any]) -> bool:
         """Whether these are the same tensors, and not those of another module."""
-        return not self._gone and [inputs[place].data_ptr() for place in self.places] == self._addresses
+        return not self._gone and [*map(_address, map(inputs.__getitem__, self.places))] == self._addresses
 
     def changed(self, inputs: Sequence[Any]) -> set[int]:
         """The places of those that have been written. They must be the same tensors."""
-        versions = [inputs[place]._version for place in self._counted]
+        versions = [*map(_version, map(inputs.__getitem__, self._counted))]
         values = self._memory.take(self._indices)
         if versions == self._versions and values.tobytes() == self._values:
             return set()

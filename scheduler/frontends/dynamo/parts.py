@@ -16,6 +16,7 @@ from scheduler.frontends.dynamo.steps import (
     Step,
     can_be_a_tensor,
     is_checkpoint,
+    may_write,
     name_of,
     origin_of,
     plain_path,
@@ -37,7 +38,6 @@ class CompiledGraph:
         *steps, self._output = module.graph.nodes
         self._inputs = [each for each in steps if each.op == "placeholder"]
         self._attributes = {s: operator.attrgetter(s.target)(module) for s in steps if s.op == "get_attr"}
-        self.last_users = {each: user for user in (*steps, self._output) for each in user.all_input_nodes}
         self.names: dict[Step, str] = {}
         self.weights = {step for step, each in self._attributes.items() if torch.is_tensor(each)}
         # Dynamo passes a float that may vary as a tensor, and calls `item`. This has its last value.
@@ -57,10 +57,15 @@ class CompiledGraph:
             if getattr(argument, "pass_arg_as_tensor", False):
                 self._floats |= {each: None for each in step.users if each.target == "item"}
         given = {*self._inputs, *self._attributes, *self._floats}
+        reads = ((each, user) for user in (*steps, self._output) for each in user.all_input_nodes)
+        self.last_users = {each: user for each, user in reads if each not in given}  # The caller holds those.
+        writers = [number for number, each in enumerate(steps) if may_write(each)]
+        self.before_a_write = set(steps[: max(writers, default=0)])
         self._part = _Part(self, [each for each in steps if each not in given])
 
     def run(self, *arguments: Any) -> Any:
-        values = self._attributes | dict(zip(self._inputs, arguments, strict=True))
+        values = dict(zip(self._inputs, arguments, strict=True))
+        values.update(self._attributes)
         for step in self._floats:
             values[step] = self._float(step, values[step.args[0]])
         self._part.run(values)
@@ -99,7 +104,7 @@ class _Part:
         self._graph, self._steps, own = graph, steps, set(steps)
         self._inputs = [*dict.fromkeys(each for s in steps for each in s.all_input_nodes if each not in own)]
         self._outputs = [each for each in steps if not own.issuperset(each.users)]
-        self._finished = [each for each in self._inputs if graph.last_users[each] in own]
+        self._finished = [each for each in self._inputs if graph.last_users.get(each) in own]
         self._variants: tuple[Variant, ...] = ()  # The one that was used last is first.
         self._parts: list[Callable[[Values], None]] | None = None
         weights = (place for place, each in enumerate(self._inputs) if each in graph.weights)
@@ -160,7 +165,11 @@ class _Part:
             in_place = not found.extents.overlap(inputs)
             if not in_place and (writers := [each for each in found.writers if each is not heads[-1]]):
                 raise Split({}, writers)  # The steps after a write must read what it has left in memory.
-            return Variant(found, inputs, graph.settings, self._weights, in_place)
+            is_exposed = bool(steps) and steps[-1] in graph.before_a_write
+            spared = (
+                [at for at, each in enumerate(self._inputs) if each in graph.weights] if is_exposed else None
+            )
+            return Variant(found, inputs, graph.settings, self._weights, in_place, spared)
         except (TypeError, ValueError) as error:  # It names no step, so the halves are tried.
             if heads[1:]:
                 raise Split({}, [heads[len(heads) // 2 - 1]]) from None
@@ -187,7 +196,7 @@ class _Part:
 
 def _in_pytorch(graph: CompiledGraph, step: Step) -> Callable[[Values], None]:
     call = partial(getattr(graph.interpreter, step.op), step.target)
-    finished = [each for each in step.all_input_nodes if graph.last_users[each] is step]
+    finished = [each for each in step.all_input_nodes if graph.last_users.get(each) is step]
     if is_checkpoint(step):
         body = CompiledGraph(graph.interpreter.fetch_attr(step.args[0].target), graph.settings)
         call = partial(_checkpointed, torch.compiler.disable(body.run))

@@ -17,6 +17,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _MODES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 _ON_NUMBERS = ("_operator", "math", "builtins")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "div")
+_WRITES = re.compile(r"setitem|i(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor)")
 _CHECKS = re.compile(r"_check\w*|_assert\w*|sym_\w+|_log_api_usage_once")
 _ROOT = re.compile(r"^(L\['(self|fn)'\]|L\['args'\]\[0\](?=\.)|L\['kwargs'\]|[LG](?=\[))")
 
@@ -65,6 +66,13 @@ def why_left_to_pytorch(step: Step) -> str | None:
     if is_pure or has_values or "example_value" in step.meta or sets_a_mode(step) or _CHECKS.fullmatch(name):
         return None
     return ""  # It changes one of PyTorch's settings.
+
+
+def may_write(step: Step) -> bool:
+    """By its name, as in `add_` and `+=`."""
+    is_operator = getattr(step.target, "__module__", "") == "_operator"
+    has_flag = "out" in step.kwargs or step.kwargs.get("inplace")
+    return bool(has_flag or name_of(step).endswith("_") or (is_operator and _WRITES.fullmatch(name_of(step))))
 
 
 def unpacks(step: Step) -> bool:

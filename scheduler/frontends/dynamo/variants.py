@@ -38,8 +38,12 @@ class Variant:
         settings: Settings,
         weights: Collection[int],
         in_place: bool,
+        spared: Collection[int] | None,
     ) -> None:
-        """`weights` are the places that may be frozen. With `in_place`, no input overlaps a written one."""
+        """`weights` are the places that may be frozen. With `in_place`, no input overlaps a written one.
+
+        If later steps may write its results and inputs, `spared` has the inputs that they will not.
+        """
         self._tensor_places = [*found.places.values()]
         self._other_places = sorted(set(range(len(inputs))).difference(self._tensor_places))
         # Dynamo's own guards skip a module's tensors unless the module has been given new ones.
@@ -63,7 +67,9 @@ class Variant:
         self._runner: Runner | None = None
         self._pieces: list[BackwardPiece] = []
         if found.device is not None:
-            self._compile(found, inputs, settings, PartTranslation(found, frozen, self._direct), sources)
+            self._compile(
+                found, inputs, settings, PartTranslation(found, frozen, self._direct), sources, spared
+            )
 
     def _compile(
         self,
@@ -72,6 +78,7 @@ class Variant:
         settings: Settings,
         made: PartTranslation,
         sources: list[Any],
+        spared: Collection[int] | None,
     ) -> None:
         name = device_name(self._device)
         self._arena = arena = _ARENAS.get(name) or _ARENAS.setdefault(
@@ -107,6 +114,9 @@ class Variant:
         saved = {name for each in self._pieces for name in each.saved}
         self._overwritten = [name for name, at in made.places.items() if at in self.written and name in saved]
         self._saved_results = saved.intersection(self._tracked)
+        if spared is not None:
+            exposed = {*made.outputs, *(name for name, at in made.places.items() if at not in spared)}
+            self._overwritten = [*exposed.intersection(saved).union(self._overwritten)]
 
     def takes(self, inputs: Sequence[Any]) -> bool:
         """Whether it was made for their shapes, strides, types and numbers, and for the present modes."""

@@ -103,6 +103,15 @@ def test_an_op_that_we_lack(name):
             compiled(function, fullgraph=True)(x)
 
 
+def test_a_literal_tensor_does_not_split_the_graph():
+    def function(x):
+        return x.exp() + torch.tensor([1.0, 2.0]) * x.new_tensor(3), torch.tensor(5)
+
+    with scheduler.record_plans() as plans:
+        assert_close(compiled(function)(torch.ones(2)), function(torch.ones(2)))
+    assert len(plans) == 1
+
+
 def test_an_index_out_of_range_is_an_error():
     with pytest.raises(ValueError, match=r"test_backend\.py"):
         compiled(lambda table, at: table[at] + 1)(torch.ones(3, 2), torch.tensor([3]))

@@ -132,6 +132,13 @@ def writes_without_a_gradient(a, b):
     return (a * b).tanh()
 
 
+def overwrites_what_only_we_would_save(a, b):
+    c = a / (b.abs() + 1)
+    with torch.no_grad():
+        c[0] += 1
+    return c * 2, a[:0] + b[:0]
+
+
 def changes_a_shape_in_place(a, b):
     c = a * b
     c.unsqueeze_(0).transpose_(1, 2)
@@ -146,6 +153,7 @@ def changes_a_shape_in_place(a, b):
         gives_views,
         writes_and_gives_views,
         writes_without_a_gradient,
+        overwrites_what_only_we_would_save,
         changes_a_shape_in_place,
     ],
 )
