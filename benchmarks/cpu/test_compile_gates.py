@@ -89,7 +89,7 @@ def test_a_new_shape(hold, report, small):
             given = {name: each[:batch, :length].contiguous() for name, each in inputs.items()}
             start = time.perf_counter()
             call(given)
-            if number > 1:
+            if number > 1 and not small:
                 found[f"{batch}x{length}"] = 0.5 / (time.perf_counter() - start)
         report.extend(
             f"MiniLM at {name}: the first call takes {0.5 / each:.2f} s" for name, each in found.items()

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import scheduler
 from scheduler.frontends.dynamo import variants
 from scheduler.planner import cutting
+from tests.emulator import counters
 from tests.support.compiled import check_model, compiled
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -276,7 +277,7 @@ def test_pytorchs_fused_layers(norm_first):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("_many_pieces")
 def test_pytorchs_own_gpu_tensors():
-    if not torch.cuda.is_available():
+    if counters.is_emulated() or not torch.cuda.is_available():
         pytest.skip("PyTorch cannot use this GPU")
     x = torch.randn(2 * 3 * 6 * 6 + 1, device="cuda")[1:].view(2, 3, 6, 6)  # It is not aligned.
     with torch.backends.cudnn.flags(enabled=False), torch.cuda.stream(torch.cuda.Stream()):

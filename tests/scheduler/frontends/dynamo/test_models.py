@@ -19,7 +19,7 @@ def _many_pieces(monkeypatch):
     monkeypatch.setattr(cutting, "LEAST_PIECE_BYTES", 2000)
 
 
-@pytest.mark.parametrize("name", STOCK if SCALE > 1 else ["MiniLM"])
+@pytest.mark.parametrize("name", STOCK if SCALE > 1 else ["Whisper's encoder"])
 @torch.no_grad()
 def test_inference(name):
     model = STOCK[name].build()
