@@ -70,10 +70,10 @@ def memory_budget(scale, folder):
 
 
 def tight_budget(scale, folder):
-    """Room for 16 layers' results, which takes several levels of checkpoints."""
-    p = _perceptron(1 + int(60 * scale), 128)
-    memory = scheduler.compile(p).memory
-    return lambda: scheduler.compile(p, memory_budget=memory.total - memory.arena + 16 * 2048 * 128 * 4)
+    """Room for the results of about 2 log n of n layers, which takes several levels of checkpoints."""
+    p = _perceptron(layers := 1 + int(60 * scale), 128)
+    memory, room = scheduler.compile(p).memory, (2 * layers.bit_length() + 1) * 2048 * 128 * 4
+    return lambda: scheduler.compile(p, memory_budget=memory.total - memory.arena + room)
 
 
 def refused_budget(scale, folder):

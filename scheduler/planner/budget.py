@@ -86,7 +86,10 @@ class _Fitting:
         self._search = cache(lambda level: Search(drafts(level).listing, drafts(level).context))
 
     def plan_within(self, budget: int, plain: Finished) -> Finished:
-        limit = min(plain.assembly.memory.arena, self._search(0).unlimited.peak) - (plain.total - budget)
+        arena, estimate = plain.assembly.memory.arena, self._search(0).unlimited.peak
+        limit = arena - (plain.total - budget)
+        if estimate < arena:  # The estimates leave out padding, which takes about the same share of any plan.
+            limit = limit * estimate // arena
         for attempt in range(_MOST_ATTEMPTS):
             if not (best := self._quickest(limit)):
                 break
