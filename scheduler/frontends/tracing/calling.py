@@ -15,7 +15,7 @@ from scheduler.frontends.graph import Graph, Source, type_of
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.reachable import Snapshot, shared_generators
 from scheduler.frontends.tracing.sparse import SparseTensors, is_sparse
-from scheduler.frontends.tracing.symbols import SymbolsAsNumbers, equate_sizes
+from scheduler.frontends.tracing.symbols import SymbolsAsNumbers, compares_types, equate_sizes
 from scheduler.frontends.tracing.untraced import (
     CallWatcher,
     backward_in,
@@ -128,6 +128,7 @@ class Findings:
         self.before: Snapshot | None = None
         self.is_repeating = False
         self.leaves_values = False  # The first call left a tensor or a size where the second could read it.
+        self.news: tuple[str, ...] | None = ()  # What it left, as `Snapshot.news_since` gives that.
         self._buffers: dict[str, torch.Tensor] = {}
         self._sparse = {name: tensor for _, name, tensor in named_tensors(module) if is_sparse(tensor)}
         self._module, self._optimized, self._may_repeat = module, optimized, may_repeat
@@ -144,6 +145,8 @@ class Findings:
         originals = {id(each.tensor): self._sparse.get(each.name) for each in named_tensors(self._module)}
         sparse = SparseTensors(originals, set(map(id, optimized.values())))
         self.before = before = Snapshot(self._module, self.arguments.fixed)
+        if self.is_symbolic and any(map(compares_types, before.functions)):
+            raise TypeError("forward may ask for the type of a size")
         try:
             with watching_saved_tensors(self.graph) if is_training else nullcontext(), watcher, sparse:
                 named = self._results_of(inputs)
@@ -162,6 +165,7 @@ class Findings:
                 return [*outputs, torch.empty(0)]
             self.is_repeating, between = True, Snapshot(self._module, self.arguments.fixed)
             self.leaves_values = bool(assigned) or between.has_values_beyond(before)
+            self.news = between.news_since(before)
             # An output stands for the last call that returned that very tensor, which may be the second's.
             outputs = [*map(torch.ops.aten.alias, outputs), torch.empty(0)]
             with watcher, sparse:

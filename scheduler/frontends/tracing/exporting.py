@@ -16,6 +16,7 @@ from scheduler.frontends.tracing.reachable import keeping_plain_tensors
 from scheduler.frontends.tracing.symbols import free_axes
 
 _UNTRACED = "Instead of .data use .detach(). Gradients that forward takes itself cannot be imported."
+_READS_VALUES = "Python code needs a tensor's value, as in `if x.sum() > 0` or BatchNorm(momentum=None)."
 
 
 class Trace(NamedTuple):
@@ -65,6 +66,8 @@ def trace(
         return trace(module, replace(arguments, examples=examples), optimized)
     cause = str(failure).strip().partition("\n")[0]
     cause = f"it makes a tensor that tracing does not see. {_UNTRACED}" if "fake tensor" in cause else cause
+    if type(failure).__name__ == "GuardOnDataDependentSymNode":
+        cause = f"{_READS_VALUES} {cause}"
     raise ValueError(
         f"from_torch: PyTorch could not trace the module on the inputs {list(examples)}: "
         f"{type(failure).__name__}: {cause}" + f" (at {line})" * bool(line)

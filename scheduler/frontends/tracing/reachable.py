@@ -44,6 +44,7 @@ class Snapshot:
         self.arrays: list[np.ndarray[Any, Any]] = []
         self.tensors: list[torch.Tensor] = []
         self.is_complete = True  # Or there is state, such as a clock, that it cannot see.
+        self.functions: list[FunctionType] = []
         self._has_symbols = False
         self._iterators: list[str] = []
         self._held: list[_Held] = []
@@ -83,6 +84,20 @@ class Snapshot:
         """Whether it reaches a symbolic size, or a tensor that the earlier one did not."""
         return self._has_symbols or any(id(each) not in earlier.paths for each in self.tensors)
 
+    def news_since(self, earlier: "Snapshot") -> tuple[str, ...] | None:
+        """As text, the changed plain values and the shapes of new tensors. None if any is symbolic."""
+        shapes = [each.shape for each in self.tensors if id(each) not in earlier.paths and not each.is_nested]
+        if self._has_symbols or any(is_a(size, SYMBOLS) for shape in shapes for size in shape):
+            return None
+        changed = earlier._changed()
+        values = (
+            it
+            for held, now in changed
+            for key, it in now.items()
+            if not _is_same(held.values.get(key, _ABSENT), it)
+        )
+        return (*map(str, shapes), *(repr(each) for each in values if is_a(each, (*_VALUES, torch.Size))))
+
     def draws(self) -> list[str]:
         return self.changes(_GENERATORS)
 
@@ -103,6 +118,8 @@ class Snapshot:
             yield from self._unnamed.pop(name, ())
         if is_a(owner, Iterator):
             self._iterators.append(path)
+        if is_a(owner, FunctionType):
+            self.functions.append(owner)
         if is_a(owner, np.ndarray):
             self.arrays.append(owner)
         if is_a(owner, torch.Tensor):

@@ -1,5 +1,6 @@
 """Gives a graph whose sizes are symbols the sizes of actual inputs, with no new trace."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from scheduler.frontends.graph import SYMBOLS, Graph, Node, swapped
 
 _ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
+# Among the names of SymPy's functions, as PyTorch has them.
+_STEPS, _ONE_STEP = re.compile(r"(?i)floor|ceil|trunc|round|mod"), ("ToFloat", "IntTrueDiv")
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class SymbolicGraph:
         for expression in (each.expression for each in self._formulas):
             if not expression.free_symbols <= self._places.keys():
                 raise ValueError(f"the size {expression} does not follow from the sizes of the inputs")
+            if _depends_on_rounding(expression):
+                raise ValueError(f"the size {expression} may be rounded otherwise than in Python")
 
     def fits(self, tensors: Sequence[Any]) -> bool:
         """Whether the graph is right for these inputs, which have the ranks and types of its own."""
@@ -142,6 +147,19 @@ def _with_nodes(graph: Graph, nodes: dict[Node, Node]) -> Graph:
     sources = {nodes[node]: source for node, source in graph.sources.items()}
     calls = [nodes[each] for each in graph.calls if each in nodes]
     return Graph(sources, calls, [nodes[each] for each in graph.results])
+
+
+def _depends_on_rounding(expression: Any) -> bool:
+    """Whether it rounds or compares a float that took several steps, which SymPy may have reordered.
+
+    At n = 10, `ceil(n * 0.1 * 3)` is 3 in Python, but SymPy makes it `ceil(0.30000000000000004 * n)`.
+    """
+
+    def is_exact(part: Any) -> bool:
+        return bool(part.is_integer or not part.args or type(part).__name__ in _ONE_STEP)
+
+    is_a_step = expression.is_Relational or _STEPS.search(type(expression).__name__)
+    return any((is_a_step and not is_exact(each)) or _depends_on_rounding(each) for each in expression.args)
 
 
 def _is_like(form: _Form, tensor: Any, sizes: _Sizes) -> bool:

@@ -81,6 +81,8 @@ CASES = {
     ),
     "a branch on a remainder": (lambda m, x: x[:, ::2] if x.shape[1] % 2 else x, [(2, 4), (2, 5), (2, 7)], 2),
     "a branch on a type": (lambda m, x: x * (2 if isinstance(x.shape[0], int) else 3), [(2, 3), (4, 5)], 1),
+    "a size as text": (lambda m, x: x * len(f"{x.shape[0]:b} {x.shape[1]}"), [(3, 4), (4, 4), (4, 10)], 3),
+    "halves": (lambda m, x: x[: math.ceil(x.shape[0] / 2)] * (1 / x.shape[0]), [(7,), (10,), (9,)], 1),
     "len": (lambda m, x: x / len(x), [(3, 4), (3, 6), (5, 4)], 2),
     "a loop": (lambda m, x: sum(x[:, i] * i for i in range(x.shape[1])), [(2, 2), (3, 2), (2, 3)], 2),
     "a clamped slice": (lambda m, x: x[:, :4] + x[:, -4:], [(2, 3), (2, 6), (2, 4), (2, 2), (3, 9)], 4),
@@ -137,14 +139,43 @@ def test_a_shape_that_the_module_rejects_is_an_error_and_does_no_harm(traces):
     assert not traces
 
 
-def test_a_module_that_cannot_take_symbols_is_tried_with_them_once(traces):
-    each = Tracer(module := Function(lambda m, x: x * {3: 2.0, 4: 5.0}[x.shape[0]]), None)
-    for rows in 3, 4:
+def looked_up(n):
+    try:
+        return {3: 2.0, 10: 5.0}[n]
+    except TypeError:
+        return 1
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [looked_up, lambda n: 1 + (type(n) is int), lambda n: math.ceil(n * 0.1 * 3), lambda n: n // 0.1],
+)
+def test_a_module_that_cannot_take_symbols_is_tried_with_them_once(factor, traces):
+    methods = dict(vars(torch.SymInt))
+    each = Tracer(module := Function(lambda m, x: x * factor(x.shape[0])), None)
+    for rows in 3, 10:
         check(each, module, torch.randn(rows, 2))
     assert traces == [True, False, False]
+    assert vars(torch.SymInt) == methods
 
 
-def test_a_size_that_is_kept_for_the_next_call_is_refused_as_in_a_plain_trace():
+@pytest.mark.parametrize("rows", [(3, 8), (8, 3)])
+@pytest.mark.parametrize("base", [lambda n: n / 4, lambda n: 2.0])
+def test_an_attribute_that_an_earlier_size_would_have_set_is_a_warning(base, rows):
+    def stretching(m, x):
+        if x.shape[0] > m.longest:
+            m.longest, m.base = 100, base(x.shape[0])
+        return x * m.base
+
+    module = Function(stretching)
+    module.longest, module.base = 4, 1.0
+    each = Tracer(module, None)
+    first, second = (each.graph_for(arguments_for(torch.randn(n))).warnings for n in rows)
+    assert not first
+    assert "keeps in 'longest', 'base' depends on its inputs' sizes" in second[0]
+
+
+def test_a_size_that_is_kept_for_the_next_call_is_a_warning_as_in_a_plain_trace():
     def remembering(m, x):
         earlier, m.rows = m.rows, x.shape[0]
         return x / earlier
@@ -155,7 +186,7 @@ def test_a_size_that_is_kept_for_the_next_call_is_refused_as_in_a_plain_trace():
     check(each, module, torch.randn(3, 2))
     arguments = arguments_for(torch.randn(4, 2))
     ours, theirs = each.graph_for(arguments), capture(module, arguments, None)
-    assert (ours.refusals, ours.warnings) == (theirs.refusals, theirs.warnings) != ([], [])
+    assert "computes something else on its second call" in ours.warnings[0] == theirs.warnings[0]
 
 
 def test_a_table_that_is_made_on_demand_needs_one_trace(traces):
@@ -166,9 +197,9 @@ def test_a_table_that_is_made_on_demand_needs_one_trace(traces):
 
     module = Function(caching)
     each = Tracer(module, None)
-    for length in 4, 7, 3:
+    for length in 4, 4, 7, 3:
         module.made = None
-        assert not check(each, module, torch.randn(2, length)).warnings
+        assert len(check(each, module, torch.randn(2, length)).warnings) == (length != 4)
     assert traces == [True]
 
 
