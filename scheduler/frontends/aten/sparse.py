@@ -58,7 +58,7 @@ def sparse_product(c: Call, rows: View, columns: View, values: View, x: View, he
 
 
 def _matrix(arrays: tuple[Any, Any, Any], shape: tuple[int, int], specialize: bool | str) -> SparseMatrix:
-    digests = (hashlib.sha256(np.ascontiguousarray(each).view(np.uint8)).digest() for each in arrays)
+    digests = (hashlib.sha256(each.tobytes()).digest() for each in arrays)
     key = shape, specialize, *(each.dtype for each in arrays), *digests
     matrix = _MATRICES.get(key)
     if matrix is None:

@@ -52,8 +52,9 @@ class Entries:
                 indices = tuple(each.clone() for each in tensor._indices())
                 return cls(indices, tensor._values().clone(), shape, original=tensor)
             by_rows = tensor if tensor.layout == torch.sparse_csr else tensor.t()
-            parts = by_rows.crow_indices(), by_rows.col_indices(), by_rows.values()
-            return replace(_compressed(tensor.layout, *map(torch.clone, parts), shape), original=tensor)
+            starts, others = by_rows.crow_indices().clone(), by_rows.col_indices().clone()
+            found: Entries = _compressed(tensor.layout, starts, others, by_rows.values().clone(), shape)
+            return replace(found, original=tensor)
 
     def with_values(self, values: Any, coalesces: bool = False) -> Entries:
         order = self.indices[::-1] if self.layout == torch.sparse_csc else self.indices
@@ -328,7 +329,7 @@ def _mul(input: Any, other: Any) -> Any:
 
 @_function("div", "divide", "true_divide", "__truediv__")
 def _div(input: Any, other: Any) -> Any:
-    if isinstance(other, Entries) or getattr(other, "ndim", 0):
+    if isinstance(other, Entries) or getattr(other, "ndim", 0) > 0:
         return NotImplemented
     return input.with_values(input.values / other)
 
