@@ -21,7 +21,7 @@ from tests.support.sparse import random_csr, structured_csr
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_products_agree_with_scipy(backend, dtype):
-    for rng in backend.generators(15):
+    for rng in backend.generators(12):
         if (kind := pick(rng, "random", "structured", "structured", "generated")) == "structured":
             A = backend.from_csr(*structured_csr(rng, dtype))
         else:

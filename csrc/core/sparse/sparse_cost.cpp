@@ -17,6 +17,8 @@ constexpr double kSortedRow = 5, kSortedEntry = 1.1;
 
 // A pattern loads each value by itself, which leaves little gain in an entry of eight bytes or more.
 constexpr double kGivenBandWord = 0.45, kGivenSliceEntry = 1.1;
+// Where such entries also gather from all over x, compressed rows overlap the misses better.
+constexpr double kGivenFarEntry = 3;
 
 constexpr double kComplexFactor = 2;
 
@@ -45,9 +47,8 @@ double piece_cycles(const Piece& piece, DType dtype, bool is_pattern) {
   }
   if (is_pattern) {
     const int64_t words = size_of(wide_type(dtype)) / 4;
-    entry = piece.kind == PieceKind::Band ? kGivenBandWord * words
-            : words == 1                  ? kGivenSliceEntry
-                                          : kCsrEntry;
+    entry = words == 1 ? kGivenSliceEntry : piece.has_short_indices ? kCsrEntry : kGivenFarEntry;
+    if (piece.kind == PieceKind::Band) entry = kGivenBandWord * words;
   }
   if (is_integer(dtype)) entry = piece.kind == PieceKind::Band ? kSliceEntry : kCsrEntry;
   if (is_complex(dtype)) entry = kComplexFactor * kCsrEntry * (piece.kind == PieceKind::Band ? 0.7 : 2);
