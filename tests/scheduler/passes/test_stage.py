@@ -216,7 +216,7 @@ def test_a_sum_may_have_nothing_to_load_or_to_store(device):
 def test_conjugate_gradients_take_the_residuals_norm_as_they_update_it():
     plan = scheduler.compile(solver_program(pk.SparseMatrix(laplacian(30))))
     passes = [command.op for command in plan.commands if command.scope and command.row.cost(command) > 100]
-    assert passes == ["spmv", "dot", "staged", "staged"]
+    assert passes == ["spmv", "staged", "staged"]  # The other dot product is in the epilogue of spmv.
 
 
 @pytest.mark.usefixtures("any_size")
