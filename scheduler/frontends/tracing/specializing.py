@@ -63,7 +63,7 @@ class SymbolicGraph:
     def __init__(self, graph: Graph, inputs: Sequence[Node], conditions: Iterable[Any]) -> None:
         self._formulas: dict[_Formula, _Formula] = {}
         self._fake_mode: Any = None  # The trace's, only if some example has to be kept as it is.
-        self._conditions = [self._formula(each, bool) for each in conditions]
+        self._conditions: list[Any] = [self._formula(each, bool) for each in conditions]
         nodes = {node: Node(node.op, example=self._general(node.example)) for node in graph.sources}
 
         def general(value: Any) -> Any:
