@@ -37,6 +37,10 @@ class Piece:
     outputs: Mapping[str, Buffer]
     gradients: frozenset[str]  # The inputs that depend on a seed, and so may be known to be zero.
 
+    def updated(self, zeros: Collection[str]) -> frozenset[str]:
+        """The inputs that it writes in place. An earlier piece made each, so nothing else holds it."""
+        return self.gradients.intersection(self.outputs).difference(zeros)
+
 
 class Cut:
     """`results` names the forward pass's outputs, and `seeds` the inputs that come only after it has run."""
@@ -76,7 +80,7 @@ class Cut:
         commands, zero = without_zeros(piece.commands, absent, present)
         outputs = {name: each for name, each in piece.outputs.items() if each not in zero}
         inputs = {name: each for name, each in piece.inputs.items() if name not in zeros}
-        timeline = Timeline(_standing_alone(commands, inputs, outputs))
+        timeline = Timeline(_standing_alone(commands, inputs, outputs, piece.updated(zeros)))
         for at in timeline.positions(backwards=True) if zeros else ():
             drop_if_dead(timeline, at, "simplify")
         sources = {each.source for each in commands}
@@ -89,7 +93,7 @@ class Cut:
         source = self._source.with_buffers(
             {each: replace(each) for each in large}
         )  # As in `_standing_alone`.
-        return Compiled(source, self._options, listing, assembly)
+        return with_state_given(Compiled(source, self._options, listing, assembly))
 
 
 def _is_needed_by_forward(command: Command, returned: Collection[Buffer]) -> bool:
@@ -160,9 +164,12 @@ def _pieces(parts: Sequence[Sequence[Command]], whole: Listing, seeds: set[Buffe
 
 
 def _standing_alone(
-    commands: Sequence[Command], inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
+    commands: Sequence[Command],
+    inputs: Mapping[str, Buffer],
+    outputs: Mapping[str, Buffer],
+    updated: Collection[str],
 ) -> Listing:
-    """No input is written, since the caller may run the piece again."""
+    """Those in `updated` become state. No other input is written, since the piece may run again."""
 
     def dense(name: str, like: Buffer, role: Role) -> Buffer:
         return Buffer(name, tuple(like.shape[axis] for axis in _order_of(like)), like.dtype, role)
@@ -171,8 +178,10 @@ def _standing_alone(
     for command in commands:
         for out in command.outs:
             writers[out.buffer].append(command)
-    results = {old: dense(name, old, "output") for name, old in outputs.items()}
-    given = {old: dense(name, old, "input") for name, old in inputs.items()}
+    results = {
+        old: dense(name, old, "state" if name in updated else "output") for name, old in outputs.items()
+    }
+    given = {old: dense(name, old, "input") for name, old in inputs.items() if name not in updated}
     # Each plan has constants of its own, since it lets go of their values.
     places = {
         buffer: View(replace(buffer, role="constant" if buffer.role == "constant" else "temporary"))
@@ -186,7 +195,9 @@ def _standing_alone(
         whole = places.get(old, View(old))
         if old in given:
             before[commands[0]].append(first.copy_beside(_in_place_of(old, given[old]), whole))
-        elif old in results and not overwrites(first, old):  # Some of it may be neither written nor read.
+        elif (
+            old in results and results[old].role == "output" and not overwrites(first, old)
+        ):  # Some of it may be neither written nor read.
             before[first].append(first.replacement("reserve", (), View(whole.buffer), {}))
     pairs = zip(commands, _moved(commands, places), strict=True)
     rewritten = tuple(each for old, new in pairs for each in (*before.get(old, ()), new))

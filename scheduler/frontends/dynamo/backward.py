@@ -35,7 +35,9 @@ class BackwardPiece:
         zeros = frozenset(name for name in self.piece.inputs if values[name] is None)
         if zeros not in self._runners:
             self._runners[zeros] = self._runner_for(self.piece, zeros)
-        passed |= dict.fromkeys(self.piece.outputs) | self._runners[zeros].run(values)
+        passed |= dict.fromkeys(self.piece.outputs.keys() - self.piece.updated(zeros)) | self._runners[
+            zeros
+        ].run(values)
         gradients = [passed[name] for name in self.gradients]
         for name in self._finished:
             del passed[name]
