@@ -222,9 +222,10 @@ def _moved(commands: Sequence[Command], places: Mapping[Buffer, View]) -> list[C
 
 
 def with_state_given(compiled: Compiled) -> Compiled:
-    """Each run is given its state as an input, and writes it in place."""
+    """Each run is given its state as an input, and writes it in place. That must lie in C order."""
     source, options, listing, assembly = compiled
-    state = (each for each in listing.named if each.role == "state")
+    state = [each for each in listing.named if each.role == "state"]
+    assert all(each.placement == replace(each, order=None).placement for each in state)
     inputs = {each: replace(each, role="input", donated=True, initial=None) for each in state}
     named, blocks = (tuple(inputs.get(b, b) for b in each) for each in (listing.named, assembly.blocks))
     return Compiled(source, options, replace(listing, named=named), replace(assembly, blocks=blocks))

@@ -95,8 +95,10 @@ class Variant:
         }
         if not sources:
             listing = made.last_listing()
+            # The state is the caller's, so layout may not choose its strides.
+            orders = {b.name: tuple(range(len(b.shape))) for b in listing.named if b.role == "state"}
             self._runner = runner(
-                with_state_given(compile_listing(listing, arena.device, settings.options, {}))
+                with_state_given(compile_listing(listing, arena.device, settings.options, orders))
             )
             return
         seeds, gradients = made.add_gradients(sources)

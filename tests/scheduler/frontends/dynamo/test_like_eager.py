@@ -206,6 +206,16 @@ def test_a_cache_is_written_where_it_lies():
     assert plans[0].memory.arena < cache.nbytes // 4
 
 
+def test_an_image_that_is_written_keeps_its_strides():
+    def function(x, w):
+        x[[0, -1], [0, 0]] += 3
+        return functional.conv2d(x, w)
+
+    ours, w = torch.randn(3, 5, 4, 2), torch.randn(2, 5, 2, 2)
+    theirs = ours.clone()
+    assert_close([compiled(function)(ours, w), ours], [function(theirs, w), theirs], rtol=1e-4, atol=1e-4)
+
+
 def convolutional():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Conv2d(4, 2, 1))
 
