@@ -7,7 +7,7 @@ made again by PyTorch, and so shares memory and gradients as it does in eager.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -27,9 +27,11 @@ from scheduler.frontends.dynamo.steps import (
     unpacks,
 )
 from scheduler.frontends.functionalizing import Functionalizer, is_write
-from scheduler.frontends.graph import Graph, Node, Refusal, Source, swapped
+from scheduler.frontends.graph import Graph, Node, Refusal, Source, call_node, swapped
 
 _CONSTANTS = (type(None), int, float, complex, str, slice, type(...), torch.dtype, torch.device, torch.layout)
+# Their second operand gives only its shape or type, and so must get no gradient, not even zeros.
+_LIKE_ANOTHER = ("aten.expand_as", "aten.view_as", "aten.reshape_as", "aten.type_as", "aten.to")
 # These compute nothing, but need the real tensor.
 _ABOUT_A_TENSOR = (
     "requires_grad_",
@@ -257,6 +259,10 @@ def _functionalized(recorder: StepRecorder, found: Capture) -> Functionalizer:
         functionalizer.tracked.update(node for node, each in sources.items() if each.tensor.requires_grad)
     for call in calls:
         call.origin = call.origin if functionalizer.tracked else call.origin._replace(no_grad=False)
+        if call.op in _LIKE_ANOTHER and isinstance(other := call.arguments[1], Node):
+            blank = call_node(torch.ops.aten.empty_like.default, [other], {}, other.example.detach())
+            functionalizer.add(blank := replace(blank, origin=call.origin))
+            call.arguments[1] = blank
         functionalizer.add(call)
     return functionalizer
 

@@ -87,6 +87,13 @@ def test_an_unused_result_spreads_no_nan():
     assert x.grad.tolist() == [2, 2]
 
 
+def test_a_tensor_that_gives_only_its_shape_or_type_gets_no_gradient():
+    x, w = torch.ones(3, requires_grad=True), torch.ones(2, 3, dtype=torch.float64, requires_grad=True)
+    y, plain = compiled(lambda x, w: (x.expand_as(w).type_as(w) * 2, x.detach().to(w)))(x, w)
+    y.sum().backward()
+    assert (x.grad.tolist(), w.grad, plain.requires_grad) == ([4] * 3, None, False)
+
+
 def test_autograd_guards_and_frees_what_is_saved():
     layer, x = nn.Linear(3, 3), torch.randn(2, 3, requires_grad=True)
     fast = compiled(lambda x: layer(x).tanh())
