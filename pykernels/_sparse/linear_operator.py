@@ -27,6 +27,8 @@ class Operator(WarnsOfAssignment):
         @property
         def shape(self) -> tuple[int, int]: ...
         @property
+        def dtype(self) -> np.dtype[Any]: ...
+        @property
         def T(self) -> Any: ...
         @property
         def H(self) -> Any: ...
@@ -34,6 +36,7 @@ class Operator(WarnsOfAssignment):
         def __matmul__(self, x: Any) -> Any: ...
         def to_scipy(self) -> Any: ...
         def _scaled(self, ufunc: np.ufunc, number: Any) -> Any: ...
+        def _with_entries(self, entries: Any) -> Any: ...
 
     def __init__(self) -> None:
         _scipys_operator()
@@ -68,6 +71,12 @@ class Operator(WarnsOfAssignment):
     def adjoint(self) -> Any:
         return self.H
 
+    def conj(self) -> Any:
+        """The complex conjugate. A real matrix is its own."""
+        return self._with_entries(self.to_scipy().conj()) if self.dtype.kind == "c" else self
+
+    conjugate = conj
+
     def diagonal(self, k: int = 0) -> NDArray[Any]:
         """The entries `(i, i + k)`, on the host."""
         found: NDArray[Any] = self.to_scipy().diagonal(k)
@@ -82,7 +91,7 @@ class Operator(WarnsOfAssignment):
         """`A @ x`, for anything that is not a plain array."""
         if isinstance(x, _scipys_operator()):
             return _scipys_operator().dot(self, x)
-        if _takes_over(x):
+        if _is_view(x) or _opts_out_of_numpy(x):
             return NotImplemented
         return self.matmat(x) if _is_scipy_sparse(x) else self.matvec(x)
 
@@ -98,15 +107,36 @@ class Operator(WarnsOfAssignment):
         return self.T.matvec(x) if len(shape) == 1 else _flipped(self.T.matvec(_flipped(x)))
 
     def __mul__(self, x: Any) -> Any:
-        return NotImplemented if hasattr(type(x), "defers_sparse_products") else self.dot(x)
+        return NotImplemented if _is_view(x) else self.dot(x)
 
     def __rmul__(self, x: Any) -> Any:
-        if hasattr(type(x), "defers_sparse_products"):
+        if _is_view(x):
             return NotImplemented
         return self._scaled(np.multiply, x) if _is_number(x) else self.__rmatmul__(x)
 
     def __truediv__(self, number: Any) -> Any:
         return self._scaled(np.divide, number) if _is_number(number) else NotImplemented
+
+    def __add__(self, x: Any) -> Any:
+        if _is_scipy_sparse(x):
+            if x.shape != self.shape:
+                raise ValueError(f"A + S: A is {self.shape}, but S is {x.shape}")
+            return self._with_entries(self.to_scipy() + x)
+        if _is_number(x) or isinstance(x, np.ndarray):
+            raise TypeError(
+                "a SparseMatrix can be added only to a sparse matrix or an operator; for a shift, add a "
+                "multiple of scipy.sparse.eye(n), and for a dense sum use A.toarray()"
+            )
+        return _scipys_operator().__add__(self, x) if isinstance(x, _scipys_operator()) else NotImplemented
+
+    __radd__ = __add__
+
+    def __sub__(self, x: Any) -> Any:
+        is_unsigned = _is_scipy_sparse(x) and x.dtype.kind in "bu"
+        return self.__add__(-(x.astype(np.result_type(x.dtype, np.int8)) if is_unsigned else x))
+
+    def __rsub__(self, x: Any) -> Any:
+        return (-self).__add__(x)
 
     def __neg__(self) -> Any:
         return self._scaled(np.multiply, -1)
@@ -124,7 +154,7 @@ class Operator(WarnsOfAssignment):
 
 @cache
 def _scipys_operator() -> Any:
-    """It becomes a base only now, since importing it takes time and memory that dense work need not spend."""
+    """It becomes a base only now, since `import pykernels` must not load SciPy."""
     from scipy.sparse.linalg import LinearOperator
 
     Operator.__bases__ = WarnsOfAssignment, LinearOperator
@@ -149,7 +179,11 @@ def _is_scipy_sparse(x: object) -> bool:
     return bool(issparse(x))
 
 
-def _takes_over(x: object) -> bool:
-    """As a program's view does."""
-    defers = getattr(type(x), "__array_ufunc__", True) is None or hasattr(type(x), "defers_sparse_products")
-    return defers and hasattr(x, "__rmatmul__")
+def _is_view(x: object) -> bool:
+    """Of a program. Its own operators add the product to that."""
+    return hasattr(type(x), "defers_sparse_products")
+
+
+def _opts_out_of_numpy(x: object) -> bool:
+    """That is how a class asks for its reflected operators to be called."""
+    return getattr(type(x), "__array_ufunc__", True) is None and hasattr(x, "__rmatmul__")

@@ -165,6 +165,11 @@ class SparseMatrix(Operator):
     def _scaled(self, ufunc: np.ufunc, number: Any) -> SparseMatrix:
         return self._like(self._rows.scaled(ufunc, number))
 
+    def _with_entries(self, entries: Any) -> SparseMatrix:
+        """From a SciPy matrix, on this one's device. A 16-bit type stays where float32 would."""
+        dtype = self.dtype if entries.dtype == wide_type(self.dtype) else None
+        return self._like(from_any(entries, dtype)._replace(context=self._rows.context))
+
     def _matvec_on_gpu(self, x: Array) -> Array:
         op = "spmv"
         stream = current_stream(op, x) or LEGACY_STREAM

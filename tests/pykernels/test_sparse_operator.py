@@ -165,6 +165,26 @@ def test_shapes_that_do_not_fit():
         A.matmat(np.ones(3))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "int32"])
+def test_sums_with_scipys_matrices_and_the_conjugate(dtype):
+    matrix = random_matrix((5, 5), dtype)
+    A, dense = pk.SparseMatrix(matrix), matrix.toarray()
+    for S in (
+        0.5 * scipy.sparse.eye(5),
+        random_matrix((5, 5), dtype, 1),
+        scipy.sparse.eye_array(5, dtype="uint8"),
+    ):
+        D = S.toarray()
+        for found, expected in (A + S, dense + D), (S + A, D + dense), (A - S, dense - D), (S - A, D - dense):
+            assert (type(found), found.dtype) == (pk.SparseMatrix, expected.dtype)
+            np.testing.assert_array_equal(found.toarray(), expected)
+    np.testing.assert_array_equal(A.conj().toarray(), dense.conj())
+    with pytest.raises(ValueError, match=r"A is \(5, 5\), but S is \(4, 4\)"):
+        A - scipy.sparse.eye(4)
+    with pytest.raises(TypeError, match="for a shift, add a multiple of"):
+        A - 0.5
+
+
 def test_scipys_solvers_are_imported_only_for_a_matrix():
     code = "import scheduler, sys; sys.exit('scipy.sparse.linalg' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
