@@ -1,4 +1,4 @@
-"""Two ops of our own on a sparse tensor's entries, which tracing/sparse.py puts in the place of PyTorch's.
+"""Ops of our own on a sparse tensor's entries, which tracing/sparse.py puts in the place of PyTorch's.
 
 Each is defined by dense ops. Those give it a shape and a gradient while it is traced, and compute it where
 the indices are known only when the plan runs.
@@ -33,8 +33,9 @@ _LIBRARY.define(
     "sparse_product(Tensor rows, Tensor columns, Tensor values, Tensor x, SymInt height) -> Tensor"
 )
 _LIBRARY.impl("sparse_product", _by_dense_ops, "CompositeImplicitAutograd")
-_LIBRARY.define("if_coalesced(Tensor x, Tensor[] indices, bool in_order) -> Tensor")
-_LIBRARY.impl("if_coalesced", lambda x, indices, in_order: x.clone(), "CompositeImplicitAutograd")
+for _check in ("check_distinct", "check_coalesced"):
+    _LIBRARY.define(f"{_check}(Tensor x, Tensor[] indices) -> Tensor")
+    _LIBRARY.impl(_check, lambda x, indices: x.clone(), "CompositeImplicitAutograd")
 
 
 def sparse_product(c: Call, rows: View, columns: View, values: View, x: View, height: int) -> Any:
@@ -66,18 +67,32 @@ def _matrix(arrays: tuple[Any, Any, Any], shape: tuple[int, int], specialize: bo
     return matrix
 
 
-def if_coalesced(c: Call, x: View, indices: Sequence[View], in_order: bool) -> View:
-    """`x`, which is right only if no two entries have one place, and perhaps only if they are sorted too."""
-    known = [each for view in indices if (each := foreseen(editor_of(c.p).commands, view)) is not None]
-    if len(known) < len(indices):
-        raise ValueError("it must coalesce a sparse tensor whose indices are not fixed")
-    places = np.ravel_multi_index(known, [each.max(initial=0) + 1 for each in known])
-    if np.any(np.diff(places if in_order else np.sort(places)) <= 0):
-        raise ValueError(
-            f"it must coalesce a sparse tensor whose indices repeat{' or are out of order' * in_order}; "
-            "coalesce them once, outside forward"
-        )
+def check_distinct(c: Call, x: View, indices: Sequence[View]) -> View:
+    """Gives `x`, which is right only if no two entries have one place."""
+    _check_rising(np.sort(_places(c, indices)), "repeat")
     return x
 
 
-RULES.update({"pykernels.sparse_product": sparse_product, "pykernels.if_coalesced": if_coalesced})
+def check_coalesced(c: Call, x: View, indices: Sequence[View]) -> View:
+    """Gives `x`, which is right only if they are sorted too."""
+    _check_rising(_places(c, indices), "repeat or are out of order")
+    return x
+
+
+def _places(c: Call, indices: Sequence[View]) -> Any:
+    known = [each for view in indices if (each := foreseen(editor_of(c.p).commands, view)) is not None]
+    if len(known) < len(indices):
+        raise ValueError("it must coalesce a sparse tensor whose indices are not fixed")
+    return np.ravel_multi_index(known, [each.max(initial=0) + 1 for each in known])
+
+
+def _check_rising(places: Any, fault: str) -> None:
+    if np.any(np.diff(places) <= 0):
+        raise ValueError(
+            f"it must coalesce a sparse tensor whose indices {fault}; coalesce them once, outside forward"
+        )
+
+
+RULES.update(
+    {f"pykernels.{rule.__name__}": rule for rule in (sparse_product, check_distinct, check_coalesced)}
+)

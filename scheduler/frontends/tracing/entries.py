@@ -36,10 +36,12 @@ class Entries:
     shape: tuple[int, ...]
     layout: Any = torch.sparse_coo
     starts: Any = None  # Of the compressed rows or columns, if they are known.
-    # The indices by which PyTorch would have coalesced them, if it would. How many that leaves is not known
-    # while tracing, so here they stay as they are, and whatever could tell the difference has them checked.
-    due: tuple[Any, ...] = ()
+    # Set where PyTorch would have sorted and merged the entries by these indices. How many that leaves is not
+    # known while tracing, so here they stay as they are. Whatever could tell the difference checks that
+    # merging would have changed nothing.
+    unmerged_by: tuple[Any, ...] = ()
     original: Any = None  # The real tensor, if these are just its entries.
+    is_coalesced: bool | None = None  # What PyTorch would answer, if that is known.
 
     @classmethod
     def of(cls, tensor: Any) -> Entries:
@@ -50,25 +52,35 @@ class Entries:
                 raise Unsupported(f"a sparse tensor of shape {shape} has dense or batch dimensions")
             if tensor.layout == torch.sparse_coo:
                 indices = tuple(each.clone() for each in tensor._indices())
-                return cls(indices, tensor._values().clone(), shape, original=tensor)
+                return cls(
+                    indices,
+                    tensor._values().clone(),
+                    shape,
+                    original=tensor,
+                    is_coalesced=tensor.is_coalesced(),
+                )
             by_rows = tensor if tensor.layout == torch.sparse_csr else tensor.t()
             starts, others = by_rows.crow_indices().clone(), by_rows.col_indices().clone()
             found: Entries = _compressed(tensor.layout, starts, others, by_rows.values().clone(), shape)
             return replace(found, original=tensor)
 
-    def with_values(self, values: Any, coalesces: bool = False) -> Entries:
-        order = self.indices[::-1] if self.layout == torch.sparse_csc else self.indices
-        return replace(self, values=values, due=order if coalesces else self.due, original=None)
+    def with_values(self, values: Any) -> Entries:
+        return replace(self, values=values, original=None)
 
-    def seen(self, part: Any) -> Any:
-        """Some of its indices or values, as the module sees them."""
-        return torch.ops.pykernels.if_coalesced(part, self.due, True) if self.due else part
+    def as_if_merged(self) -> Entries:
+        """For where PyTorch coalesces them."""
+        order = self.indices[::-1] if self.layout == torch.sparse_csc else self.indices
+        return replace(self, unmerged_by=order, original=None, is_coalesced=True)
+
+    def checked(self, part: Any) -> Any:
+        """Some of its indices or values, for the module to read. They must be those that PyTorch has."""
+        return torch.ops.pykernels.check_coalesced(part, self.unmerged_by) if self.unmerged_by else part
 
     def distinct(self) -> Entries:
         """For a function that is not linear in the values."""
         if self.original is not None:
             return _coalesce(self)
-        return self.with_values(torch.ops.pykernels.if_coalesced(self.values, self.indices, False), True)
+        return self.with_values(torch.ops.pykernels.check_distinct(self.values, self.indices)).as_if_merged()
 
 
 def result_of(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -115,7 +127,10 @@ def _coo(
     indices = torch.as_tensor(indices, dtype=torch.int64, device=values.device)
     if values.dim() != 1 or tuple(indices.shape) != (len(size), values.shape[0]):
         return NotImplemented
-    return Entries(tuple(indices.unbind()), values, tuple(size))
+    is_coalesced = hints.get("is_coalesced")
+    if is_coalesced is None:
+        is_coalesced = bool(values.shape[0] < 2)
+    return Entries(tuple(indices.unbind()), values, tuple(size), is_coalesced=is_coalesced)
 
 
 def _compressed(
@@ -204,7 +219,21 @@ def _t(x: Entries) -> Any:
     flipped = {torch.sparse_csr: torch.sparse_csc, torch.sparse_csc: torch.sparse_csr}.get(x.layout, x.layout)
     if len(x.shape) > 2:
         return NotImplemented
-    return replace(x, indices=x.indices[::-1], shape=x.shape[::-1], layout=flipped, original=None)
+    if len(x.shape) < 2:
+        return x
+    with untraced():
+        original = None if x.original is None else x.original.t()
+        is_coalesced = original.is_coalesced() if original is not None and original.is_sparse else None
+    if original is None and x.layout == torch.sparse_coo:
+        is_coalesced = False
+    return replace(
+        x,
+        indices=x.indices[::-1],
+        shape=x.shape[::-1],
+        layout=flipped,
+        original=original,
+        is_coalesced=is_coalesced,
+    )
 
 
 @_function("transpose")
@@ -233,7 +262,7 @@ _FUNCTIONS.update({name: _on_values(name) for name in (*_CASTS, "detach", "clone
 @_function("coalesce")
 def _coalesce(x: Entries) -> Entries:
     if x.original is None:
-        return x.with_values(x.values, True)
+        return x.as_if_merged()
     with untraced():
         is_done = x.layout != torch.sparse_coo or x.original.is_coalesced()
         return x if is_done else Entries.of(x.original.coalesce())
@@ -244,7 +273,7 @@ def _as_layout(layout: Any) -> Callable[..., Any]:
         if x.layout == layout:
             return x
         if x.original is None:
-            return replace(x, layout=layout, starts=None, due=x.indices)
+            return replace(x, layout=layout, starts=None, unmerged_by=x.indices, is_coalesced=None)
         with untraced():
             return Entries.of(x.original.to_sparse(layout=layout))
 
@@ -260,33 +289,32 @@ _FUNCTIONS["to_sparse_csr"] = _as_layout(torch.sparse_csr)
 
 @_function("values", "_values")
 def _values(x: Entries) -> Any:
-    return x.seen(x.values)
+    return x.checked(x.values)
 
 
 @_function("indices", "_indices")
 def _indices(x: Entries) -> Any:
-    return x.seen(torch.stack([each.long() for each in x.indices]))
+    return x.checked(torch.stack([each.long() for each in x.indices]))
 
 
 @_function("crow_indices", "ccol_indices")
 def _starts(x: Entries) -> Any:
-    return NotImplemented if x.starts is None else x.seen(x.starts)
+    return NotImplemented if x.starts is None else x.checked(x.starts)
 
 
 @_function("col_indices", "row_indices")
 def _others(x: Entries) -> Any:
-    return x.seen(x.indices[x.layout == torch.sparse_csr])
+    return x.checked(x.indices[x.layout == torch.sparse_csr])
 
 
 @_function("_nnz")
 def _count(x: Entries) -> Any:
-    return NotImplemented if x.due else x.values.shape[0]
+    return NotImplemented if x.unmerged_by else x.values.shape[0]
 
 
 @_function("is_coalesced")
 def _is_coalesced(x: Entries) -> Any:
-    with untraced():
-        return bool(x.due) if x.original is None else x.original.is_coalesced()
+    return NotImplemented if x.is_coalesced is None or x.layout != torch.sparse_coo else x.is_coalesced
 
 
 @_function("requires_grad")
@@ -324,14 +352,17 @@ def _mul(input: Any, other: Any) -> Any:
     if not _one_sparse(input, other):
         return NotImplemented
     x, factor = (input, other) if isinstance(input, Entries) else (other, input)
-    return x.with_values(x.values * _at_entries(x, factor), getattr(factor, "ndim", 0) > 0)
+    product = x.with_values(x.values * _at_entries(x, factor))
+    if isinstance(factor, Number):
+        return product
+    return replace(product.as_if_merged() if factor.ndim else product, is_coalesced=None)
 
 
 @_function("div", "divide", "true_divide", "__truediv__")
 def _div(input: Any, other: Any) -> Any:
     if isinstance(other, Entries) or getattr(other, "ndim", 0) > 0:
         return NotImplemented
-    return input.with_values(input.values / other)
+    return replace(input.with_values(input.values / other), is_coalesced=input.is_coalesced or None)
 
 
 @_function("add", "__add__", "__radd__")
@@ -344,7 +375,7 @@ def _add(a: Any, b: Any) -> Any:
     indices = tuple(
         torch.cat([own.long(), other.long()]) for own, other in zip(a.indices, b.indices, strict=True)
     )
-    return Entries(indices, torch.cat([a.values, b.values]), a.shape, a.layout, due=indices)
+    return Entries(indices, torch.cat([a.values, b.values]), a.shape, a.layout, unmerged_by=indices)
 
 
 @_function("sub", "__sub__")
@@ -359,7 +390,7 @@ def _sum(input: Entries, dim: Any = None) -> Any:
     if not (kept := [axis for axis in axes if axis not in summed]):
         return input.values.sum()
     indices, shape = zip(*((input.indices[axis], input.shape[axis]) for axis in kept), strict=True)
-    return Entries(indices, input.values, shape, due=indices)
+    return Entries(indices, input.values, shape, unmerged_by=indices)
 
 
 @_function("_sparse_softmax")

@@ -99,6 +99,42 @@ def test_functions_of_a_sparse_tensor():
     assert_same_result(module_with(functions), x=X)
 
 
+def test_the_parts_of_a_constants_transpose():
+    def parts(m, x):
+        sorted_ones = [m.coo.t().coalesce(), m.raw.T.coalesce(), m.csr.t().to_sparse_coo().coalesce()]
+        found = [each for A in sorted_ones for each in (A.values(), A.indices().flatten())]
+        return torch.cat([*found, m.csr.t().to_sparse_csr().values(), m.raw.t()._values()]) * x[0, 0]
+
+    assert_same_result(module_with(parts), x=X)
+
+
+def test_is_coalesced_is_pytorchs():
+    def answers(m, x):
+        found = [(m.coo / 2).is_coalesced(), torch.sparse.softmax(m.raw, 1).is_coalesced()]
+        for A in (
+            m.coo,
+            m.raw,
+            coo(m.shuffled, m.w),
+            coo(m.shuffled, m.w).coalesce(),
+            coo(m.shuffled[:, :1], m.w[:1]),
+        ):
+            forms = (
+                A,
+                A * 2,
+                -A,
+                A.t(),
+                (2 * A).t(),
+                A.t().t(),
+                A.float(),
+                A.clone(),
+                A.coalesce(),
+            )
+            found += [each.is_coalesced() for each in forms]
+        return torch.tensor(found) * x[0, 0]
+
+    assert_same_result(module_with(answers), x=X)
+
+
 WEIGHTED = {
     "fixed": lambda m: m.raw,
     "by rows": lambda m: torch.sparse_csr_tensor(m.starts, m.columns, m.w, (4, 3)),
@@ -195,6 +231,7 @@ def test_a_train_step_takes_a_sparse_argument():
         (lambda m, x: coo(m.repeated, m.w, (3, 3)) @ x, r"an entry is in row 3, outside the range \[0, 3\)"),
         (lambda m, x: coo(m.shuffled, m.w).coalesce().values(), "indices repeat or are out of order"),
         (lambda m, x: torch.sparse.softmax(coo(m.repeated, m.w), 1) @ x, "indices repeat;"),
+        (lambda m, x: x * (m.coo + m.coo).is_coalesced(), "this form of is_coalesced cannot"),
         (lambda m, x: 2 * m.coo, "it returns a sparse tensor"),
     ],
 )
