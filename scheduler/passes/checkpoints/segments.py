@@ -75,7 +75,8 @@ def outermost_place(commands: Sequence[Command], at: int, depth: int) -> int:
 def _needs(commands: Sequence[Command], taped: Taped) -> tuple[list[Buffer], list[Buffer], list[Buffer]]:
     forward, depth = taped.forward, len(taped.forward.opening.scope) + 1
     body = needed_for(commands[forward.first + 1 : forward.last], taped.tapes)
-    body = [command for command in body if not is_exit_of_body(command, depth)]  # They follow a record.
+    # A rerun does not test an exit's condition. It leaves in the round in which the first run did.
+    body = [command for command in body if not is_exit_of_body(command, depth)]
     writes: dict[Buffer, list[tuple[int, View]]] = {}
     reads: dict[Buffer, list[tuple[int, View]]] = {}
     for at, command in enumerate(body):

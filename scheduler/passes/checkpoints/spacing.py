@@ -16,6 +16,7 @@ from scheduler.ir import Buffer, View
 from scheduler.ir.geometry import Shape
 
 _LENGTHS_TRIED = 32  # On each side of the square root, since the last segment's rounding matters.
+_MOST_SEGMENTS = 2**13  # Compiling takes time for each. A loop that would need more is cut again.
 _ALIGNED = 16  # Elements. Each part of a pool starts at a multiple of this.
 
 
@@ -31,6 +32,7 @@ def even_spacing(rounds: int, checkpoint_bytes: int, row_bytes: int) -> Spacing:
 
     about = min(isqrt(rounds * checkpoint_bytes // max(row_bytes, 1)), rounds)
     length = min(range(max(1, about - _LENGTHS_TRIED), min(rounds, about + _LENGTHS_TRIED) + 1), key=nbytes)
+    length = max(length, -(-rounds // _MOST_SEGMENTS))
     return Spacing([*range(length, rounds, length), rounds], nbytes(length))
 
 
