@@ -130,7 +130,8 @@ def gmres(
 
         with p.loop(m) as substitution:  # Solve H y = g. The steps that were not taken left zeros in H.
             k = m - 1 - substitution.index
-            y[k] = where(np.equal(diagonal[k], 0), 0, g[k] / diagonal[k])
+            is_absent = np.equal(diagonal[k], 0)  # Even an unused g / 0 would make a gradient NaN.
+            y[k] = where(is_absent, 0, g[k] / where(is_absent, 1, diagonal[k]))
             g -= y[k] * H[:, k]
         x += M @ (y @ V[:m])
         r[...] = b - A @ x

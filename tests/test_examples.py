@@ -130,6 +130,15 @@ def solutions(device, name, matrix, bs, M=None, maxiter=200):
         yield info, len(steps)
 
 
+def test_the_gradient_through_gmres():
+    matrix, b = krylov_solvers.convection_diffusion(4, 0.3), np.random.default_rng(0).standard_normal(16)
+    p = krylov_solvers.gmres(pk.SparseMatrix(matrix), pk.SparseMatrix(np.eye(16)), rtol=1e-8, maxiter=2)
+    x = p._editor.outputs["x"][0]
+    p.output("g", p.gradients(x @ x, [scheduler.View(p._editor.named["b"])])[0])
+    found, inverse = scheduler.run(scheduler.compile(p), {"b": b}), np.linalg.inv(matrix.toarray())
+    np.testing.assert_allclose(found["g"], 2 * inverse.T @ inverse @ b)
+
+
 @pytest.mark.parametrize(
     ("name", "wind"),
     [

@@ -181,6 +181,16 @@ class Precision:
 
 
 @dataclass(frozen=True, slots=True)
+class Picking:
+    """For gradients in loops: it reads or writes part of its first input, and a round pays for only that."""
+
+    # For a read: adds `dy` to those places of the given gradient of the first input.
+    add_back: Callable[[Backward, View], object] | None = None
+    # For a write in place: gives the gradient of the values, and changes `dy` to that of the first input.
+    take_back: Callable[[Backward], View | None] | None = None  # None is "not now".
+
+
+@dataclass(frozen=True, slots=True)
 class Op:
     name: str
     signature: Signature | None  # None if a file cannot hold it as a command.
@@ -198,6 +208,7 @@ class Op:
     algebra: Algebra = Algebra()
     epilogue: Epilogue = Epilogue()
     precision: Precision = Precision()
+    picking: Picking | None = None
 
 
 OPS: dict[str, Op] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -61,6 +62,11 @@ def _is_real_of(real: object, full: object) -> bool:
     )
 
 
+def _is_count(operand: object) -> bool:
+    """As `loop.index + 1` is, which people multiply by a time step."""
+    return isinstance(operand, View) and not operand.shape and operand.dtype == np.int64
+
+
 def _operators(ufunc: np.ufunc, op: str | None = None) -> tuple[_Operator, _Operator, _Operator]:
     """For `a + b`, its reflected form and `a += b`.
 
@@ -72,6 +78,10 @@ def _operators(ufunc: np.ufunc, op: str | None = None) -> tuple[_Operator, _Oper
         has_mask = view.dtype.kind == "b" or (isinstance(dtype, np.dtype) and dtype.kind == "b")
         is_mixed = has_mask or _is_real_of(other, view) or _is_real_of(view, other)
         if op is None or is_mixed or (op == "matmul" and kind_of(view.dtype) in "ic" and dtype == view.dtype):
+            return _numpy("ufunc", view, ufunc, "__call__", *operands, out=(out,))
+        if op != "matmul" and any(map(_is_count, operands)):
+            with suppress(TypeError, ValueError):
+                return getattr(view.program, op)(*operands, out=out)
             return _numpy("ufunc", view, ufunc, "__call__", *operands, out=(out,))
         return getattr(view.program, op)(*operands, out=out)
 

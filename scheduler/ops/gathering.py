@@ -10,7 +10,7 @@ from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View, as
 from scheduler.ir.backward import zeros_like
 from scheduler.ir.fields import FLAG, one_of
 from scheduler.ir.geometry import Shape, broadcasts
-from scheduler.ir.op import Algebra, Bounds, Flow, Operands, Precision, Signature, register
+from scheduler.ir.op import Algebra, Bounds, Flow, Operands, Picking, Precision, Signature, register
 from scheduler.ops.axes import AXIS, across_axis, axis_of, resized
 from scheduler.ops.bounds import checked_now
 from scheduler.ops.checks import shared_dtype
@@ -70,8 +70,10 @@ def _gathered(b: Backward, view: View) -> View:
     return b.emit("gather", view, b.input(1), axis=given["axis"], wraps=given["wraps"])
 
 
-def _scattered(b: Backward, view: View, values: View, combine: str) -> View:
-    return b.emit("scatter", view, b.input(1), values, **{**b.command.attributes, "combine": combine})
+def _scattered(b: Backward, view: View, values: View, combine: str, out: View | None = None) -> View:
+    return b.emit(
+        "scatter", view, b.input(1), values, out=out, **{**b.command.attributes, "combine": combine}
+    )
 
 
 def _scatter_gradient(b: Backward) -> Partials:
@@ -88,6 +90,16 @@ def _scatter_gradient(b: Backward) -> Partials:
         return _scattered(b, b.dy, b.p.fill(b.p.buffer((), b.dy.dtype), 0), "assign")
 
     return [for_x, None, lambda: _gathered(b, b.dy)]
+
+
+def _take_back(b: Backward) -> View | None:
+    combine = b.command.attributes["combine"]
+    if combine not in ("assign", "add"):
+        return None
+    part = _gathered(b, b.dy)
+    if combine == "assign":
+        _scattered(b, b.dy, b.p.fill(b.p.buffer((), b.dy.dtype), 0), "assign", out=b.dy)
+    return part
 
 
 def _extreme_gradient(b: Backward) -> Partials:
@@ -121,6 +133,7 @@ register(
         operands=Operands(lie_as_out=(0,)),
         algebra=Algebra(simplified=checked_now, subscripts=across_axis),
         precision=Precision("either"),
+        picking=Picking(add_back=lambda b, total: _scattered(b, total, b.dy, "add", out=total)),
     ),
     Op(
         "scatter",
@@ -134,5 +147,6 @@ register(
         operands=Operands(in_place=slice(1), lie_as_out=(0, 2)),
         algebra=Algebra(simplified=checked_now, subscripts=across_axis),
         precision=Precision("either", needs_exact_inputs=True),
+        picking=Picking(take_back=_take_back),
     ),
 )

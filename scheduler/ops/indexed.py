@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from pykernels._internal import native
-from scheduler.ir import Call, Command, Op, Result, View
+from scheduler.ir import Backward, Call, Command, Op, Result, View
 from scheduler.ir.fields import COUNT, INTEGER, or_null
 from scheduler.ir.geometry import as_integers
-from scheduler.ir.op import Algebra, Bounds, Epilogue, Flow, Precision, Signature, register
+from scheduler.ir.op import Algebra, Bounds, Epilogue, Flow, Picking, Precision, Signature, register
 from scheduler.ir.regions import known_values
 from scheduler.ops.bounds import checked_now
 from scheduler.ops.checks import elements_touched, shared_dtype
@@ -52,6 +52,12 @@ def _take_simplified(command: Command) -> Command | None:
     return command.replacement("copy", (rows,), command.out, {"alpha": 1})
 
 
+def _take_gradient(b: Backward) -> View:
+    return b.emit(
+        "take_rows_backward", b.dy, b.input(1), rows=len(b.command.inputs[0]), **b.command.attributes
+    )
+
+
 def _add_back_result(call: Call) -> Result:
     dy, indices = call.inputs
     shared_dtype(call.op, [indices], "i")
@@ -74,16 +80,13 @@ register(
         _take_result,
         _take_reference,
         lambda c: native.take_rows(False, c.attributes["padding_index"]),
-        lambda b: [
-            lambda: b.emit(
-                "take_rows_backward", b.dy, b.input(1), rows=len(b.command.inputs[0]), **b.command.attributes
-            ),
-            None,
-        ],
+        lambda b: [lambda: _take_gradient(b), None],
         lambda c: c.out.size,
         flow=Flow(can_stop=True, bounds=lambda c: _rows_of(c.inputs[0], c)),
         algebra=Algebra(simplified=_take_simplified),
         precision=Precision("either"),
+        # A pass makes the sum part of the gradient's kernel, which then touches only the rows taken.
+        picking=Picking(add_back=lambda b, total: b.p.add(total, _take_gradient(b), out=total)),
     ),
     Op(
         "take_rows_backward",

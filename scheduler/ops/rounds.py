@@ -14,7 +14,7 @@ from pykernels._internal import native
 from scheduler.ir import Backward, Call, Command, Op, Partials, Result, View
 from scheduler.ir.backward import zeros_like
 from scheduler.ir.fields import COUNT
-from scheduler.ir.op import Flow, Operands, Signature, register
+from scheduler.ir.op import Flow, Operands, Picking, Signature, register
 from scheduler.ir.regions import is_same
 from scheduler.ops.checks import made_by_compile, shared_dtype
 
@@ -59,6 +59,16 @@ def _write_gradient(b: Backward) -> Partials:
     ]
 
 
+def _add_back(b: Backward, total: View) -> View:
+    return _with_round(b, total, b.emit("read_round", total, *_counts(b)) + b.dy)
+
+
+def _take_back(b: Backward) -> View:
+    part = b.emit("read_round", b.dy, *_counts(b))
+    _with_round(b, b.dy, zeros_like(b.p, part))
+    return part
+
+
 def _tape_result(call: Call) -> Result:
     if call.out is None or call.out.steps or call.out.buffer.role != "temporary":
         raise ValueError(f"{call.op}: out must be a whole temporary")
@@ -94,6 +104,7 @@ register(
         _read_gradient,
         lambda c: c.out.size,
         flow=Flow(counts_at=1),
+        picking=Picking(add_back=_add_back),
         formula=lambda c: f"{c.inputs[0]}{_at_counts(c)}",
     ),
     Op(
@@ -105,6 +116,7 @@ register(
         _write_gradient,
         lambda c: c.inputs[1].size,
         flow=Flow(counts_at=2),
+        picking=Picking(take_back=_take_back),
         operands=Operands(in_place=slice(1), takes_any_strides=True),
         formula=lambda c: f"{c.inputs[0]} with {c.inputs[1]} at {_at_counts(c)}",
     ),

@@ -286,4 +286,5 @@ def test_a_round_makes_the_same_passes_over_memory_as_with_until(device):
         return [(each.op, len(each.outs), bool(each.staging)) for each in large]
 
     assert passes(has_exit=True) == passes(has_exit=False)
-    assert len(passes(has_exit=True)) == 4
+    # On the CPU the product forms `d @ q` too.
+    assert len(passes(has_exit=True)) == (3 if device.device == "cpu" else 4)

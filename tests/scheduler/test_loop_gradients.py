@@ -141,6 +141,89 @@ def test_a_norm_of_zero_that_ends_a_loop_gives_no_nan():
     assert_gives(scheduler.compile(p), {"b": np.array([3.0, 4])}, {"g": np.array([6.0, 8])})
 
 
+def used_only_after_the_exit(p, b):
+    x, r = np.zeros_like(b), b.copy()
+    with p.loop(10) as loop:
+        alpha = (r @ r) / (r @ (2 * r))
+        s = r - alpha * 2 * r
+        length = np.sqrt(s @ s)
+        x += alpha * r
+        loop.exit_if(length < 1e-9)
+        r[...] = s / length
+    return x @ x
+
+
+def checked_in_the_next_round(p, b):
+    x, length = np.zeros_like(b), np.sqrt(b @ b)
+    with p.loop(9) as loop:
+        loop.exit_if(length < 1e-9)
+        x += 0.5 * length * ((b - 2 * x) / length)
+        length[...] = np.sqrt(np.sum((b - 2 * x) ** 2))
+    return x @ x
+
+
+def unused_for_two_rounds(p, b):
+    x, first, second, pushed, W = (np.zeros_like(b), b / 4, b / 4, b.copy(), np.outer(b, b))
+    with p.loop(2):
+        x += first
+        first[...] = second
+        with p.loop(2):
+            pushed[...] = ((pushed / (b - b))[None] @ W)[0]
+        second[...] = np.sqrt(pushed)
+    return x @ x
+
+
+@pytest.mark.parametrize(
+    "build", [used_only_after_the_exit, checked_in_the_next_round, unused_for_two_rounds]
+)
+def test_what_the_last_rounds_compute_in_vain_gives_no_nan(device, build):
+    inputs = {"b": np.ones(4)}  # Each finds x = b / 2.
+    assert_gives(device.compile(with_gradients(build, inputs)), inputs, {"y": 1.0, "b": np.full(4, 0.5)})
+
+
+IDS = np.array([3, 0, 3, 7, 7, 1] * 5)
+
+
+def step_by_computed_indices(U, X, E, ids, i, take, sin):
+    U[i + 1] = sin((U[i - 1] + 1) * X[i + 1] + E[ids[i]]) + take(E, ids[i]) * take(U, ids[i])
+    U[(i + 2) % 5, 1:] += X[i + 1, 1:] * X[i, 0]
+    U[ids[i]] = X[i + 1, 0]
+
+
+def test_computed_indices_cost_a_round_only_their_rows(device):
+    def ours(p, start, X, E):
+        U, ids = start.copy(), p.constant(IDS)
+        with p.loop(len(IDS)) as loop:
+            step_by_computed_indices(U, X, E, ids, loop.index, p.take_rows, np.sin)
+        return np.sum(U * U)
+
+    def theirs(start, X, E):
+        U = start.clone()
+        for i in range(len(IDS)):
+            step_by_computed_indices(U, X, E, IDS, i, lambda table, row: table[row].clone(), torch.sin)
+        return torch.sum(U * U)
+
+    inputs = {name: 0.5 * normal(31, 3, seed=seed) for seed, name in enumerate(["start", "X", "E"])}
+    plan = device.compile(with_gradients(ours, inputs))
+    assert_gives(plan, inputs, pytorchs(theirs, inputs))
+    whole = [each for each in plan.commands if each.scope and each.out.size >= 31 * 2]
+    assert all(each.op in ("scatter", "write_round") or each.beta for each in whole)
+    assert all(each.out.buffer in [view.buffer for view in each.reads] for each in whole)
+
+
+def test_the_time_of_a_round(device):
+    p = scheduler.Program()
+    dt, total = p.constant(np.array(0.25)), p.copy(0.0)
+    with p.loop(5) as loop:
+        i = loop.index
+        total += np.sin(1.5 + i * 0.1) + 0.3 * (i + 1) + i / 2 + dt * i
+        assert (i * 2.0).dtype == np.int64
+    p.output("total", total)
+    i = np.arange(5)
+    expected = np.sum(np.sin(1.5 + i * 0.1) + 0.3 * (i + 1) + i / 2 + 0.25 * i)
+    assert_gives(device.compile(p), {}, {"total": expected})
+
+
 def test_an_inner_loop_reads_a_table_that_the_outer_one_is_filling():
     def ours(p, x):
         table, total = p.buffer((3, 5), x.dtype), p.copy(np.ones(5))
@@ -275,6 +358,14 @@ def test_checkpoints_meet_a_budget_and_survive_saving(device, steps, last):
     loaded = pickle.loads(pickle.dumps(plan))
     assert loaded.memory.total == plan.memory.total <= 35 * FIELD_BYTES
     assert_gives(loaded, FIELD, pytorchs_wave(last or steps, exits=last is not None))
+
+
+def test_the_tables_of_segments_do_not_grow_with_the_rounds():
+    plan = scheduler.compile(wave_program(10**10, last=5), memory_budget="200MB", disable="stage")
+    assert (
+        max(view.size for each in plan.commands for view in each.reads if view.dtype == np.int64) < 2 * 10**4
+    )
+    assert_gives(plan, FIELD, pytorchs_wave(5, exits=True))
 
 
 def test_a_budget_that_fits_adds_no_checkpoints():

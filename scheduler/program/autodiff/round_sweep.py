@@ -6,12 +6,12 @@ that the body only reads has a *sum*, to which each round adds.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pykernels._internal import wide_type
-from scheduler.ir import Buffer, Command, View
+from pykernels._internal import kind_of, wide_type
+from scheduler.ir import Backward, Buffer, Command, View
 from scheduler.ir.backward import zeros_like
 from scheduler.ir.regions import is_same, is_whole
 from scheduler.program.autodiff.adjoint import Adjoint, StoredAdjoint
@@ -37,6 +37,7 @@ class RoundSweep(Sweep):
         super().__init__(outer.versions, outer.results)
         editor, self.outer = self.editor, outer
         self.root: RoundSweep = outer.root if isinstance(outer, RoundSweep) else self
+        self.is_used = outer.is_used
         self.written = {view.buffer for unit in units for view in unit.writes}
         self._gatherer = Gatherer(editor, self.root.hoisted)
         self._sums: list[_Sum] = []
@@ -54,6 +55,7 @@ class RoundSweep(Sweep):
         if all(stored.buffer is not gradient.buffer for stored in self.carried.values()):
             return False
         pending = (each for adjoint in self.adjoints.values() for each in adjoint.gradients())
+        self._gatherer.note_scalings()
         return sum(self._gatherer.unscaled(each)[0].buffer is gradient.buffer for each in pending) == 1
 
     def _carry(self, buffer: Buffer, uses: list[tuple[Command, Read]]) -> None:
@@ -137,42 +139,43 @@ class RoundSweep(Sweep):
         return view if view.dtype == like.dtype else self.editor.program.cast(view, like.dtype)
 
     def reverse(self, unit: Unit) -> None:
-        table = unit.reads[0].view if unit.command.counts else None
-        if table is None or table.dtype.kind == "c":
+        command, picking = unit.command, unit.command.row.picking
+        table = unit.reads[0].view if picking else None
+        if picking is None or table is None or kind_of(table.dtype) != "f":
             super().reverse(unit)
         elif table.buffer in self.written and not isinstance(self.adjoints[table.buffer], StoredAdjoint):
-            super().reverse(unit)  # The table lasts for only one round, or has no gradient.
-        elif unit.command.row.operands.in_place:
-            self._reverse_write(unit)
-        else:
-            self._reverse_read(unit)
+            super().reverse(unit)  # The table is small, lasts for only one round, or has no gradient.
+        elif picking.add_back:
+            self._reverse_read(unit, picking.add_back)
+        elif not (
+            picking.take_back and is_same(command.out, table) and self._reverse_write(unit, picking.take_back)
+        ):
+            super().reverse(unit)
 
-    def _reverse_read(self, unit: Unit) -> None:
-        """Adds to one row of the table's gradient, where the op's own rule would make a whole table."""
-        editor, out, table = self.editor, unit.command.out, unit.reads[0]
+    def _reverse_read(self, unit: Unit, add_back: Callable[[Backward, View], object]) -> None:
+        """Adds to part of the table's gradient, where the op's own rule would make a whole table."""
+        out, table = unit.command.out, unit.reads[0]
         dy = self.adjoints[out.buffer].total(out) if unit.is_active else None
         self.adjoints[out.buffer].overwritten(out)
         if dy is None:
             return
-        totals, indices = self._targets_of(table), self._indices(unit)
+        totals = self._targets_of(table)
         if table.carries_on and isinstance(adjoint := self.adjoints[table.view.buffer], StoredAdjoint):
             totals.append(adjoint.part(table.view))
         for total in totals:
-            row = editor.emit("read_round", (total, *indices)) + self._in_type_of(total, dy)
-            editor.emit("write_round", (total, row, *indices), total)
+            add_back(self.backward_for(unit, (self._in_type_of(total, dy),)), total)
 
-    def _reverse_write(self, unit: Unit) -> None:
-        editor, (table, part, *_), indices = self.editor, unit.reads, self._indices(unit)
+    def _reverse_write(self, unit: Unit, take_back: Callable[[Backward], View | None]) -> bool:
+        """Whether it could, which it does in the table's stored gradient."""
+        table, *others = unit.reads
         adjoint = self.adjoints[table.view.buffer]
         assert isinstance(adjoint, StoredAdjoint)
-        total = adjoint.part(table.view)
-        dy = editor.emit("read_round", (total, *indices))
-        if table.carries_on:
-            editor.emit("write_round", (total, zeros_like(editor.program, dy), *indices), total)
-        self.send(part, dy)
-
-    def _indices(self, unit: Unit) -> list[View]:
-        return [self.versions.before(count, unit.at) for count in unit.command.counts]
+        backward = self.backward_for(unit, (adjoint.part(table.view),))
+        if (table.sources and not unit.command.counts) or (dy := take_back(backward)) is None:
+            return False
+        for part in (read for read in others if read.is_active):
+            self.send(part, backward.summed_to(dy, part.view.shape))
+        return True
 
     def _pass_back(self, unit: Unit, dys: list[View | None], gradients: list[tuple[Read, View]]) -> None:
         """After `u[i] += x` the gradient of `u` is what it was, and need not be taken apart."""
@@ -196,4 +199,7 @@ def _views_by_buffer(units: Sequence[Unit]) -> dict[Buffer, list[tuple[Command, 
 
 
 def _is_table(command: Command, read: Read) -> bool:
-    return bool(command.counts) and read.view.buffer is command.inputs[0].buffer
+    """Whether the command picks a small part of the buffer, at a place that may change with the round."""
+    if command.row.picking is None or read.view.buffer is not command.inputs[0].buffer:
+        return False
+    return bool(command.counts) or 2 * command.row.cost(command) < read.view.buffer.size

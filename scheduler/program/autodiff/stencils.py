@@ -55,6 +55,7 @@ class Gatherer:
         self._masks: dict[tuple[int, int, int], View] = {}
 
     def gather(self, patches: Sequence[_Patch], frame: Box, like: View) -> View:
+        self.note_scalings()
         windows, small = [], []
         for patch in patches:
             pieces = [_common(patch.box, frame)]
@@ -82,8 +83,8 @@ class Gatherer:
             place += gradient
         return total
 
-    def unscaled(self, gradient: View) -> tuple[View, float]:
-        """The gradient that it is a multiple of, whose window it can share, and the factor."""
+    def note_scalings(self) -> None:
+        """Reads the commands that were added since the last call, for `unscaled`."""
         for command in self._editor.commands[self._read :]:
             out, rule = command.out, command.row.algebra.scaling
             scaling = rule(command) if rule and out.buffer not in self._written and not out.steps else None
@@ -91,7 +92,11 @@ class Gatherer:
             if scaling and scaling[1] != 1 and np.isfinite(scaling[1]) and scaling[0].shape == out.shape:
                 self._scalings[out.buffer] = scaling
             self._written.add(out.buffer)
-        self._read, factor = len(self._editor.commands), 1.0
+        self._read = len(self._editor.commands)
+
+    def unscaled(self, gradient: View) -> tuple[View, float]:
+        """The gradient that it is a multiple of, whose window it can share, and the factor."""
+        factor = 1.0
         while gradient.buffer in self._scalings:
             source, multiple = self._scalings[gradient.buffer]
             gradient, factor = source.through(gradient.steps), factor * multiple.real
