@@ -70,12 +70,16 @@ def refusals_of(optimizer: torch.optim.Optimizer) -> Iterator[Refusal]:
         yield Refusal(name, "the optimizer", "it has amsgrad")
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         yield Refusal("a step hook", "the optimizer", _BETWEEN_RUNS)
-    if not all(
-        map(is_pytorchs_own, (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()))
-    ):
+    hooks = *_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()
+    if not all(is_pytorchs_own(each) or _is_our_own(each) for each in hooks):
         yield Refusal("a global step hook", "every optimizer", _BETWEEN_RUNS)
     if type(optimizer) in _KINDS and not is_pytorchs_own(optimizer.step):
         yield Refusal("a replaced step method", "the optimizer", _BETWEEN_RUNS)
+
+
+def _is_our_own(hook: object) -> bool:
+    """The back end of `torch.compile` has one, to notice the writes that PyTorch does not count."""
+    return getattr(hook, "__module__", None) == "scheduler.frontends.dynamo.freezing"
 
 
 class Update:

@@ -25,9 +25,12 @@ def without_zeros(
     for command in commands:
         read, written = ({view.buffer for view in views} for views in (command.reads, command.outs))
         if not read.isdisjoint(others):
-            kept += [command] if read.isdisjoint(zeros) else _partly_zero(command, zeros, others)
-            others |= written
-            zeros -= written
+            left = [command] if read.isdisjoint(zeros) else [*_partly_zero(command, zeros, others)]
+            kept += left
+            # Of several results, perhaps only some add onto a gradient that is present.
+            reached = [each for each in left if any(view.buffer in others for view in each.reads)]
+            others.update(out.buffer for each in reached for out in each.outs)
+            zeros = (zeros | written) - others
         elif not read.isdisjoint(zeros):
             kept += (command.fill_beside(out, 0) for out in command.outs)
             zeros |= written - others

@@ -61,7 +61,7 @@ def check_task(case, task, device="cpu"):
 def check_compiled(case, task, freeze):
     """Through the back end of `torch.compile`. The reasons are its warnings."""
     torch.compiler.reset()
-    (module, optimizer), found = case.make(task), []
+    (module, optimizer), found, conventions = case.make(task), [], set()
     fast = torch.compile(module, backend="pykernels", options={"freeze": freeze})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
@@ -69,18 +69,34 @@ def check_compiled(case, task, freeze):
         for run in range(RUNS):
             inputs = case.inputs_of(run)
             with torch.set_grad_enabled(optimizer is not None):
-                results = fast(*(each.detach() for each in inputs.values()))
+                try:
+                    results = fast(*(each.detach() for each in inputs.values()))
+                except torch._dynamo.exc.TorchRuntimeError:
+                    return Verdict(task, SET_ASIDE, ("Dynamo cannot trace it, whatever the back end",))
             given = [each.detach().clone() for each in results]
             if optimizer:
                 optimizer.zero_grad()
                 results[0].backward()
+                conventions |= _drop_zero_gradients(case, module)
                 optimizer.step()
             found.append(record(given, module, optimizer, inputs))
     try:
-        doubts = _compare(case, task, found, False)
+        doubts = _compare(case, task, found, False) | conventions
     except _Wrong as wrong:
         return Verdict(task, WRONG, wrong.args[:1], wrong.args[1])
     return Verdict(task, SET_ASIDE if doubts else AGREES, tuple(str(each.message) for each in caught))
+
+
+def _drop_zero_gradients(case, module):
+    """An op whose gradient is always 0 gives zeros even if its result is unused, where eager gives None."""
+    zeros = {name: x for name, x in module.named_parameters() if x.grad is not None and not x.grad.any()}
+    twin, _ = case.make(TRAINING)
+    if zeros:
+        twin(*(each.detach() for each in case.inputs_of(0).values()))[0].backward()
+    unused = [each for name, each in zeros.items() if twin.get_parameter(name).grad is None]
+    for each in unused:
+        each.grad = None
+    return {"a gradient is zeros and not None, as in PyTorch's own back ends"} if unused else set()
 
 
 def _reasons(message):

@@ -86,6 +86,11 @@ def with_gradients(
     raise AssertionError("a backward pass has a piece")
 
 
+def _is_batched(seed: torch.Tensor) -> bool:
+    functorch = torch._C._functorch
+    return bool(functorch.is_legacy_batchedtensor(seed) or functorch.is_batchedtensor(seed))
+
+
 class CompiledPiece(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, details: tuple[Any, ...], *linked: Any) -> tuple[torch.Tensor, ...]:
@@ -102,6 +107,11 @@ class CompiledPiece(torch.autograd.Function):  # type: ignore[misc]
             raise RuntimeError(
                 f"{OP}: pykernels cannot give a gradient of a gradient, which create_graph=True asks for; "
                 "leave that part of the model uncompiled"
+            )
+        if any(each is not None and _is_batched(each) for each in given):
+            raise RuntimeError(
+                f"{OP}: pykernels cannot take a batch of gradients, as is_grads_batched=True, vectorize=True "
+                "and vmap give it; run one backward pass for each, with retain_graph=True"
             )
         for (name, layout), seed in zip(context.seeds.items(), given, strict=False):
             context.passed[name] = None if seed is None else layout.holding(seed)

@@ -10,14 +10,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pykernels._internal import as_dtype
-from scheduler.frontends.dynamo.examples import StepRecorder
+from scheduler.frontends.dynamo.examples import StepRecorder, ViewOf
 from scheduler.frontends.dynamo.steps import (
+    NO_WARNING,
     Split,
     Step,
     is_pytorchs,
@@ -29,19 +31,12 @@ from scheduler.frontends.dynamo.steps import (
 from scheduler.frontends.functionalizing import Functionalizer, is_write
 from scheduler.frontends.graph import Graph, Node, Refusal, Source, call_node, swapped
 
+_DATA = attrgetter("data")  # It is like `detach`, but has its own count of writes.
 _CONSTANTS = (type(None), int, float, complex, str, slice, type(...), torch.dtype, torch.device, torch.layout)
 # Their second operand gives only its shape or type, and so must get no gradient, not even zeros.
 _LIKE_ANOTHER = ("aten.expand_as", "aten.view_as", "aten.reshape_as", "aten.type_as", "aten.to")
 # These compute nothing, but need the real tensor.
-_ABOUT_A_TENSOR = (
-    "requires_grad_",
-    "retain_grad",
-    "register_hook",
-    "setattr",
-    "data_ptr",
-    "storage_offset",
-    "detach_",
-)
+_ABOUT_A_TENSOR = ("requires_grad_", "setattr", "data_ptr", "storage_offset", "detach_")
 
 
 class Result(NamedTuple):
@@ -60,6 +55,7 @@ class Write(NamedTuple):
     place: int  # Among the inputs.
     value: Node
     has_gradient: bool  # Autograd sees it.
+    is_counted: bool  # It raises the tensor's version.
 
 
 class Extents:
@@ -141,12 +137,11 @@ def capture(
     seen = [*found.graph.results, *(each.value for each in found.writes if each.has_gradient)]
     try:
         found.refuse([*functionalizer.refusals_for(seen)])
-    except (
-        Split
-    ) as split:  # In a part of its own, such a write is to an input, which autograd can be told of.
+    except Split as split:
+        # In a part of its own, such a write is to an input, which autograd can be told of.
         heads = [each for each in steps if not unpacks(each)]
         ends = [a for a, b in pairwise(heads) if a in split.left or b in split.left]
-        raise (Split({}, ends) if ends else split) from None
+        raise (Split(after=ends) if ends else split) from None
     found.refuse([*_complex_gradients(found)])
     return found
 
@@ -192,7 +187,7 @@ def _modes_kept(steps: Sequence[Step], values: Mapping[Step, Any]) -> Iterator[N
         for step in reversed(still_open):
             torch.amp._exit_autocast(values[step])
     if is_changed or still_open:
-        raise Split({})
+        raise Split
 
 
 def _record(steps: Sequence[Step], values: dict[Step, Any], recorder: StepRecorder, found: Capture) -> None:
@@ -213,14 +208,16 @@ def _record(steps: Sequence[Step], values: dict[Step, Any], recorder: StepRecord
             if type(error).__name__.startswith(("DataDependent", "DynamicOutputShape")):
                 cause = "a number or a shape depends on a tensor's values"
             raise Split({step: f"{name_of(step)} ({cause})"}) from None
+        if name_of(step) == "_get_data_attr":
+            recorder.views[id(values[step])] = ViewOf(arguments[0], _DATA)
         calls = recorder.calls[start:]
         found.steps.update(dict.fromkeys(calls, step))
         if name_of(step) in _ABOUT_A_TENSOR or any(map(_changes_a_shape, calls)):
-            raise Split({step: ""})
+            raise Split({step: NO_WARNING})
         if reason := _why_unseen(step, values[step], calls, had_grad):
             raise Split({step: f"{name_of(step)} ({reason})"})
         if (device := _device_of(step, calls)) and found.device not in (None, device):
-            raise Split({}, steps[number - 1 : number])
+            raise Split(after=steps[number - 1 : number])
         found.device = device or found.device
 
 
@@ -248,7 +245,7 @@ def _device_of(step: Step, calls: Sequence[Node]) -> Any:
     )
     devices = {each.device for each in tensors}
     if len(devices) > 1 or any(each.type not in ("cpu", "cuda") for each in devices):
-        raise Split({step: ""})
+        raise Split({step: NO_WARNING})
     return devices.pop() if devices else None
 
 
@@ -277,20 +274,25 @@ def _base_of(tensor: Any, recorder: StepRecorder) -> tuple[Any, list[Callable[[A
 
 def _note_writes(recorder: StepRecorder, functionalizer: Functionalizer, found: Capture) -> None:
     writers: dict[int, dict[Step, None]] = defaultdict(dict)
+    counted = set()
     for call in filter(is_write, recorder.calls):
         pairs = [*zip(call.schema.arguments, call.arguments, strict=True)]
         written = [value for each, value in pairs if each.alias_info and each.alias_info.is_write]
         for node in tree_leaves(written or call.arguments):  # A norm's schema does not say.
             if isinstance(node, Node):
-                writers[id(_base_of(node.example, recorder)[0])][found.steps[call]] = None
+                base, views = _base_of(node.example, recorder)
+                writers[id(base)][found.steps[call]] = None
+                if written and _DATA not in views:
+                    counted.add(id(base))
     for node, place in found.places.items():
         if (last := functionalizer.value_of(node)) is node:
             continue
         steps = [*writers[id(node.example)]]
         is_unseen = last in functionalizer.tracked and any(functionalizer.refusals_for([last]))
         if is_unseen and steps[1:]:  # One copy back cannot stand for writes with and without a gradient.
-            raise Split({}, steps[:-1])
-        found.writes.append(Write(place, last, last in functionalizer.tracked and not is_unseen))
+            raise Split(after=steps[:-1])
+        has_gradient = last in functionalizer.tracked and not is_unseen
+        found.writes.append(Write(place, last, has_gradient, has_gradient or id(node.example) in counted))
         found.writers += steps
 
 

@@ -1,16 +1,19 @@
 """Notices a change to the weights that a plan has made constants of.
 
-PyTorch counts the writes to a tensor, but not those through `.data` or NumPy. So on the CPU some of each
-weight's values are compared too.
+PyTorch counts the writes to a tensor, but not those through `.data` or NumPy, nor a fused optimizer's. So
+every optimizer's step is noted, and on the CPU some of each weight's values are compared too.
 """
 
 import weakref
 from collections.abc import Sequence
+from functools import cache
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from scheduler.frontends.dynamo.tensors import Layout, memory_at
 
@@ -19,22 +22,36 @@ _WORD = 4  # Bytes.
 # Each call compares about this many words, which takes some tens of microseconds. A weight that is larger
 # than its share has runs of words compared, which are spread evenly over it and include both its ends.
 _WORDS, _RUN, _LEAST_RUNS = 2**14, 8, 4
+_WATCHED: list[weakref.ref["Frozen"]] = []
 
 
 def can_freeze(tensor: torch.Tensor) -> bool:
-    if not tensor.numel() or not Layout.like(tensor, tensor.device).fits(tensor):
+    """PyTorch counts no write at all to a tensor that was made in inference mode."""
+    if not tensor.numel() or tensor.is_inference() or not Layout.like(tensor, tensor.device).fits(tensor):
         return False
-    return not (
-        tensor.data_ptr() % _WORD or tensor.nbytes % _WORD if tensor.is_cpu else tensor.is_inference()
-    )
+    return not (tensor.is_cpu and (tensor.data_ptr() % _WORD or tensor.nbytes % _WORD))
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(torch.compiler.disable(_note_step))
+
+
+def _note_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    if watched := [frozen for each in _WATCHED.copy() if (frozen := each())]:
+        weights = (each for group in optimizer.param_groups for each in group["params"])
+        trained = (each for each in weights if each.requires_grad or each.grad is not None)
+        storages = {torch._C._storage_address(each) for each in trained if torch._C._has_storage(each)}
+        for frozen in watched:
+            frozen.note_writes_to(storages)
 
 
 class Frozen:
     def __init__(self, inputs: Sequence[Any], places: Sequence[int]) -> None:
         self.places, tensors = places, [inputs[place] for place in places]
-        self._addresses = [each.data_ptr() for each in tensors]
-        self._counted = [place for place in places if not inputs[place].is_inference()]
-        self._versions = [inputs[place]._version for place in self._counted]
+        self.just_changed: set[int] = set()  # Those whose change led to this, until a call finds no other.
+        self._addresses, self._versions = [*map(_address, tensors)], [*map(_version, tensors)]
+        self._storage_addresses, self._stepped = [*map(torch._C._storage_address, tensors)], set[int]()
         # Once one has gone, another may get its address.
         self._gone: list[Any] = []
         self._storages = [weakref.ref(each.untyped_storage(), self._gone.append) for each in tensors]
@@ -46,6 +63,8 @@ class Frozen:
         self._indices = addresses - first
         self._memory = memory_at(first * _WORD, int(self._indices.max(initial=0)) + 1, "<u4")
         self._values = self._memory.take(self._indices).tobytes()
+        _watch_optimizers()
+        _WATCHED.append(weakref.ref(self, _WATCHED.remove))
 
     @property
     def is_gone(self) -> bool:
@@ -55,15 +74,27 @@ class Frozen:
         """Whether these are the same tensors, and not those of another module."""
         return not self._gone and [*map(_address, map(inputs.__getitem__, self.places))] == self._addresses
 
+    def note_writes_to(self, storages: set[int]) -> None:
+        self._stepped.update(compress(self.places, map(storages.__contains__, self._storage_addresses)))
+
+    def holds(self, inputs: Sequence[Any]) -> bool:
+        """Whether a call on these inputs can use the constants."""
+        if not self.is_of(inputs) or self.changed(inputs):
+            return False
+        self.just_changed = set()
+        return True
+
     def changed(self, inputs: Sequence[Any]) -> set[int]:
         """The places of those that have been written. They must be the same tensors."""
-        versions = [*map(_version, map(inputs.__getitem__, self._counted))]
+        versions = [*map(_version, map(inputs.__getitem__, self.places))]
         values = self._memory.take(self._indices)
         if versions == self._versions and values.tobytes() == self._values:
-            return set()
-        counted = zip(self._counted, versions, self._versions, strict=True)
+            return self._stepped
+        counted = (
+            at for at, new, old in zip(self.places, versions, self._versions, strict=True) if new != old
+        )
         differing = self._owners[values != np.frombuffer(self._values, values.dtype)]
-        return {place for place, new, old in counted if new != old}.union(differing.tolist())
+        return self._stepped.union(counted, differing.tolist())
 
 
 def _sampled_words(tensors: Sequence[torch.Tensor]) -> list[Any]:

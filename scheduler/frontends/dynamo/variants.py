@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -26,8 +26,16 @@ COMPILING = threading.RLock()
 _ARENAS: WeakValueDictionary[Any, SharedArena] = WeakValueDictionary()  # One for each device.
 
 
-def device_name(device: Any) -> str:
-    return str(device)
+def arena_on(device: Any) -> SharedArena:
+    name = str(device)
+    return _ARENAS.get(name) or _ARENAS.setdefault(name, SharedArena(open_device(OP, name)))
+
+
+class LaterWrites(NamedTuple):
+    """What the steps after a part may write. Its backward pass must save a copy of any that it needs."""
+
+    to_inputs: Collection[int] = ()
+    to_results: bool = False
 
 
 class Variant:
@@ -38,12 +46,9 @@ class Variant:
         settings: Settings,
         weights: Collection[int],
         in_place: bool,
-        spared: Collection[int] | None,
+        later: LaterWrites,
     ) -> None:
-        """`weights` are the places that may be frozen. With `in_place`, no input overlaps a written one.
-
-        If later steps may write its results and inputs, `spared` has the inputs that they will not.
-        """
+        """`weights` are the places that may be frozen. With `in_place`, no input overlaps a written one."""
         self._tensor_places = [*found.places.values()]
         self._other_places = sorted(set(range(len(inputs))).difference(self._tensor_places))
         # Dynamo's own guards skip a module's tensors unless the module has been given new ones.
@@ -63,12 +68,15 @@ class Variant:
         self.frozen = Frozen(inputs, frozen) if frozen else None
         direct = self.written if in_place and not sources else []
         self._direct = [each for each in direct if Layout.like(inputs[each], found.device).fits(inputs[each])]
-        self._writes = [(w.place, w.has_gradient) for w in found.writes if w.place not in self._direct]
+        self._writes = [each for each in found.writes if each.place not in self._direct]
+        self._counted = [
+            each.place for each in found.writes if each.place in self._direct and each.is_counted
+        ]
         self._runner: Runner | None = None
         self._pieces: list[BackwardPiece] = []
         if found.device is not None:
             self._compile(
-                found, inputs, settings, PartTranslation(found, frozen, self._direct), sources, spared
+                found, inputs, settings, PartTranslation(found, frozen, self._direct), sources, later
             )
 
     def _compile(
@@ -78,12 +86,9 @@ class Variant:
         settings: Settings,
         made: PartTranslation,
         sources: list[Any],
-        spared: Collection[int] | None,
+        later: LaterWrites,
     ) -> None:
-        name = device_name(self._device)
-        self._arena = arena = _ARENAS.get(name) or _ARENAS.setdefault(
-            name, SharedArena(open_device(OP, name))
-        )
+        self._arena = arena = arena_on(self._device)
         self._names, self._draws, self._places = made.outputs, made.draws, made.places
         layouts, device = made.layouts, self._device
 
@@ -114,23 +119,21 @@ class Variant:
         known |= {RANDOM_KEY: Layout((), (), torch.int64, device)}
         self._pieces = backward_pieces(cut.backward, known, gradients, backward_runner)
         saved = {name for each in self._pieces for name in each.saved}
-        self._overwritten = [name for name, at in made.places.items() if at in self.written and name in saved]
+        # Autograd refuses to save a tensor that was made in inference mode.
+        unsafe = {
+            *self.written,
+            *later.to_inputs,
+            *(at for at in made.places.values() if inputs[at].is_inference()),
+        }
+        names = [name for name, at in made.places.items() if at in unsafe]
+        self._saved_copies = saved.intersection([*names, *(made.outputs if later.to_results else ())])
         self._saved_results = saved.intersection(self._tracked)
-        if spared is not None:
-            exposed = {*made.outputs, *(name for name, at in made.places.items() if at not in spared)}
-            self._overwritten = [*exposed.intersection(saved).union(self._overwritten)]
 
     def takes(self, inputs: Sequence[Any]) -> bool:
         """Whether it was made for their shapes, strides, types and numbers, and for the present modes."""
         return self._others_among(inputs) == self._others and self._guards.check(
             *map(inputs.__getitem__, self._tensor_places)
         )
-
-    def is_stale(self, inputs: Sequence[Any]) -> bool:
-        """Whether its frozen weights have gone or changed."""
-        if self.frozen is None:
-            return False
-        return self.frozen.is_gone or (self.frozen.is_of(inputs) and bool(self.frozen.changed(inputs)))
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         bases = [*inputs, *self._run_plans(inputs, self._runner)] if self._runner else inputs
@@ -154,11 +157,11 @@ class Variant:
         if self._draws:
             values[RANDOM_KEY] = torch.randint(2**62, (), device=self._device)
         results = runner.run(values)
-        if self._direct:
-            torch.autograd.graph.increment_version([inputs[place] for place in self._direct])
+        if self._counted:
+            torch.autograd.graph.increment_version([inputs[place] for place in self._counted])
         if self._pieces:
             values |= results
-            values |= {name: values[name].detach().clone() for name in self._overwritten}
+            values |= {name: values[name].detach().clone() for name in self._saved_copies}
             # With its gradient function, a saved result would keep that function alive for ever.
             values |= {name: values[name].detach() for name in self._saved_results}
             tracked = with_gradients(
@@ -166,9 +169,9 @@ class Variant:
             )
             results.update(zip(self._tracked, tracked, strict=True))
         tensors = [*map(results.__getitem__, self._names)]
-        for (place, has_gradient), value in zip(self._writes[::-1], tensors[::-1], strict=False):
-            with torch.set_grad_enabled(has_gradient):
-                inputs[place].copy_(value)
+        for write, value in zip(self._writes[::-1], tensors[::-1], strict=False):
+            with torch.set_grad_enabled(write.has_gradient):
+                (inputs[write.place] if write.is_counted else inputs[write.place].data).copy_(value)
         return tensors
 
     def _others_among(self, inputs: Sequence[Any]) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import scheduler
 from scheduler.frontends.dynamo import parts
+from scheduler.frontends.optimizers import refusals_of
 from scheduler.plan import executor_of
 from tests.support.arrays import SCALE
 from tests.support.compiled import compiled
@@ -103,6 +104,18 @@ def test_an_op_that_we_lack(name):
             compiled(function, fullgraph=True)(x)
 
 
+def test_a_failure_that_no_op_explains_is_reported(monkeypatch):
+    def capture(steps, *others, real=parts.capture):
+        if len(steps) > 1:
+            raise TypeError("a fault")
+        return real(steps, *others)
+
+    monkeypatch.setattr(parts, "capture", capture)
+    with pytest.warns(RuntimeWarning, match="several plans.*a fault") as caught:
+        assert_close(compiled(lambda x: x.sin().cos().exp())(x := torch.ones(2)), x.sin().cos().exp())
+    assert sum(each.category is RuntimeWarning for each in caught) == 1
+
+
 def test_a_literal_tensor_does_not_split_the_graph():
     def function(x):
         return x.exp() + torch.tensor([1.0, 2.0]) * x.new_tensor(3), torch.tensor(5)
@@ -168,6 +181,40 @@ def test_large_frozen_weights_are_watched_and_a_counter_is_thawed():
             model.bias += 1
             assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
     assert len(set(plans)) == 2
+
+
+@torch.no_grad()
+def test_freezing_follows_a_fused_optimizer_and_inference_tensors():
+    table, ids = nn.Embedding(5000, 8), torch.tensor([101])
+    fast, optimizer = (
+        compiled(lambda table: table(ids) + 1, freeze=True),
+        torch.optim.SGD(table.parameters(), fused=True),
+    )
+    fast(table)
+    table.weight.grad = torch.zeros(5000, 8).index_fill(0, ids, 1000)
+    optimizer.step()
+    assert_close(fast(table), table(ids) + 1)
+    assert not [*refusals_of(optimizer)]
+    with torch.inference_mode():
+        table = nn.Embedding(5000, 8)
+        fast(table)
+        table.weight[101] = 0
+        assert fast(table).tolist() == [[1] * 8]
+
+
+@torch.no_grad()
+def test_layers_of_one_class_each_keep_their_frozen_plans(monkeypatch):
+    monkeypatch.setattr(parts, "MOST_PLANS", 2)
+    layers, x = [nn.Linear(4, 4) for _ in range(3)], torch.randn(2, 4)
+    fast = compiled(lambda layer: layer(x), freeze=True)
+    for _ in range(2):
+        with scheduler.record_plans() as plans:
+            for layer in layers * 2:
+                assert_close(fast(layer), layer(x))
+        assert plans[:3] == plans[3:]
+        assert len(set(plans)) == 3
+        for layer in layers:
+            layer.reset_parameters()
 
 
 def test_freezing_does_not_stop_training():

@@ -3,13 +3,14 @@
 import copy
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import scheduler
 from scheduler.frontends.dynamo import variants
@@ -87,6 +88,63 @@ def test_an_unused_result_spreads_no_nan():
     assert x.grad.tolist() == [2, 2]
 
 
+def test_an_unused_op_with_several_gradients_gives_none():
+    q, k, v = (torch.randn(1, 1, 4, 4, requires_grad=True) for _ in range(3))
+    fast = compiled(lambda q, k, v: (functional.scaled_dot_product_attention(q, k, v), q.sin()))
+    fast(q, k, v)[1].sum().backward()
+    assert_close([q.grad, k.grad, v.grad], [q.cos(), None, None])
+
+
+def test_a_hook_sees_the_uses_that_came_before_it():
+    def function(x):
+        h, g = x.tanh(), x + 1
+        g[0] *= 2
+        k = h * h * g
+        h.register_hook(lambda gradient: gradient * 2)
+        g.retain_grad()
+        return (k + h + g).sum(), g
+
+    def gradients(f):
+        x = torch.arange(3.0, requires_grad=True)
+        y, g = f(x)
+        y.backward()
+        return x.grad, g.grad
+
+    assert_close(gradients(compiled(function)), gradients(function))
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_only_the_writes_that_eager_counts_are_counted(has_gradient):
+    def function(norm, x):
+        norm.weight.data[1:].clamp_(max=0.5)
+        norm.bias.detach().add_(1)
+        return norm(x)
+
+    def outcome(f):
+        norm = nn.BatchNorm1d(3)
+        before = [each._version for each in norm.state_dict().values()]
+        with torch.set_grad_enabled(has_gradient):
+            y = f(norm, torch.arange(6.0).view(2, 3))
+        return (
+            y,
+            norm.state_dict(),
+            [*map(int.__lt__, before, (x._version for x in norm.state_dict().values()))],
+        )
+
+    assert_close(outcome(compiled(function)), outcome(function))
+
+
+def test_a_copy_of_an_inference_tensor_can_be_saved():
+    def function(x, w):
+        with torch.inference_mode():
+            y = x.exp()
+        return (y.clone() * w).sum()
+
+    x, w = torch.randn(3), torch.randn(3, requires_grad=True)
+    compiled(function)(x, w).backward()
+    assert_close(w.grad, x.exp())
+
+
 def test_a_tensor_that_gives_only_its_shape_or_type_gets_no_gradient():
     x, w = torch.ones(3, requires_grad=True), torch.ones(2, 3, dtype=torch.float64, requires_grad=True)
     y, plain = compiled(lambda x, w: (x.expand_as(w).type_as(w) * 2, x.detach().to(w)))(x, w)
@@ -104,6 +162,8 @@ def test_autograd_guards_and_frees_what_is_saved():
         y.sum().backward()
     with pytest.raises(RuntimeError, match="create_graph=True"):
         torch.autograd.grad(fast(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="is_grads_batched=True"):
+        torch.autograd.grad(fast(x), x, torch.ones(4, 2, 3), is_grads_batched=True)
     (y := fast(x)).sum().backward()
     with pytest.raises(RuntimeError, match="a second time"):
         y.sum().backward()
@@ -231,7 +291,7 @@ def convolutional():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_batch_norm_in_both_layouts(device, monkeypatch):
     """On "cuda" the plans run on the GPU, and the tensors go through copies."""
-    monkeypatch.setattr(variants, "device_name", lambda _: device)
+    monkeypatch.setattr(variants, "arena_on", lambda _, arena_on=variants.arena_on: arena_on(device))
     model, x = convolutional(), torch.randn(2, 3, 6, 6)
     batches = [{"input": x}, {"input": x.contiguous(memory_format=torch.channels_last)}]
     assert check_model(model, *batches, dynamic=False)[0].device.startswith(device)
@@ -272,6 +332,37 @@ def test_dropout_follows_the_seed_and_a_checkpoint_draws_it_again():
     assert not torch.equal(first, second)
     torch.manual_seed(1)
     assert torch.equal(fast(x), first)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_checkpoint_around_calls_with_a_float_that_varies(dynamic):
+    def function(x, scale):
+        return (x @ x).tanh() * scale
+
+    def gradient(f):
+        total = sum(checkpoint(f, x, scale, use_reentrant=False).sum() for scale in (0.5, 1.5, 2.5))
+        return torch.autograd.grad(total, x)
+
+    x = torch.randn(4, 4, requires_grad=True)
+    assert_close(gradient(compiled(function, dynamic)), gradient(function))
+
+
+def test_a_checkpoint_keeps_its_contexts():
+    def policy(context, op, *arguments, **keywords):
+        asked.append(op)
+        return False
+
+    def function(x):
+        return checkpoint(lambda x: functional.dropout(x.exp()), x, use_reentrant=False, context_fn=contexts)
+
+    x, asked = torch.randn(100, requires_grad=True), []
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    with pytest.warns(RuntimeWarning, match="has a context_fn, in the compiled code at test_like_eager"):
+        compiled(function, strict=False)(x)
+    asked.clear()
+    (y := compiled(function, strict=False)(x)).sum().backward()
+    assert torch.ops.aten.exp.default in asked
+    assert_close(x.grad, y)
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
