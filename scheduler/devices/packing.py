@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pykernels._internal import native, pages
+from scheduler.devices.constants import Held
 from scheduler.ir import Buffer, View
 from scheduler.ir.regions import last_placed
 
@@ -19,6 +20,7 @@ class Packing:
     launch: native.Launch
     whole: View  # Where the launch expects the source's elements to lie.
     weights: View  # Its operand, which is a view of that.
+    held: Held | None = None  # Where a plan has the packed values already, if that is known.
 
     @property
     def size(self) -> int:

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from scheduler.frontends.graph import LITERAL, Node, call_node
+from scheduler.frontends.graph import LITERAL, Node, call_node, swapped
 
 
 def by_schema(function: Any, body: Callable[..., Any], *arguments: Any) -> Any:
@@ -79,7 +79,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     ) -> Any:
         if function is torch.ops.prim.device.default:
             return function(*arguments)
-        given, named = self.as_nodes((list(arguments), dict(keywords or {})))
+        given = swapped(arguments, torch.Tensor, self.node_of)
+        named = {name: swapped(each, torch.Tensor, self.node_of) for name, each in (keywords or {}).items()}
         if torch.Tag.inplace_view in function.tags:  # The tensor is about to get another shape.
             for node in self.calls:
                 node.example = (

@@ -112,8 +112,11 @@ def pack_weights(timeline: Timeline, context: Context) -> Iterator[Record]:
             continue
         form = _packing(buffer, View(_blank(buffer)), commands, context.device) or buffer
         if held and buffer.nbytes >= LEAST_SHARED and (alike := held.get(buffer.digest)):
-            forms = chain([form], _other_forms(buffer, commands, context.device))
-            form = next((each for each in forms if _is_among(each, alike)), form)
+            # If only one form is held, the order cannot matter, and the plain one needs no packing to try.
+            forms = chain(
+                [form] if alike[1:] else [buffer, form], _other_forms(buffer, commands, context.device)
+            )
+            form = next(filter(None, (_if_among(each, alike) for each in forms)), form)
         if isinstance(form, Packing):
             stored = View(Buffer(buffer.name, (form.size,), buffer.dtype, "constant", origin=form))
             for at, command in zip(places, commands, strict=True):
@@ -164,11 +167,15 @@ def _other_forms(buffer: Buffer, commands: list[Command], device: Device) -> Ite
         yield panels
 
 
-def _is_among(form: Packing | Buffer, held: list[Held]) -> bool:
+def _if_among(form: Packing | Buffer, held: list[Held]) -> Packing | Buffer | None:
+    """A packing is told where it is held, so that the plan need not pack and compare it again."""
     if isinstance(form, Packing):
         stored = form.packed()
     else:
         assert form.initial is not None
         stored = form.initial.transpose(form.order or range(len(form.shape)))
-    blocks = (each.block[each.offset :][: each.nbytes] for each in held if each.nbytes == stored.nbytes)
-    return any(pages.have_same_bits(each.view(stored.dtype).reshape(stored.shape), stored) for each in blocks)
+    for each in (each for each in held if each.nbytes == stored.nbytes):
+        there = each.block[each.offset :][: each.nbytes].view(stored.dtype).reshape(stored.shape)
+        if pages.have_same_bits(there, stored):
+            return replace(form, held=each) if isinstance(form, Packing) else form
+    return None

@@ -81,6 +81,9 @@ class KeptArrays:
         device = self._device
         if buffer.nbytes < (LEAST_SHARED if buffer.role == "constant" else _LEAST_STATE_BLOCK):
             return False
+        if isinstance(buffer.origin, Packing) and (known := buffer.origin.held):
+            self._settle(buffer, known.block, known.offset, known)
+            return True
         values = _values_of(buffer)
         if buffer.role == "state":
             # A program's arrays are read-only. Those that were read from a file are the plan's to take.
