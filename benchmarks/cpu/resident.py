@@ -25,11 +25,3 @@ def watch():
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = _status("VmRSS")
     return lambda: _status("VmHWM") - before
-
-
-def now():
-    return _status("VmRSS")
-
-
-def peak():
-    return _status("VmHWM")
