@@ -261,8 +261,9 @@ def test_results_and_gradients(device, name):
 
 def test_each_rule_is_for_an_op_that_pytorch_has():
     for name in {*RULES, *DECOMPOSITIONS} - {"getitem", "after", "swish"}:
-        _, op, *overload = name.split(".")
-        forms = [getattr(torch.ops.aten, op), getattr(torch.ops.aten, f"{op}_", None)]
+        library, op, *overload = name.split(".")
+        ops = torch.ops.pykernels if library == "pykernels" else torch.ops.aten
+        forms = [getattr(ops, op), getattr(ops, f"{op}_", None)]
         assert {*overload} <= {each for form in forms if form for each in form.overloads()}
 
 
