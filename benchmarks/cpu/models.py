@@ -73,11 +73,20 @@ def onnx_runtime(net, x):
         return runtimes.onnx_runtime(runtimes.exported(net, {"x": x}, f"{folder}/net.onnx"), {"x": x})
 
 
+def _load_llvm():
+    """Its 80 MiB come once to a process, whatever the plan."""
+    p = scheduler.Program()
+    x = p.input("x", 2**22, "float32")
+    p.output("y", p.exp(x) * x + 1)
+    scheduler.compile(p)
+
+
 def _print_growth(budget, saved_dtype, size):
     """The most that this process grows by from the built program on, and the plan's total."""
     pk.set_num_threads(THREADS)
     inputs = images(8, size == "small")
     program = training_program(network("ResNet-50", size == "small"), inputs)
+    _load_llvm()
     growth = resident.watch()
     plan = scheduler.compile(program, memory_budget=budget or None, saved_dtype=saved_dtype or None)
     for _ in range(3):

@@ -27,9 +27,8 @@ _WATCHED: list[weakref.ref["Frozen"]] = []
 
 def can_freeze(tensor: torch.Tensor) -> bool:
     """PyTorch counts no write at all to a tensor that was made in inference mode."""
-    if not tensor.numel() or tensor.is_inference() or not Layout.like(tensor, tensor.device).fits(tensor):
-        return False
-    return not (tensor.is_cpu and (tensor.data_ptr() % _WORD or tensor.nbytes % _WORD))
+    is_dense = Layout.like(tensor, tensor.device).fits(tensor)
+    return bool(tensor.numel()) and is_dense and not tensor.is_inference()
 
 
 @cache
@@ -98,8 +97,8 @@ class Frozen:
 
 
 def _sampled_words(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    """For each tensor, addresses that are counted in words."""
-    sizes = [each.nbytes // _WORD for each in tensors]
+    """For each tensor, addresses that are counted in words. A mapped file may start one inside a word."""
+    sizes = [-(-(each.data_ptr() % _WORD + each.nbytes) // _WORD) for each in tensors]
     share = _WORDS if sum(sizes) <= _WORDS else max(_WORDS // 4 // len(sizes), _RUN * _LEAST_RUNS)
     words = []
     for tensor, size in zip(tensors, sizes, strict=True):

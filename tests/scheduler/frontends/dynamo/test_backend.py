@@ -203,6 +203,20 @@ def test_freezing_follows_a_fused_optimizer_and_inference_tensors():
 
 
 @torch.no_grad()
+def test_weights_at_odd_addresses_are_frozen_too():
+    """A mapped file leaves them so."""
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    file = bytearray(b"??" + layer.weight.numpy().tobytes())
+    layer.weight.data = torch.frombuffer(file, dtype=torch.float32, offset=2).view(4, 4)
+    fast = compiled(layer, freeze=True)
+    with scheduler.record_plans() as plans:
+        assert_close(fast(x), layer(x))
+    assert sum(each.role == "input" for each in plans[0].buffers) == 1
+    file[-1] ^= 0x80  # The last weight's sign.
+    assert_close(fast(x), layer(x))
+
+
+@torch.no_grad()
 def test_layers_of_one_class_each_keep_their_frozen_plans(monkeypatch):
     monkeypatch.setattr(parts, "MOST_PLANS", 2)
     layers, x = [nn.Linear(4, 4) for _ in range(3)], torch.randn(2, 4)
