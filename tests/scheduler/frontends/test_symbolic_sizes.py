@@ -239,6 +239,7 @@ def test_traces_are_bounded_and_keep_no_tensor_of_the_trace(monkeypatch, traces)
 
 @pytest.mark.parametrize("name", STOCK if SCALE > 1 else ["DistilBERT"])
 def test_a_stock_models_step_is_the_one_that_a_plain_trace_gives(name, traces):
+    pytest.importorskip("transformers")
     stock = STOCK[name]
     model = stock.build().train()
     optimizer, names = torch.optim.AdamW(model.parameters()), dict(model.named_parameters()).keys()

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import scheduler
-from examples import fine_tune
 from tests.support.stock_models import STOCK
 from tests.support.train_steps import EagerStep
+
+transformers = pytest.importorskip("transformers")
+fine_tune = pytest.importorskip("examples.fine_tune")
 
 WORDS = ["good", "fine", "bad", "poor", "a", "film"]
 EXAMPLES = [(f"a {WORDS[n % 4]} film " * (1 + 5 * (n == 7)), "yes" if n % 4 < 2 else "no") for n in range(27)]
@@ -15,8 +17,6 @@ OPTIONS = {"max_grad_norm": fine_tune.MAX_GRAD_NORM, "accumulate": fine_tune.ACC
 
 @pytest.fixture
 def folder(tmp_path):
-    import transformers
-
     config = transformers.DistilBertConfig(
         **STOCK["DistilBERT"].tiny, dropout=0, attention_dropout=0, seq_classif_dropout=0
     )

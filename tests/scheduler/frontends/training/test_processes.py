@@ -10,12 +10,13 @@ from torch import distributed, nn
 from torch.nn import functional
 
 import scheduler
-from examples import data_parallel
 from scheduler.frontends.tracing import tracer
 from tests.emulator import counters
 from tests.support import backends
 from tests.support.networks import Function
 from tests.support.train_steps import EagerStep, place_for
+
+data_parallel = pytest.importorskip("examples.data_parallel")  # It needs scikit-learn.
 
 CASES = {"plain": {}, "accumulating": {"accumulate": 2, "max_grad_norm": 0.5}}
 CASES |= {"on the emulator": CASES["accumulating"]} if counters.is_emulated() else {}

@@ -95,6 +95,7 @@ class LowRank(nn.Module):
 
 @pytest.mark.parametrize("kind", ["tied", "lora"])
 def test_a_stock_model(place, kind, tmp_path):
+    pytest.importorskip("transformers")
     stock = STOCK["GPT-2"]
     model = without_dropout(stock.build()).train()
     if kind == "lora":
