@@ -11,7 +11,7 @@ import torch
 import pykernels as pk
 import scheduler
 from examples import conjugate_gradients, convert_digits, hmm_forward, krylov_solvers, pagerank, train_digits
-from tests.support.arrays import random_values
+from tests.support.arrays import SCALE, random_values
 from tests.support.backends import Cpu
 from tests.support.digits import pytorch_loss
 
@@ -47,6 +47,7 @@ def test_the_digits_example_reaches_its_accuracy(monkeypatch, capsys):
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 97
 
 
+@pytest.mark.skipif(SCALE == 1, reason="it trains three times; PYKERNELS_TEST_SCALE=2 runs it")
 def test_the_digits_network_keeps_its_accuracy_in_narrow_types():
     found = convert_digits.outcomes("cpu", seed=0)
     exact = found["float32 training"]

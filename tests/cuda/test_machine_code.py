@@ -23,7 +23,7 @@ TOOLS = os.pathsep.join([*(f"{folder}/nvidia/cu13/bin" for folder in sys.path), 
 OPCODE = re.compile(r"^ +/\*[0-9a-f]{4,}\*/ +(?:@!?\w+ )?([\w.]+)", re.MULTILINE)
 
 
-@pytest.fixture(scope="module", params=["sm_80", "sm_90"])
+@pytest.fixture(scope="module", params=["sm_90", "sm_80"][:SCALE])  # Each takes long to disassemble.
 def opcodes(request, tmp_path_factory):
     """For each kernel, the set of its SASS opcodes."""
     cuobjdump = shutil.which("cuobjdump", path=TOOLS)

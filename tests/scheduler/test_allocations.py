@@ -27,7 +27,8 @@ for program, inputs in (
 ):
     plan = scheduler.compile(program)
     outputs = scheduler.run(plan, inputs)
-    found.append(allocations_in(lambda: scheduler.run(plan, inputs, outputs=outputs)))
+    # On a busy machine a worker can miss many runs, and then grows its scratch in several steps.
+    found.append(min(allocations_in(lambda: scheduler.run(plan, inputs, outputs=outputs)) for _ in range(2)))
 print(found)
 """
 

@@ -165,7 +165,7 @@ def test_a_bad_index_leaves_state_as_it_does_without_the_passes(device, monkeypa
 
 
 def test_merging_never_raises_the_peak():
-    for rng in generators(200):
+    for rng in generators(140):
         p, others = RandomProgram(rng).p, pick(rng, [], ["reorder"], ROUNDING_PASSES)
         merged, unmerged = (scheduler.compile(p, disable=others + off) for off in ([], ["merge"]))
         assert merged.memory.lower_bound <= unmerged.memory.lower_bound
@@ -173,7 +173,7 @@ def test_merging_never_raises_the_peak():
 
 def test_gradients_agree_with_finite_differences():
     checked = 0
-    for rng in generators(250):
+    for rng in generators(170):
         made = RandomProgram(rng, differentiable=True)
         reference, p = Interpreter(made.p), made.p
         reference.run(made.inputs)

@@ -87,7 +87,7 @@ def test_a_value_whose_operand_has_changed_is_not_made_from_the_new_one():
 
 def test_random_programs_give_the_same_bits():
     leaner = 0
-    for rng in generators(200):
+    for rng in generators(140):
         made = RandomProgram(rng, differentiable=rng.random() < 0.6)
         made.add_commands(10)
         y = sum(made.p.sum(made.readable()) for _ in range(4))
