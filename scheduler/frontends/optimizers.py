@@ -10,7 +10,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from pykernels._internal import DType, wide_type
 from scheduler.frontends.graph import Refusal
 from scheduler.frontends.tracing import is_pytorchs_own
-from scheduler.ir import View
+from scheduler.ir import View, as_type
 from scheduler.program import Program
 
 MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq")
@@ -56,10 +56,6 @@ def step_counts(optimizer: torch.optim.Optimizer) -> list[int]:
     return [
         int(next(counts) if "step" in each else each.get("momentum_buffer") is not None) for each in known
     ]
-
-
-def as_type(p: Program, view: View, dtype: DType) -> View:
-    return view if view.dtype == dtype else p.cast(view, dtype)
 
 
 def refusals_of(optimizer: torch.optim.Optimizer) -> Iterator[Refusal]:
@@ -117,14 +113,14 @@ class Update:
 
     def _by_type(self, factor: Any) -> dict[DType, Any]:
         is_view = isinstance(factor, View)
-        return {each: as_type(self._p, factor, each) if is_view else factor for each in self._types}
+        return {each: as_type(factor, each) if is_view else factor for each in self._types}
 
     def _add(self, first: View, second: View, factors: Mapping[DType, _Factor]) -> View:
         factor = factors[second.dtype]
         return first + second * factor if isinstance(factor, View) else self._p.add(first, second, factor)
 
     def _wide(self, view: View) -> View:
-        return as_type(self._p, view, wide_type(view.dtype))
+        return as_type(view, wide_type(view.dtype))
 
     def _store(self, value: View, target: View) -> View:
         return self._wide(self._p.cast(value, target.dtype, out=target))

@@ -77,22 +77,21 @@ class Translation:
 
     def _declare(self, source: Source, is_changing: bool) -> Any:
         p, (kind, name, tensor) = self.p, source
-        is_registered = kind in ("parameter", "buffer")
         try:
             if kind == "input":
                 return p.input(name, tuple(tensor.shape), tensor.dtype)
-            if is_registered and self._lends and is_lent(tensor):
+            if source.is_registered and self._lends and is_lent(tensor):
                 is_shown = not is_changing and tensor.nbytes <= _MOST_BYTES_SHOWN
                 self.state[name] = lent_state(p, name, tensor, is_shown)
                 return self.state[name]
-            if is_registered and is_changing:
+            if source.is_registered and is_changing:
                 self.state[name] = p.state(name, tensor)
                 return self.state[name]
             view = p.constant(tensor, name=name)
         except (TypeError, ValueError) as error:
             self.refusals.append(Refusal(f"the {kind}", name, str(error)))
             return _UNKNOWN
-        if is_registered:
+        if source.is_registered:
             editor_of(p).provenance.imported |= {view.buffer}
         return view
 

@@ -73,7 +73,7 @@ def _note_writes(graph: Graph, last_values: Mapping[Node, Node], trained: Collec
         elif node in trained or id(tensor) in is_shared:
             reason = "it is trained" if node in trained else "it shares its memory"
             graph.refusals.append(Refusal(f"changing the {kind} in place", name, reason))
-        elif kind in ("parameter", "buffer"):
+        elif graph.sources[node].is_registered:
             graph.written[node] = last
         elif any(node in call.values_read() for call in graph.calls):
             graph.refusals.append(Refusal("changing the attribute in place", name, _REGISTER))

@@ -65,7 +65,7 @@ class Replay:
         later = [each for each in calls if each not in earlier]
         theirs = values.of_run(2, later, values.of_run(1, graph.calls, {}))
         ours = values.of_run(2, graph.calls, {node: values.of(new, theirs) for node, new in starts.items()})
-        state = [node for node, each in graph.sources.items() if each.kind in ("parameter", "buffer")]
+        state = [node for node, each in graph.sources.items() if each.is_registered]
         our_ends = [*graph.results, *(last_values.get(each, each) for each in state)]
         their_ends = [*results, *(changed.get(each, each) for each in state)]
         if [values.of(each, ours) for each in our_ends] == [values.of(each, theirs) for each in their_ends]:

@@ -8,13 +8,13 @@ import torch
 
 from pykernels._internal import wide_type
 from scheduler.frontends.graph import Graph
-from scheduler.frontends.optimizers import Update, UpdateState, as_type
+from scheduler.frontends.optimizers import Update, UpdateState
 from scheduler.frontends.steps import forward_pass, gradients_of
 from scheduler.frontends.training.gradients import Gradients, gradient_name
 from scheduler.frontends.training.optimizer_state import OptimizerState
 from scheduler.frontends.training.recipe import Recipe
 from scheduler.frontends.translation import lent_state
-from scheduler.ir import View
+from scheduler.ir import View, as_type
 from scheduler.program import Program, editor_of
 
 
@@ -68,12 +68,11 @@ def _clipped(p: Program, gradients: Sequence[View], max_norm: float | None) -> S
     """As `torch.nn.utils.clip_grad_norm_` gives them."""
     if max_norm is None:
         return gradients
-    wide = [as_type(p, each, wide_type(each.dtype)) for each in gradients]
+    wide = [as_type(each, wide_type(each.dtype)) for each in gradients]
     dtype = np.result_type(*(each.dtype for each in wide))
-    first, *others = (as_type(p, p.sum(each * each), dtype) for each in wide)
+    first, *others = (as_type(p.sum(each * each), dtype) for each in wide)
     factor: Any = np.minimum(max_norm / (p.sqrt(sum(others, first)) + 1e-6), 1)
     # Widened again, so that no wide copy has to wait for the norm.
     return [
-        as_type(p, each, wide_type(each.dtype)) * as_type(p, factor, wide_type(each.dtype))
-        for each in gradients
+        as_type(each, wide_type(each.dtype)) * as_type(factor, wide_type(each.dtype)) for each in gradients
     ]
