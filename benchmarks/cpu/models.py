@@ -74,7 +74,7 @@ def onnx_runtime(net, x):
 
 
 def _load_llvm():
-    """Its 80 MiB come once to a process, whatever the plan."""
+    """A process pays for it once, whatever the plan."""
     p = scheduler.Program()
     x = p.input("x", 2**22, "float32")
     p.output("y", p.exp(x) * x + 1)
