@@ -43,7 +43,12 @@ def matmul(
 ) -> Array:
     """`out = activation(alpha * (a @ b) + beta * out + bias)`, with shapes as in `np.matmul`.
 
-    `bias` has one value per column.
+    It returns `out`, or else a new array of `a`'s library. `out` may overlap any input, and is not read when
+    `beta` is 0. `bias` has one value per column, and `activation` is "relu" or "gelu". 16-bit operands are
+    summed in float32, and `out_dtype="float32"` returns those sums unrounded.
+
+    On a GPU, `tf32=True` lets float32 operands be rounded for tensor cores. A call there returns without
+    waiting, and goes on `stream`, or else on the current stream of its arrays' library.
     """
     inputs = (a, b) if bias is None else (a, b, bias)
     if alpha is _ONE and beta is _ZERO and activation is None and out_dtype is None and tf32 is False:

@@ -35,7 +35,11 @@ _GROUPS: WeakKeyDictionary[Device, list[Executor]] = WeakKeyDictionary()
 
 
 class Plan(WarnsOfAssignment):
-    """Made by `scheduler.compile` or `scheduler.load`, and run by `scheduler.run`."""
+    """A compiled program with its own state, from `scheduler.compile` or `scheduler.load`.
+
+    `scheduler.run` runs it. `device` is where it runs, such as "cpu" or "cuda:0". `memory` gives the bytes
+    that it needs, and `buffers` lists each block of that memory.
+    """
 
     _ASSIGNMENT_ADVICE = dict.fromkeys(
         ("device", "buffers", "commands", "memory", "share_state", *Options.__annotations__),
@@ -62,12 +66,16 @@ class Plan(WarnsOfAssignment):
 
     @cached_property
     def commands(self) -> tuple[Command, ...]:
-        """Their attributes are read-only, since the program that `save` writes shares them."""
+        """The commands that a run executes, in order, after the passes have changed them.
+
+        Their attributes are read-only, since the program that `save` writes shares them.
+        """
         commands = self._compiled.listing.commands
         return tuple(replace(each, attributes=MappingProxyType(each.attributes)) for each in commands)
 
     @property
     def state(self) -> State:
+        """The arrays that it keeps from run to run. `plan.state[name] = value` copies new values in."""
         return self._state
 
     def explain(self) -> str:

@@ -35,31 +35,37 @@ class DeviceArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._view.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In bytes."""
+        """The distance in bytes between neighbours along each axis."""
         return self._view.strides
 
     @property
     def dtype(self) -> DType:
+        """The NumPy type of its elements."""
         return self._view.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that its elements take."""
         return self.size * self.dtype.itemsize
 
     @property
     def device(self) -> str:
+        """The GPU that holds it, such as "cuda:0"."""
         return f"cuda:{self._view.device}"
 
     def numpy(self) -> NDArray[Any]:

@@ -43,6 +43,7 @@ class Operator(WarnsOfAssignment):
 
     @property
     def ndim(self) -> int:
+        """The number of axes, which is always 2."""
         return 2
 
     def rmatvec(self, x: Array) -> Array:
@@ -66,9 +67,11 @@ class Operator(WarnsOfAssignment):
         return self._scaled(np.multiply, x) if _is_number(x) else self @ x
 
     def transpose(self) -> Any:
+        """The transpose, `A.T`."""
         return self.T
 
     def adjoint(self) -> Any:
+        """The conjugate transpose, `A.H`."""
         return self.H
 
     def conj(self) -> Any:

@@ -91,6 +91,7 @@ class SparseMatrix(Operator):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of rows and columns."""
         return self._rows.shape
 
     @property
@@ -100,10 +101,12 @@ class SparseMatrix(Operator):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of its values."""
         return self._rows.dtype
 
     @property
     def device(self) -> str:
+        """Where it lives: "cpu", or a GPU such as "cuda:0"."""
         return device_name(self._rows.context)
 
     @cached_property
@@ -113,7 +116,7 @@ class SparseMatrix(Operator):
 
     @cached_property
     def H(self) -> SparseMatrix:
-        """The conjugate transpose, likewise."""
+        """The conjugate transpose, built on first use and then kept."""
         return self._like(self._rows.transposed(conjugate=True)) if self.dtype.kind == "c" else self.T
 
     def matvec(self, x: Array) -> Array:

@@ -26,21 +26,34 @@ _PASSES_THAT_ROUND = ("simplify", "fuse", "addto")
 
 
 @dataclass(frozen=True)
-class Row:
-    """One command of the original program."""
+class ComparisonRow:
+    """What a conversion did to the result of one command.
+
+    `number`, `op`, `name` and `source` identify the command in the original program. `dtype` is the type of
+    its result in the converted one. `largest` is the largest finite magnitude in the original's result, and
+    `error` is the largest difference as a fraction of that. `overflows` says whether the converted command
+    read or gave a value that its type cannot hold.
+    """
 
     number: int
     op: str
     name: str | None
     source: str
-    dtype: np.dtype[Any]  # Of its result, in the converted program.
-    largest: float  # The largest finite magnitude in the original's result.
-    error: float  # The largest difference, as a share of that.
-    overflows: bool  # The converted command read or gave a value that it cannot hold.
+    dtype: np.dtype[Any]
+    largest: float
+    error: float
+    overflows: bool
 
 
-class Comparison(list[Row]):
-    def __init__(self, rows: Sequence[Row], first_overflow: Row | None, left: Mapping[int, str]) -> None:
+class Comparison(list[ComparisonRow]):
+    """What `scheduler.compare` returns: a list of rows, which prints as a table.
+
+    `first_overflow` is the row that overflowed first during the run, or None.
+    """
+
+    def __init__(
+        self, rows: Sequence[ComparisonRow], first_overflow: ComparisonRow | None, left: Mapping[int, str]
+    ) -> None:
         super().__init__(rows)
         self._left = left  # Why `convert` left some commands as they were, by their numbers.
         self.first_overflow = first_overflow
@@ -83,7 +96,8 @@ def compare(
             largest, error = _difference(exact.values, found.values)
             overflows = not isnan(found.trouble_at) and (isnan(exact.trouble_at) or error == inf)
             dtype = theirs[at].results[0].dtype
-            rows.append(Row(at, command.op, command.name, command.source, dtype, largest, error, overflows))
+            origin = command.op, command.name, command.source
+            rows.append(ComparisonRow(at, *origin, dtype, largest, error, overflows))
             times.append(found.trouble_at if overflows else inf)
     left = {at: each.left_because for at, each in enumerate(theirs) if each.left_because}
     return Comparison(rows, rows[times.index(min(times))] if min(times, default=inf) < inf else None, left)

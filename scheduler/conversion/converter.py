@@ -26,7 +26,9 @@ class _Types(NamedTuple):
 
 
 class Converter:
-    """Override any of the hooks, and call `convert()`. With none overridden, it copies the program.
+    """A base class for your own conversion of a program. Override any of the hooks, and call `convert()`.
+
+    With none overridden, it copies the program.
 
     `source` is never changed. During `convert()`, `program` is the new program, to which hooks add commands
     as usual, and `original` is the command of `source` that is being converted.
@@ -45,15 +47,18 @@ class Converter:
     # Hooks that are asked about the commands of `source`.
 
     def can_convert(self, command: Command) -> bool:
-        """If not, it reads and writes the types that it always did."""
+        """Whether to ask `input_type` and `output_type` about `command`. If not, it keeps its types."""
         return True
 
     def input_type(self, command: Command, index: int) -> DTypeLike | None:
-        """The type in which it is to read `command.inputs[index]`. None is the one that it had."""
+        """The type in which `command` is to read `command.inputs[index]`. None keeps the old type."""
         return None
 
     def output_type(self, command: Command) -> DTypeLike | None:
-        """The type of its result, or of each. A temporary takes that type if all its writers agree."""
+        """The type of `command`'s results. None keeps the old type.
+
+        A temporary is stored in that type if all the commands that write it agree.
+        """
         return None
 
     # Hooks that build `program`.
@@ -124,7 +129,7 @@ class Converter:
         return self._buffers[view.buffer].through(view.steps)
 
     def convert(self) -> Program:
-        """The new program, which shares nothing that can change with the source."""
+        """Builds and returns the new program, which shares nothing that can change with the source."""
         check_program("convert", "source", self.source)
         self._is_converting = True
         try:

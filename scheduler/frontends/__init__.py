@@ -24,13 +24,17 @@ def from_torch(
     kwargs: Mapping[str, object] | None = None,
     outputs: Iterable[str] | None = None,
 ) -> Program:
-    """What `module` does to arrays like `inputs`, in that order, in the mode that it is now in.
+    """Traces `module`, in its present train or eval mode, and returns it as a program.
 
-    `kwargs` are passed by name. Arrays among them are inputs, and other values are fixed. The first result
-    is the output "output", unless `outputs` names the result's fields to give. With an optimizer the first
-    result is the loss, and the program is a training step, whose learning rate is the state "lr". `part`
-    gives half of that step: the two halves meet in the state "gradients". What cannot be imported is
-    listed, all of it, in one `ValueError`.
+    `inputs` maps names to example arrays, which are passed to the module in that order and fix the shapes and
+    types. `kwargs` are passed by name: arrays among them are inputs too, and other values are fixed. The
+    first result is the output "output", unless `outputs` names the fields of the result to return.
+
+    With an `optimizer`, the first result must be the loss, and the program is a whole training step whose
+    learning rate is the state "lr". `part="gradients"` and `part="update"` give the two halves of that step,
+    which meet in the state "gradients".
+
+    One `ValueError` lists everything that cannot be imported.
     """
     _need_torch("from_torch")
     from scheduler.frontends.importing import import_module

@@ -68,13 +68,14 @@ class Builder(ABC):
         tf32: bool = False,
         name: str | None = None,
     ) -> View:
+        """`activation(alpha * (a @ b) + beta * out + bias)`, with the arguments of `pykernels.matmul`."""
         operands = (a, b) if bias is None else (a, b, bias)
         return self._product(
             "matmul", operands, out, name, alpha, beta, out_dtype, activation=activation, tf32=tf32
         )
 
     def dot(self, a: Operand, b: Operand, *, out: View | None = None, name: str | None = None) -> View:
-        """Of two vectors. The result is 0-d."""
+        """The dot product of two float vectors, as a 0-d view."""
         return self._product("dot", (a, b), out, name, 1, 0, None, tf32=False)
 
     def conv2d(
@@ -96,6 +97,7 @@ class Builder(ABC):
         tf32: bool = False,
         name: str | None = None,
     ) -> View:
+        """The convolution of `x` with the filters `w`, with the arguments of `pykernels.conv2d`."""
         op, operands = "conv2d", (x, w) if bias is None else (x, w, bias)
         options = _conv_options(op, stride, padding, dilation, groups, engine, tf32)
         return self._product(
@@ -120,6 +122,7 @@ class Builder(ABC):
         tf32: bool = False,
         name: str | None = None,
     ) -> View:
+        """The gradient of `conv2d` with respect to `x`. See `pykernels.conv2d_backward_data`."""
         op = "conv2d_backward_data"
         options = _conv_options(op, stride, padding, dilation, groups, engine, tf32)
         shape = None if input_shape is None else as_integers(op, "input_shape", input_shape)
@@ -143,6 +146,7 @@ class Builder(ABC):
         tf32: bool = False,
         name: str | None = None,
     ) -> View:
+        """The gradient of `conv2d` with respect to `w`. See `pykernels.conv2d_backward_filter`."""
         op = "conv2d_backward_filter"
         options = _conv_options(op, stride, padding, dilation, groups, engine, tf32)
         shape = None if filter_shape is None else as_integers(op, "filter_shape", filter_shape)
@@ -159,7 +163,10 @@ class Builder(ABC):
         name: str | None = None,
         values: Operand | None = None,
     ) -> View:
-        """`values` take the place of `A`'s own, in the order of `A.to_scipy().data`."""
+        """`alpha * (A @ x) + beta * out`, for a sparse matrix `A`.
+
+        `values` take the place of `A`'s own, in the order of `A.to_scipy().data`.
+        """
         if not isinstance(A, SparseMatrix):
             raise not_a_matrix(A)
         op, operands = ("spmv", (x,)) if values is None else ("spmv_values", (x, values))
@@ -191,6 +198,7 @@ class Builder(ABC):
         return self._emit("copy", (a,), out, name, alpha=as_number("copy", "alpha", alpha))
 
     def fill(self, view: View, value: complex, *, name: str | None = None) -> View:
+        """Sets every element of `view` to the number `value`, and returns `view`."""
         if not isinstance(view, View):
             raise TypeError(
                 f"fill: view is a {type(view).__name__}, but must be a view; make one with buffer"
@@ -198,7 +206,10 @@ class Builder(ABC):
         return self._emit("fill", (), view, name, value=as_number("fill", "value", value))
 
     def cast(self, a: Operand, dtype: DTypeLike, *, out: View | None = None, name: str | None = None) -> View:
-        """A float becomes an integer by truncation. Out of range it saturates, and NaN gives 0."""
+        """`a` converted to `dtype`.
+
+        A float becomes an integer by truncation. Out of range it saturates, and NaN gives 0.
+        """
         (a,), wanted = self._operands("cast", (a,), None), as_dtype("cast", "dtype", dtype)
         if wanted == a.dtype:
             return self.copy(a, out=out, name=name)
@@ -243,21 +254,27 @@ class Builder(ABC):
         return self._emit("sub", (a, b), out, name, alpha=as_number("sub", "alpha", alpha))
 
     def mul(self, a: Operand, b: Operand, *, out: View | None = None, name: str | None = None) -> View:
+        """`a * b`, element by element."""
         return self._emit("mul", (a, b), out, name)
 
     def div(self, a: Operand, b: Operand, *, out: View | None = None, name: str | None = None) -> View:
+        """`a / b`, element by element. It does not take integers."""
         return self._emit("div", (a, b), out, name)
 
     def sqrt(self, a: Operand, *, out: View | None = None, name: str | None = None) -> View:
+        """The square root of each element."""
         return self._emit("sqrt", (a,), out, name)
 
     def exp(self, a: Operand, *, out: View | None = None, name: str | None = None) -> View:
+        """The exponential of each element."""
         return self._emit("exp", (a,), out, name)
 
     def log(self, a: Operand, *, out: View | None = None, name: str | None = None) -> View:
+        """The natural logarithm of each element."""
         return self._emit("log", (a,), out, name)
 
     def isfinite(self, a: Operand, *, out: View | None = None, name: str | None = None) -> View:
+        """A bool for each element, which is true unless it is infinite or NaN."""
         return self._emit("isfinite", self._operands("isfinite", (a,), None), out, name)
 
     def where(
@@ -271,39 +288,46 @@ class Builder(ABC):
         operands = self._operands("where", (condition,), None) + self._operands("where", (a, b), out)
         return self._emit("where", operands, out, name)
 
-    # Activations. Each `_backward` takes the gradient of the result, and the result.
+    # Activations.
 
     def relu(self, a: Operand, *, out: View | None = None, name: str | None = None) -> View:
+        """`max(a, 0)`, element by element."""
         return self._emit("relu", (a,), out, name)
 
     def tanh(self, a: Operand, *, out: View | None = None, name: str | None = None) -> View:
+        """The hyperbolic tangent of each element."""
         return self._emit("tanh", (a,), out, name)
 
     def sigmoid(self, a: Operand, *, out: View | None = None, name: str | None = None) -> View:
+        """`1 / (1 + exp(-a))`, element by element."""
         return self._emit("sigmoid", (a,), out, name)
 
     def log_softmax(self, a: Operand, *, out: View | None = None, name: str | None = None) -> View:
-        """Along the last axis."""
+        """`a - log(sum(exp(a)))` along the last axis, computed without overflow."""
         return self._emit("log_softmax", (a,), out, name)
 
     def relu_backward(
         self, dy: Operand, y: Operand, *, out: View | None = None, name: str | None = None
     ) -> View:
+        """The gradient of `relu`'s input, from its result `y` and that result's gradient `dy`."""
         return self._emit("relu_backward", (dy, y), out, name)
 
     def tanh_backward(
         self, dy: Operand, y: Operand, *, out: View | None = None, name: str | None = None
     ) -> View:
+        """The gradient of `tanh`'s input, from its result `y` and that result's gradient `dy`."""
         return self._emit("tanh_backward", (dy, y), out, name)
 
     def sigmoid_backward(
         self, dy: Operand, y: Operand, *, out: View | None = None, name: str | None = None
     ) -> View:
+        """The gradient of `sigmoid`'s input, from its result `y` and that result's gradient `dy`."""
         return self._emit("sigmoid_backward", (dy, y), out, name)
 
     def log_softmax_backward(
         self, dy: Operand, y: Operand, *, out: View | None = None, name: str | None = None
     ) -> View:
+        """The gradient of `log_softmax`'s input, from its result `y` and that result's gradient `dy`."""
         return self._emit("log_softmax_backward", (dy, y), out, name)
 
     # Reductions.
@@ -317,6 +341,7 @@ class Builder(ABC):
         out: View | None = None,
         name: str | None = None,
     ) -> View:
+        """The sum along `axis`, or of all elements. It keeps `a`'s type, so integers can wrap round."""
         return self._reduce("sum", a, axis, keepdims, out, name)
 
     def mean(
@@ -328,6 +353,7 @@ class Builder(ABC):
         out: View | None = None,
         name: str | None = None,
     ) -> View:
+        """The mean along `axis`, or of all elements. It does not take integers."""
         return self._reduce("mean", a, axis, keepdims, out, name)
 
     def max(
@@ -339,7 +365,7 @@ class Builder(ABC):
         out: View | None = None,
         name: str | None = None,
     ) -> View:
-        """NaN propagates."""
+        """The largest element along `axis`, or of all. It is NaN if any of them is."""
         return self._reduce("max", a, axis, keepdims, out, name)
 
     def cross_entropy(

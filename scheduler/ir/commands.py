@@ -17,10 +17,15 @@ Phase: TypeAlias = Literal["forward", "backward", "update"]
 
 @dataclass(eq=False, slots=True)  # Never changed, but a frozen one is slow to make.
 class Command:
-    """Runs as though it read all its operands before it wrote.
+    """One op on views, as `plan.commands` lists them. It runs as though it read before it wrote.
 
-    A loop is a `loop` command, then its body and an `end_loop`, whose `scope` is one deeper.
-    An `exit_if` in the body leaves the innermost loop around it.
+    `op` is the op's name, and `attributes` are mostly its keywords. It reads the views `inputs` and writes
+    the views `outs`, of which `out` is the first. `name` is its layer or the `name=` that it was given,
+    `source` is the file and line that added it, and `phase` is "forward", "backward" or "update". The other
+    members are for the passes, and may change.
+
+    A loop is a `loop` command, then its body and an `end_loop`, whose `scope` is one deeper. An `exit_if` in
+    the body leaves the innermost loop around it.
     """
 
     op: str

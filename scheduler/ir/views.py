@@ -49,8 +49,12 @@ def _numpy(name: str, view: View, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _method(name: str) -> Callable[..., View]:
-    """`view.name(...)` is `np.name(view, ...)`."""
-    return lambda self, *arguments, **keywords: _numpy(f"np.{name}", self, self, *arguments, **keywords)
+    def method(self: View, *arguments: Any, **keywords: Any) -> Any:
+        return _numpy(f"np.{name}", self, self, *arguments, **keywords)
+
+    method.__name__, method.__qualname__ = name, f"View.{name}"
+    method.__doc__ = f"The same as `np.{name}(view, ...)`, with NumPy's arguments."
+    return method
 
 
 def _is_real_of(real: object, full: object) -> bool:
@@ -96,7 +100,7 @@ def _unary(ufunc: np.ufunc) -> Callable[[View], View]:
     return lambda view: _numpy("ufunc", view, ufunc, "__call__", view)
 
 
-def _fixed(name: str) -> Any:
+def _fixed(name: str, doc: str) -> Any:
     """A property for the slot `_name`. NumPy would reshape in place, but earlier commands hold the view."""
     slot = f"_{name}"
 
@@ -106,7 +110,7 @@ def _fixed(name: str) -> Any:
         else:  # It is being unpickled.
             setattr(view, slot, value)
 
-    return property(attrgetter(slot), assign)
+    return property(attrgetter(slot), assign, doc=doc)
 
 
 def is_index_array(item: object) -> bool:
@@ -137,8 +141,8 @@ class View:
     )
     defers_sparse_products = True  # So that `matrix @ view` reaches `__rmatmul__`.
     is_loop_index = False
-    shape: Shape = _fixed("shape")
-    size: int = _fixed("size")
+    shape: Shape = _fixed("shape", "The length of each axis.")
+    size: int = _fixed("size", "The number of elements.")
 
     def __init__(self, buffer: Buffer, parent: View | None = None, step: Step | None = None) -> None:
         self.buffer = buffer
@@ -189,17 +193,21 @@ class View:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of its elements."""
         return self.buffer.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def T(self) -> View:
+        """A view of the same buffer, with the axes reversed."""
         return self.transpose()
 
     def transpose(self, *axes: Any) -> View:
+        """A view of the same buffer, with the axes in this order, or else reversed."""
         given = axes[0] if len(axes) == 1 else axes or None
         order = as_axes("transpose", range(self.ndim)[::-1] if given is None else given, self.shape)
         if len(order) != self.ndim:
@@ -209,7 +217,7 @@ class View:
         return self.through([Transpose(order)])
 
     def reshape(self, *shape: Any) -> View:
-        """In C order. Writes reach the base, even where NumPy would have made a copy."""
+        """A view with this shape, in C order. Writes reach the buffer, even where NumPy would copy."""
         return self.through([reshape_step(self.shape, shape[0] if len(shape) == 1 else shape)])
 
     def through(self, steps: Iterable[Step]) -> View:
@@ -363,18 +371,22 @@ class View:
     copy, astype, ravel, squeeze = map(_method, ("copy", "astype", "ravel", "squeeze"))
 
     def flatten(self) -> View:
+        """A copy with one axis, in C order."""
         return self.reshape(self.size).copy()
 
     def conj(self) -> View:
+        """The complex conjugate, which for a real view is a copy."""
         return _unary(np.conjugate)(self) if self.dtype.kind == "c" else self.copy()
 
     @property
     def real(self) -> View:
-        return _method("real")(self)
+        """The real part. For complex values it is a copy, which cannot be written."""
+        return cast("View", _numpy("np.real", self, self))
 
     @property
     def imag(self) -> View:
-        return _method("imag")(self)
+        """The imaginary part. For complex values it is a copy, which cannot be written."""
+        return cast("View", _numpy("np.imag", self, self))
 
 
 def _shortened(view: View) -> View:

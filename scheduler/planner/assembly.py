@@ -15,7 +15,12 @@ ARENA = 0  # The first block of memory. Each buffer outside the arena is a block
 
 @dataclass(frozen=True)
 class PlannedBuffer:
-    """`start` and `end` are half-open command numbers. Only a buffer in the arena has an `offset`."""
+    """One block of a plan's memory, as `plan.buffers` lists them.
+
+    It has a `name` and a size, `nbytes`. Its `role` is "input", "output", "constant", "state", "temporary" or
+    "workspace". It is live from the command numbered `start` up to, but not including, the one numbered
+    `end`. `offset` is its place in the arena in bytes, or None if it lies outside the arena.
+    """
 
     name: str
     role: Role
@@ -27,7 +32,11 @@ class PlannedBuffer:
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. `total` is the arena, state, constants and outputs."""
+    """The bytes that a plan needs, as `plan.memory` gives them.
+
+    `arena` is the one allocation that holds all temporaries and workspace. `lower_bound` is the most of those
+    that are live at once. `total` is the arena plus the state, constants and outputs.
+    """
 
     arena: int
     lower_bound: int

@@ -2,4 +2,5 @@
 
 from scheduler.program import numpy_api
 from scheduler.program.editor import RANDOM_KEY, Editor
+from scheduler.program.loop import Loop
 from scheduler.program.program import Program, editor_of

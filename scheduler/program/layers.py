@@ -37,7 +37,10 @@ class Layers(Builder):
         dropout: float = 0,
         name: str | None = None,
     ) -> View:
-        """As `pykernels.attention`. `dropout` is the chance of losing each probability, anew on each run."""
+        """Scaled dot-product attention, with the arguments of `pykernels.attention`.
+
+        `dropout` is the chance that each probability is set to zero. Each run draws a new mask.
+        """
         op = "attention"
         if isinstance(mask, (list, tuple)) and np.asarray(mask).dtype.kind != "f":
             mask = np.asarray(mask)  # Or its ones and zeros would take q's type, and be added.
@@ -57,7 +60,7 @@ class Layers(Builder):
         return self._emit("gelu", (a,), out, name)
 
     def softmax(self, a: Operand, *, out: View | None = None, name: str | None = None) -> View:
-        """Along the last axis."""
+        """`exp(a) / sum(exp(a))` along the last axis, computed without overflow."""
         return self._emit("softmax", (a,), out, name)
 
     def layer_norm(
@@ -112,7 +115,10 @@ class Layers(Builder):
         out: View | None = None,
         name: str | None = None,
     ) -> View:
-        """`x` is (batch, channels, depth, height, width), and `w` is (filters, channels / groups, ...)."""
+        """A convolution in three dimensions, as PyTorch's `conv3d`.
+
+        `x` is (batch, channels, depth, height, width), and `w` is (filters, channels / groups, ...).
+        """
         options = stride, padding, dilation, as_integer("conv3d", "groups", groups)
         return self._stored("conv3d", self._composed(composed.conv3d, (x, w, bias), name, *options), out)
 
@@ -126,7 +132,10 @@ class Layers(Builder):
         out: View | None = None,
         name: str | None = None,
     ) -> View:
-        """Gives the last axes those sizes. The modes are "nearest", "nearest-exact", "linear" and "cubic"."""
+        """Resamples the last `len(size)` axes of `x` to `size`, as PyTorch's `interpolate` does.
+
+        The modes are "nearest", "nearest-exact", "linear" and "cubic".
+        """
         options = as_integers("resize", "size", size), mode, align_corners
         return self._stored("resize", self._composed(composed.resize, (x,), name, *options), out)
 
@@ -142,7 +151,7 @@ class Layers(Builder):
         activation: str = "tanh",
         name: str | None = None,
     ) -> View:
-        """The next `h`."""
+        """The next hidden state `h`, as `torch.nn.RNNCell` gives it. `activation` is "tanh" or "relu"."""
         return self._composed(composed.rnn_cell, (x, h, w_ih, w_hh, b_ih, b_hh), name, activation)
 
     def gru_cell(
@@ -156,7 +165,7 @@ class Layers(Builder):
         *,
         name: str | None = None,
     ) -> View:
-        """The next `h`."""
+        """The next hidden state `h`, as `torch.nn.GRUCell` gives it from weights of the same shapes."""
         return self._composed(composed.gru_cell, (x, h, w_ih, w_hh, b_ih, b_hh), name)
 
     def lstm_cell(
@@ -171,7 +180,7 @@ class Layers(Builder):
         *,
         name: str | None = None,
     ) -> tuple[View, View]:
-        """The next `h` and `c`."""
+        """The next `h` and `c`, as `torch.nn.LSTMCell` gives them from weights of the same shapes."""
         return self._composed(composed.lstm_cell, (x, h, c, w_ih, w_hh, b_ih, b_hh), name)
 
     def _norm(

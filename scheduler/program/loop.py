@@ -22,7 +22,11 @@ class _Until:
 
 
 class Loop(WarnsOfAssignment):
-    """`count` is a 0-d int64: the rounds that have ended. `view[loop.index]` is this round's part."""
+    """What `with p.loop(rounds) as loop` gives.
+
+    `index` is the round's number, from 0, so `view[loop.index]` is this round's part of a view. `count` is
+    the number of rounds that have ended, and can be read after the loop too. Both are 0-d int64 views.
+    """
 
     _ASSIGNMENT_ADVICE = dict.fromkeys(
         ("count", "index", "rounds"),

@@ -18,7 +18,14 @@ from scheduler.program.loop import Loop, watched_loop
 
 
 class Program(WarnsOfAssignment, Layers):
-    """A list of commands over buffers. Nothing is computed until it is compiled and run."""
+    """A list of commands over buffers. Nothing is computed until it is compiled and run.
+
+    Declare data with `input`, `state` and `constant`, compute with NumPy's functions and the methods below,
+    and name the results with `output`. Then call `scheduler.compile`.
+
+    Each op returns a view of a new buffer, or writes the view given as `out` and returns that. `name` labels
+    its commands in errors and in `explain()`. An array as an operand becomes a constant.
+    """
 
     _ASSIGNMENT_ADVICE = (
         dict.fromkeys(("input", "inputs", "output", "outputs", "state"), "call p.input, p.output or p.state")
@@ -31,7 +38,10 @@ class Program(WarnsOfAssignment, Layers):
         self._rebound: set[str] = set()
 
     def input(self, name: str, shape: int | Sequence[int], dtype: DTypeLike, *, donate: bool = False) -> View:
-        """An array that each run is given. A donated one may be written, and is undefined afterwards."""
+        """Declares an array that each run is given under `name`, and returns its view.
+
+        With `donate=True` the plan may overwrite the array, so its contents are undefined after a run.
+        """
         self._editor.check_name("input", name, self._editor.named)
         view = self._editor.declare("input", name, shape, dtype, role="input", donated=bool(donate))
         self._editor.named[name] = view.buffer
@@ -57,7 +67,10 @@ class Program(WarnsOfAssignment, Layers):
         contiguous: bool = False,
         name: str | None = None,
     ) -> View:
-        """Memory to write with `out=`. A contiguous one is never merged into a strided part of another."""
+        """Declares temporary memory, to be written with `out=` or by assignment.
+
+        With `contiguous=True`, it is never merged into a strided part of another buffer.
+        """
         return self._editor.temporary(shape, dtype, name, bool(contiguous))
 
     def output(self, name: str, view: View) -> None:
@@ -67,9 +80,10 @@ class Program(WarnsOfAssignment, Layers):
         self._editor.outputs[name] = view, user_line()
 
     def gradients(self, y: View, wrt: Sequence[View], *, seed: Operand | None = None) -> list[View]:
-        """Adds the commands that give the gradient of `sum(seed * y)` in each of `wrt`.
+        """Adds the backward pass, and returns the gradient of `y` with respect to each view in `wrt`.
 
-        If a view of `wrt` was written more than once, this is the gradient in the last value that `y` used.
+        Unless `y` is one number, give a `seed` of its shape: the gradient is then that of `sum(seed * y)`. If
+        a view was written more than once, the gradient is for the last value that `y` used.
         """
         op = "gradients"
         if isinstance(wrt, View):
@@ -87,7 +101,11 @@ class Program(WarnsOfAssignment, Layers):
         return add_gradients(self._editor, y, wrt, seed)
 
     def loop(self, rounds: int) -> AbstractContextManager[Loop]:
-        """Runs the commands of the `with` block up to `rounds` times. Outer buffers carry values."""
+        """Repeats the commands of a `with` block up to `rounds` times: `with p.loop(10) as loop:`.
+
+        The block's Python runs only once. To carry a value from round to round, make its view before the loop
+        and write it in place, as in `x[...] = x * 0.5`.
+        """
         return watched_loop(self._editor, rounds, self._rebound)
 
     @contextmanager

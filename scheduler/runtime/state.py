@@ -10,7 +10,10 @@ from scheduler.runtime.handover import GRADIENTS, Handover
 
 
 class State(WarnsOfAssignment, Mapping[str, Any]):
-    """By name. Reading gives a live array, and assigning copies in."""
+    """A plan's state by name, as `plan.state` gives it.
+
+    Reading gives the plan's own array, which later runs change. Assigning copies an array or a number in.
+    """
 
     def __init__(self, arrays: Mapping[str, Native], device: Device, handover: Handover | None) -> None:
         self._arrays, self._device, self._handover = arrays, device, handover
