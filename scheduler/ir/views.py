@@ -305,7 +305,10 @@ class View:
             setattr(self, name, value)
 
     def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
-        raise TypeError(f"{self} has no values until its plan runs; declare it with `output`")
+        raise TypeError(
+            f"{self} has no values until its plan runs; declare it with `output` to get them. To join views, "
+            "use np.stack, and to multiply by a SciPy matrix, wrap that in pykernels.SparseMatrix"
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
         return _numpy("ufunc", self, ufunc, method, *operands, **keywords)

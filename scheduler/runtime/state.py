@@ -49,6 +49,10 @@ class State(WarnsOfAssignment, Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._arrays)
 
+    def __repr__(self) -> str:
+        described = (f"{name!r}: {array.shape} {array.dtype}" for name, array in self._arrays.items())
+        return f"<State {{{', '.join(described)}}}>"
+
     def _assignment_advice(self, name: str) -> str | None:
         return f"write plan.state[{name!r}] = value" if name in getattr(self, "_arrays", ()) else None
 

@@ -130,6 +130,12 @@ def test_state_is_live_and_assigning_copies_in():
         scheduler.compile(counter(2), share_state=plan)
 
 
+def test_state_prints_its_names_shapes_and_types():
+    p = scheduler.Program()
+    p.state("w", np.ones((2, 3), np.float32))
+    assert repr(scheduler.compile(p).state) == "<State {'w': (2, 3) float32}>"
+
+
 def test_runs_that_share_state_take_turns():
     first = scheduler.compile(counter(50_000))
     second = scheduler.compile(counter(50_000), share_state=first, optimize=False)
