@@ -62,6 +62,18 @@ def join(timeline: Timeline, first_at: Position, second_at: Position, joined: Co
     return None
 
 
+def why_not_across(timeline: Timeline, command: Command, first: Position, second: Position) -> str | None:
+    """Why a command that cannot stop the run may not move from one of those places to the other."""
+    for view in command.reads:
+        if write := timeline.write_between(view, first, second):
+            return f"{timeline.describe(write.at)} overwrites {view} between the two"
+    for out in command.outs:
+        use = next(timeline.after(out, first), None)
+        if (use and use.at < second) or timeline.may_stop_with(out, first, second):
+            return f"{out} is used between the two"
+    return None
+
+
 def only_read(timeline: Timeline, at: Position) -> Access | None:
     """The one view through which one elementwise command reads all that is seen of this one's result."""
     reads = timeline.readers(at)
@@ -96,22 +108,15 @@ def _too_much_to_protect(protected: int, saved: View) -> str | None:
 
 
 def _why_not_later(timeline: Timeline, first_at: Position, second_at: Position) -> str | None:
-    first = timeline[first_at]
-    for view in first.inputs:
-        if write := timeline.write_between(view, first_at, second_at):
-            return f"{timeline.describe(write.at)} overwrites {view} between the two"
-    kept = _unused_at(timeline, first.inputs, first_at, second_at)
+    if refusal := why_not_across(timeline, timeline[first_at], first_at, second_at):
+        return refusal
+    kept = _unused_at(timeline, timeline[first_at].inputs, first_at, second_at)
     return _why_too_full(timeline, first_at, second_at, kept)
 
 
 def _can_go_earlier(timeline: Timeline, first_at: Position, second_at: Position) -> bool:
     link, second = timeline[first_at].out, timeline[second_at]
-    for view in second.inputs:
-        write = timeline.last_write(view, second_at)
-        if write and write.at > first_at:
-            return False
-    use = next(timeline.before(second.out, second_at), None)
-    if (use and use.at > first_at) or timeline.may_stop_with(second.out, first_at, second_at):
+    if why_not_across(timeline, second, first_at, second_at):
         return False
     born = 0 if second.out.buffer is link.buffer else _unused_at(timeline, [second.out], first_at, second_at)
     return _why_too_full(timeline, first_at, second_at, born) is None

@@ -14,6 +14,7 @@ from scheduler.ir.regions import covers, is_same, overlaps
 from scheduler.ops.loops import rounds_by_scope
 from scheduler.ops.staged import can_stage, can_stage_round, joined, members_of, shape_of, staged, total_of
 from scheduler.passes.context import Context
+from scheduler.passes.moves import why_not_across
 
 # Elements in a run. Code saves about 20 microseconds on these, and takes about 20 milliseconds to compile.
 _LEAST_WORK = 2**15
@@ -64,20 +65,20 @@ def _grow(
     may_be_bundled: bool,
 ) -> Position:
     """Joins what it can to the staged command, and gives the place where that then is."""
-    between: list[Command] = []
+    between = 0
     for other in filter(timeline.__contains__, later):
         group, command = timeline[at], timeline[other]
-        if command.row.flow.bracket or len(between) > _LOOKAHEAD:
+        if command.row.flow.bracket or between > _LOOKAHEAD:
             break
         # An update can wait for a launch to share, unless it is tied to work that is needed at once.
         can_wait = may_be_bundled and command.phase == "update" != group.phase
         if not can_wait and _can_join(group, command, has_code(command)):
-            if all(_commute(command, each) for each in between) and _join(timeline, at, other, at):
+            if _join(timeline, at, other, at):
                 continue
-            if all(_commute(group, each) for each in between) and _join(timeline, at, other, other):
-                at, between = other, []
+            if _join(timeline, at, other, other):
+                at, between = other, 0
                 continue
-        between.append(command)
+        between += 1
     return at
 
 
@@ -145,13 +146,6 @@ def why_not_together(views: Sequence[View], writes: Sequence[View]) -> str | Non
     return None
 
 
-def _commute(first: Command, second: Command) -> bool:
-    return not any(
-        (a.can_stop and b.writes_state) or any(overlaps(out, view) for out in a.outs for view in b.views)
-        for a, b in ((first, second), (second, first))
-    )
-
-
 def _join(timeline: Timeline, first_at: Position, second_at: Position, place: Position) -> bool:
     def is_seen(out: View) -> bool:
         for access in timeline.after(out, first_at):
@@ -165,6 +159,8 @@ def _join(timeline: Timeline, first_at: Position, second_at: Position, place: Po
         timeline.remove(second_at if place == first_at else first_at)
         timeline.put(place, both)
 
+    if why_not_across(timeline, timeline[second_at if place == first_at else first_at], first_at, second_at):
+        return False
     both = joined(timeline[first_at], timeline[second_at], is_seen)
     # A sum's one number is now alive beside all the operands, which is no reason for another pass over them.
     slack = (

@@ -14,6 +14,7 @@ from scheduler.ir import Command, Record, View
 from scheduler.ir.op import Tail
 from scheduler.ir.regions import is_same, moved, overlaps, steps_between, total_bytes
 from scheduler.passes.context import CannotRewrite, Context
+from scheduler.passes.moves import why_not_across
 
 
 def take_tails(timeline: Timeline, context: Context) -> Iterator[Record]:
@@ -121,18 +122,7 @@ def _join(timeline: Timeline, first: Position, second: Position, both: Command) 
     # A value for each channel is not worth a pass over the images.
     allowed = timeline.occupancy.peak().arena + total_bytes(both.other_outs)
     for place, moving in ((first, second), (second, first)):
-        refusal = _why_not_across(timeline, timeline[moving], first, second)
+        refusal = why_not_across(timeline, timeline[moving], first, second)
         if not refusal and timeline.unless_peak_rises(partial(edit, place), allowed):
             return place
     raise CannotRewrite(refusal or "it would raise the peak")
-
-
-def _why_not_across(timeline: Timeline, command: Command, first: Position, second: Position) -> str | None:
-    for view in command.reads:
-        if write := timeline.write_between(view, first, second):
-            return f"{timeline.describe(write.at)} writes {view} between the two"
-    for out in command.outs:
-        use = next(timeline.after(out, first), None)
-        if (use and use.at < second) or timeline.may_stop_with(out, first, second):
-            return f"{out} is used between the two"
-    return None
