@@ -2,7 +2,7 @@
 
 from pykernels import _native as native
 from pykernels._arrays import pages
-from pykernels._arrays.device import copy_on_device, dense_strides, download, new_view, upload
+from pykernels._arrays.device import copy_on_device, dense_strides, download, new_view, order_of, upload
 from pykernels._arrays.host import (
     Array,
     in_library_of,
@@ -103,6 +103,7 @@ __all__ = [
     "on_host",
     "optional_dtype",
     "options_of",
+    "order_of",
     "pages",
     "pattern_operation",
     "readable",

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
+from pykernels._internal import order_of
 from scheduler.compiler import named_options
 from scheduler.devices import open_device
 from scheduler.devices.base import Device, Native
@@ -75,7 +76,7 @@ class PlanCache:
         self.drop(key)
         for plan in self.plans:  # First, so that the new plan's objects take their memory.
             shelve(plan)
-        compiled = self._compiled(program, {name: _order_of(array) for name, array in lent.items()})
+        compiled = self._compiled(program, {name: order_of(array.strides) for name, array in lent.items()})
         while self._plans and not self._has_room_for(compiled):
             self.drop(next(iter(self._plans)))
         try:
@@ -123,7 +124,3 @@ def _bytes_of(plan: Plan | Assembly, role: Role) -> int:
 def _constants_of(plan: Plan | Assembly) -> int:
     nbytes = _bytes_of(plan, "constant")
     return nbytes if nbytes > _UNCOUNTED_BYTES else 0
-
-
-def _order_of(array: Native) -> Order:
-    return tuple(sorted(range(len(array.shape)), key=lambda axis: -array.strides[axis]))

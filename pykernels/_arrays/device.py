@@ -147,10 +147,9 @@ def dense_strides(shape: Sequence[int], itemsize: int, order: Sequence[int] | No
     return strides
 
 
-def order_of(strides: Sequence[int]) -> list[int]:
-    """A broadcast axis has no place of its own, so then it is C order."""
-    axes = list(range(len(strides)))
-    return axes if 0 in strides else sorted(axes, key=lambda axis: -abs(strides[axis]))
+def order_of(strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes from the largest stride to the smallest. An array with no gaps is C-contiguous that way."""
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
 
 
 def new_view(

@@ -23,14 +23,19 @@ def to_device(array: Array, device: str = "cuda") -> DeviceArray:
         stream = current_stream(op, array) or LEGACY_STREAM
         view = device_view(op, "array", array, stream)
         if _native.context_of(op, ("array",), [view], None) is context:
-            return DeviceArray(compacted(op, view, stream, order=order_of(view.strides)))
+            return DeviceArray(compacted(op, view, stream, order=_order_for_copy(view.strides)))
     source = on_host(op, "array", array)
     dtype = as_dtype(op, "array", source.dtype.newbyteorder("="))
     target = new_view(
-        _native.StreamOrder(context), source.shape, dtype, LEGACY_STREAM, order_of(source.strides)
+        _native.StreamOrder(context), source.shape, dtype, LEGACY_STREAM, _order_for_copy(source.strides)
     )
     upload(target, source.astype(dtype, copy=False), LEGACY_STREAM)
     return DeviceArray(target)
+
+
+def _order_for_copy(strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    """A broadcast axis has no place of its own, so then it is C order."""
+    return None if 0 in strides else order_of(strides)
 
 
 def on_host(op: str, argument: str, array: Array) -> NDArray[Any]:

@@ -148,26 +148,6 @@ class Graph:
     warnings: list[str] = field(default_factory=list)
 
 
-def overlapping(tensors: Iterable[Any], sources: Iterable[Source]) -> Iterator[tuple[Any, Source]]:
-    """Each of the tensors with each source that shares memory with it, which may be itself."""
-
-    def bytes_of(tensor: Any) -> range:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
-
-    def storage_of(tensor: Any) -> int:
-        return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided and tensor.numel() else 0
-
-    by_storage = defaultdict(list)
-    for tensor in filter(storage_of, tensors):
-        by_storage[storage_of(tensor)].append(tensor)
-    for source in sources:
-        for tensor in by_storage.get(storage_of(source.tensor), ()):
-            own, theirs = bytes_of(source.tensor), bytes_of(tensor)
-            if own.start < theirs.stop and theirs.start < own.stop:
-                yield tensor, source
-
-
 def is_pytorchs(path: str) -> bool:
     return path.startswith(_TORCH_FOLDER)
 

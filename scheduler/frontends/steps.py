@@ -8,8 +8,9 @@ import torch
 
 from pykernels._internal import kind_of, pages
 from scheduler.frontends.copied_optimizer import copied_state, schedule_refusals
-from scheduler.frontends.graph import GRADIENTS, Graph, Refusal, Source, overlapping, refusal_error
+from scheduler.frontends.graph import GRADIENTS, Graph, Refusal, Source, refusal_error
 from scheduler.frontends.idioms import name_idioms
+from scheduler.frontends.memory import overlapping
 from scheduler.frontends.optimizers import Update, parameters_of, refusals_of
 from scheduler.frontends.translation import Translation
 from scheduler.ir import View

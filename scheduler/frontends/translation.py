@@ -11,6 +11,7 @@ from scheduler.frontends.aten import Missing
 from scheduler.frontends.decomposing import is_covered
 from scheduler.frontends.graph import RANDOM_KEY, Graph, Node, Refusal, Source
 from scheduler.frontends.lowering import Lowering, NoRule, has_fixed_shape, results_read
+from scheduler.frontends.memory import is_strided
 from scheduler.ir import View
 from scheduler.program import Program, editor_of
 
@@ -20,11 +21,6 @@ _OUR_OP = re.compile(r"^\w+: ")
 _OUR_VIEW = re.compile(r"[\w.#]+(\[[^]]*\]|\([^)]*\)|\.\w+)*(?= is (\(|0-d|bool|int\d|b?float|complex\d))")
 # `convert` looks at small tensors that stay as they are, such as rotary frequencies, for what must stay wide.
 _MOST_BYTES_SHOWN = 2**16
-
-
-def is_lent(tensor: torch.Tensor) -> bool:
-    """Whether a plan can work in the memory of this parameter or buffer."""
-    return bool(tensor.layout == torch.strided and not tensor.is_nested)
 
 
 def lent_state(p: Program, name: str, tensor: torch.Tensor, shows_values: bool = False) -> View:
@@ -80,7 +76,7 @@ class Translation:
         try:
             if kind == "input":
                 return p.input(name, tuple(tensor.shape), tensor.dtype)
-            if source.is_registered and self._lends and is_lent(tensor):
+            if source.is_registered and self._lends and is_strided(tensor):
                 is_shown = not is_changing and tensor.nbytes <= _MOST_BYTES_SHOWN
                 self.state[name] = lent_state(p, name, tensor, is_shown)
                 return self.state[name]

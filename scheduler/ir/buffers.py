@@ -44,6 +44,11 @@ class Buffer:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def axes(self) -> Order:
+        """In the order of memory, outermost first."""
+        return self.order or tuple(range(len(self.shape)))
+
     @cached_property
     def placement(self) -> Placement:
         return Placement.dense(self.shape, self.order)

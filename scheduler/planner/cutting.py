@@ -172,7 +172,7 @@ def _standing_alone(
     """Those in `updated` become state. No other input is written, since the piece may run again."""
 
     def dense(name: str, like: Buffer, role: Role) -> Buffer:
-        return Buffer(name, tuple(like.shape[axis] for axis in _order_of(like)), like.dtype, role)
+        return Buffer(name, tuple(like.shape[axis] for axis in like.axes), like.dtype, role)
 
     writers = defaultdict(list)
     for command in commands:
@@ -204,14 +204,9 @@ def _standing_alone(
     return Listing(rewritten, (*given.values(), *results.values()))
 
 
-def _order_of(buffer: Buffer) -> Sequence[int]:
-    return buffer.order or range(len(buffer.shape))
-
-
 def _in_place_of(old: Buffer, new: Buffer) -> View:
     """The view of `new` that has the shape and the strides of `old`."""
-    order = _order_of(old)
-    return View(new).reshape([old.shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+    return View(new).reshape([old.shape[axis] for axis in old.axes]).transpose(np.argsort(old.axes).tolist())
 
 
 def _moved(commands: Sequence[Command], places: Mapping[Buffer, View]) -> list[Command]:

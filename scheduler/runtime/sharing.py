@@ -63,7 +63,7 @@ def shared_orders(prefix: str, listing: Listing, shared: Executor | None) -> dic
                     f"{prefix}the state {own.name!r} is {own.shape} {own.dtype} here, "
                     f"but {theirs.shape} {theirs.dtype} in share_state"
                 )
-            orders[own.name] = theirs.order or tuple(range(len(theirs.shape)))
+            orders[own.name] = theirs.axes
     if state and not orders and not _has_equal_constants(listing.buffers(), shared):
         raise ValueError(
             f"{prefix}share_state has the state {list(shared.all_state)} and this program has "

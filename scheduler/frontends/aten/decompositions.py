@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from pykernels._internal import order_of
 from scheduler.frontends.aten.arithmetic import SPLITS_TIES
 from scheduler.frontends.aten.call import Missing, decomposition
+from scheduler.frontends.memory import is_dense, span_of
 
 _aten = torch.ops.aten
 
@@ -95,15 +97,13 @@ def as_strided_scatter(x: Any, part: Any, shape: list[int], strides: list[int], 
 
 def _elements_at(x: Any, shape: list[int], strides: list[int], offset: int | None) -> Any:
     """For each element of that view of its memory, which of the flattened `x` it is."""
-    order = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
     first = 0 if offset is None else offset - x.storage_offset()
-    last = first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if math.prod(shape) and (not x.permute(order).is_contiguous() or first < 0 or last >= x.numel()):
+    if math.prod(shape) and (not is_dense(x) or first < 0 or first + span_of(shape, strides) > x.numel()):
         raise ValueError("it uses memory that is not its operand's")
     places = _places(first, shape, strides, x.device)
     if x.is_contiguous():
         return places
-    return torch.arange(x.numel(), device=x.device).view(x.shape).permute(order).take(places)
+    return torch.arange(x.numel(), device=x.device).view(x.shape).permute(order_of(x.stride())).take(places)
 
 
 def _places(first: int, shape: list[int], strides: list[int], device: Any) -> Any:

@@ -30,6 +30,7 @@ from scheduler.frontends.dynamo.steps import (
 )
 from scheduler.frontends.functionalizing import Functionalizer, is_write
 from scheduler.frontends.graph import Graph, Node, Refusal, Source, call_node, swapped
+from scheduler.frontends.memory import Extents, is_strided
 
 _DATA = attrgetter("data")  # It is like `detach`, but has its own count of writes.
 _CONSTANTS = (type(None), int, float, complex, str, slice, type(...), torch.dtype, torch.device, torch.layout)
@@ -56,31 +57,6 @@ class Write(NamedTuple):
     value: Node
     has_gradient: bool  # Autograd sees it.
     is_counted: bool  # It raises the tensor's version.
-
-
-class Extents:
-    """The bytes that each input spans."""
-
-    def __init__(self, tensors: Mapping[int, torch.Tensor], written: Collection[int]) -> None:
-        def extent(tensor: torch.Tensor) -> int:
-            last = sum(
-                (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            return int((last + 1) * tensor.element_size())
-
-        self._spans = [
-            (place, extent(each), place in written) for place, each in tensors.items() if each.numel()
-        ]
-
-    def overlap(self, inputs: Sequence[Any]) -> bool:
-        """Whether one that is written may share memory with another."""
-        end = written_end = 0
-        for start, nbytes, is_written in sorted([(inputs[at].data_ptr(), n, w) for at, n, w in self._spans]):
-            if start < (end if is_written else written_end):
-                return True
-            end = max(end, start + nbytes)
-            written_end = max(written_end, start + nbytes) if is_written else written_end
-        return False
 
 
 @dataclass
@@ -152,7 +128,7 @@ def _why_unusable(value: Any) -> str | None:
         return None if is_constant or isinstance(value, torch.Size) else f"it takes a {type(value).__name__}"
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return f"it takes a {type(value).__name__}"
-    if value.layout != torch.strided or value.is_nested or value.device.type not in ("cpu", "cuda"):
+    if not is_strided(value) or value.device.type not in ("cpu", "cuda"):
         return "it takes a tensor that is sparse, nested or on another kind of device"
     try:
         as_dtype("", "", value.dtype)

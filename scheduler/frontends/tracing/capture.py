@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
-from scheduler.frontends.graph import Graph, Node, Refusal, listed, overlapping
+from scheduler.frontends.graph import Graph, Node, Refusal, listed
+from scheduler.frontends.memory import aliased
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.exporting import Trace, trace
 from scheduler.frontends.tracing.replaying import Repeat, Replay
@@ -61,8 +62,8 @@ def graph_of(traced: Trace, repeat: Repeat | None = None) -> tuple[Graph, Repeat
 
 def _note_writes(graph: Graph, last_values: Mapping[Node, Node], trained: Collection[Node]) -> list[str]:
     """Gives the attributes that are overwritten before they are read, and so need not be state."""
-    shared = overlapping([graph.sources[node].tensor for node in last_values], graph.sources.values())
-    is_shared, scratch = {id(tensor) for tensor, each in shared if each.tensor is not tensor}, []
+    shared = aliased([graph.sources[node].tensor for node in last_values], graph.sources.values())
+    scratch = []
     for node, last in last_values.items():
         kind, name, tensor = graph.sources[node]
         if kind == "input":
@@ -70,7 +71,7 @@ def _note_writes(graph: Graph, last_values: Mapping[Node, Node], trained: Collec
                 f"forward changes its input {name!r} in place, with {last.origin.op} in {last.origin.place}, "
                 "but a plan leaves its inputs alone; if you need the new value, return it"
             )
-        elif node in trained or id(tensor) in is_shared:
+        elif node in trained or id(tensor) in shared:
             reason = "it is trained" if node in trained else "it shares its memory"
             graph.refusals.append(Refusal(f"changing the {kind} in place", name, reason))
         elif graph.sources[node].is_registered:

@@ -16,6 +16,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from scheduler.frontends.graph import SYMBOLS
+from scheduler.frontends.memory import is_strided
 from scheduler.inspection.slots import Slots, classes_of, entries, is_a, names_in, path_to, slots_of
 
 _VALUES = (Number, str, bytes, type(None), torch.dtype, torch.device)
@@ -151,7 +152,7 @@ def keeping_plain_tensors(module: torch.nn.Module) -> Iterator[None]:
         (each, each._version, each.detach().clone())
         for each in Snapshot(module).tensors
         if type(each) is torch.Tensor and id(each) not in registered and not each.is_inference()
-        if each.layout == torch.strided and not each.is_nested and each.nbytes <= _LARGEST_ARRAY
+        if is_strided(each) and each.nbytes <= _LARGEST_ARRAY
     ]
     try:
         yield

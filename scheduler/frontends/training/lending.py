@@ -7,10 +7,9 @@ from typing import NamedTuple
 import torch
 
 from scheduler.devices.base import Native
-from scheduler.frontends.graph import overlapping
+from scheduler.frontends.memory import aliased, is_dense, is_strided, storage_of
 from scheduler.frontends.tracing import named_tensors
 from scheduler.frontends.training.recipe import OP
-from scheduler.frontends.translation import is_lent
 from scheduler.plan import executor_of
 from scheduler.plan_cache import PlanCache
 
@@ -19,10 +18,9 @@ _GPU_ALIGNMENT = 16
 
 def align(model: torch.nn.Module) -> None:
     """A mapped file can leave floats at odd addresses. They are moved once, rather than at each step."""
-    sources = [each for each in named_tensors(model) if is_lent(each.tensor)]
+    sources = [each for each in named_tensors(model) if is_strided(each.tensor)]
     odd = {id(it): it for _, _, it in sources if it.data_ptr() % it.element_size()}
-    shared = {id(tensor) for tensor, each in overlapping(odd.values(), sources) if each.tensor is not tensor}
-    for tensor in (odd[each] for each in odd.keys() - shared):
+    for tensor in (odd[each] for each in odd.keys() - aliased(odd.values(), sources)):
         tensor.data = tensor.detach().clone()
 
 
@@ -72,8 +70,8 @@ class Loans:
 
     def apart(self, inputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         """An input that lies in the state is copied, as the run may write there."""
-        addresses = {loan.alias.untyped_storage().data_ptr() for loan in self._loans.values()}
-        return (x.clone() if x.untyped_storage().data_ptr() in addresses else x for x in inputs)
+        addresses = {storage_of(loan.alias) for loan in self._loans.values()}
+        return (x.clone() if storage_of(x) in addresses else x for x in inputs)
 
     @contextmanager
     def in_use(self, written: Collection[str]) -> Iterator[None]:
@@ -96,7 +94,5 @@ class Loans:
         return _Loan(tensor, alias, tensor.data_ptr(), used, array)
 
     def _is_usable(self, tensor: torch.Tensor) -> bool:
-        by_stride = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
         unit = _GPU_ALIGNMENT if tensor.is_cuda else tensor.element_size()
-        is_placed = tensor.device == self._place and tensor.data_ptr() % unit == 0
-        return is_placed and bool(tensor.permute(by_stride).is_contiguous())
+        return tensor.device == self._place and tensor.data_ptr() % unit == 0 and is_dense(tensor)

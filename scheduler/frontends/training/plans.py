@@ -11,6 +11,7 @@ from pykernels._internal import DType, context_for
 from scheduler.conversion import convert
 from scheduler.frontends.graph import Refusal, listed, refusal_error
 from scheduler.frontends.importing import is_plainly_laid_out, layout_refusals
+from scheduler.frontends.memory import is_strided
 from scheduler.frontends.optimizers import parameters_of, refusals_of
 from scheduler.frontends.tracing import named_tensors
 from scheduler.frontends.training import programs
@@ -21,7 +22,6 @@ from scheduler.frontends.training.lending import Loans, align
 from scheduler.frontends.training.optimizer_state import OptimizerState, structure_of
 from scheduler.frontends.training.recipe import OP, Recipe
 from scheduler.frontends.training.traces import Traces
-from scheduler.frontends.translation import is_lent
 from scheduler.inspection import collector_paused, warn
 from scheduler.plan import Plan, executor_of
 from scheduler.plan_cache import MOST_PLANS, PlanCache
@@ -114,7 +114,7 @@ class Plans:
     def _compile_batch(self, key: Hashable, batch: Batch, dtype: DType | None) -> Plan:
         graph = self.traces.graph_for(batch)
         self._tensors |= {
-            it.name: it.tensor for it in graph.sources.values() if it.is_registered and is_lent(it.tensor)
+            it.name: it.tensor for it in graph.sources.values() if it.is_registered and is_strided(it.tensor)
         }
         self._train(names := [each.name for each in graph.trained])
         if self.sums is not None:

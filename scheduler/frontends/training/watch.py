@@ -10,9 +10,9 @@ from types import FunctionType, ModuleType
 import torch
 from torch.nn.modules import module as every_module
 
+from scheduler.frontends.memory import is_strided, storage_of
 from scheduler.frontends.tracing import named_tensors
 from scheduler.frontends.tracing.reachable import Snapshot
-from scheduler.frontends.translation import is_lent
 from scheduler.inspection.slots import Slots, is_a, is_installed
 
 _GLOBAL_HOOKS = {name: it for name, it in vars(every_module).items() if name.endswith("_hooks")}
@@ -39,15 +39,17 @@ class Watch:
         self._containers = [*containers.values()]
         self._contents, self._flags = self._held(), self._gradient_flags()
         # A trace may have worked with the values of any tensor that a plan is not lent.
-        lent = {_storage_of(each.tensor) for each in named_tensors(model) if is_lent(each.tensor)}
-        constants = (each for each in snapshot.tensors if not is_lent(each) or _storage_of(each) not in lent)
+        lent = {storage_of(each.tensor) for each in named_tensors(model) if is_strided(each.tensor)}
+        constants = (
+            each for each in snapshot.tensors if not is_strided(each) or storage_of(each) not in lent
+        )
         self._marks = {id(each): (each, _version_of, _version_of(each)) for each in constants}
 
     def add_values(self, tensors: Iterable[torch.Tensor]) -> None:
         """What a plan has copied is read at each call, since `.data` hides a write from the version."""
-        copied = {_storage_of(each) for each in tensors if is_lent(each)}
+        copied = {storage_of(each) for each in tensors if is_strided(each)}
         for tensor in (
-            each for each in self._snapshot.tensors if is_lent(each) and _storage_of(each) in copied
+            each for each in self._snapshot.tensors if is_strided(each) and storage_of(each) in copied
         ):
             self._marks[id(tensor)] = tensor, _checksum_of, _checksum_of(tensor)
 
@@ -70,15 +72,11 @@ class Watch:
         return [(is_wanted, bool(before or after)) for is_wanted, before, after in flags]
 
 
-def _storage_of(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage().data_ptr())
-
-
 def _version_of(tensor: torch.Tensor) -> object:
     """A small tensor's values are quick to compare, and surer."""
-    if is_lent(tensor) and tensor.numel() <= _FEW_ELEMENTS:
+    if is_strided(tensor) and tensor.numel() <= _FEW_ELEMENTS:
         return str(tensor.tolist())
-    return is_lent(tensor) and tensor.data_ptr(), tensor.is_inference() or tensor._version
+    return is_strided(tensor) and tensor.data_ptr(), tensor.is_inference() or tensor._version
 
 
 def _checksum_of(tensor: torch.Tensor) -> object:
