@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from pykernels._internal import as_dtype, pages
-from scheduler.frontends.graph import RATE, STEP, Refusal, Source
+from scheduler.frontends.graph import Refusal, Source
 from scheduler.frontends.optimizers import OPTIONS, UpdateState, moment_keys, setting, step_counts
 from scheduler.program import Program
+from scheduler.runtime.step_names import RATE, STEP
 
 
 def copied_state(p: Program, optimizer: torch.optim.Optimizer, trained: Sequence[Source]) -> UpdateState:

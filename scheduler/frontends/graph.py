@@ -10,15 +10,10 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from scheduler.program import RANDOM_KEY
-
 _Kind = TypeVar("_Kind")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool  # What a size is while it is left open.
-# The state that an imported program may have beside its module's and each parameter's moments.
-RATE, STEP, GRADIENTS = "lr", "step", "gradients"
-OWN_STATE = RATE, STEP, GRADIENTS, RANDOM_KEY
 # Ops that are not PyTorch's.
 LITERAL = "literal"  # A tensor with known values, which is its example.
 REFUSED = "refused"  # A value that cannot be had. Its argument is the reason.

@@ -9,12 +9,13 @@ import torch
 
 from pykernels._internal import Array, as_dtype
 from scheduler.frontends.copied_optimizer import warnings_of
-from scheduler.frontends.graph import OWN_STATE, Graph, Refusal
+from scheduler.frontends.graph import Graph, Refusal
 from scheduler.frontends.optimizers import parameters_of
 from scheduler.frontends.steps import forward_pass, training_step
 from scheduler.frontends.tracing import Arguments, allocated, capture, hooks_on, named_tensors
 from scheduler.inspection import warn
 from scheduler.program import Program
+from scheduler.runtime.step_names import STEP_STATE
 
 _PARTS = ("step", "gradients", "update")
 
@@ -82,7 +83,7 @@ def layout_refusals(graph: Graph) -> list[Refusal]:
 
 def _taken_names(module: torch.nn.Module, inputs: Mapping[str, Array]) -> Iterator[Refusal]:
     for name in (*inputs, *(each.name for each in named_tensors(module))):
-        if name in OWN_STATE:
+        if name in STEP_STATE:
             yield Refusal("a name that the step needs for its own state", name)
 
 

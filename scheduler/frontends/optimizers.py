@@ -13,7 +13,6 @@ from scheduler.frontends.tracing import is_pytorchs_own
 from scheduler.ir import View, as_type
 from scheduler.program import Program
 
-MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq")
 _BETWEEN_RUNS = (
     "a plan cannot call it; remove it, and do its work between runs, or between a step's two parts"
 )

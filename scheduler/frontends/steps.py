@@ -8,7 +8,7 @@ import torch
 
 from pykernels._internal import kind_of, pages
 from scheduler.frontends.copied_optimizer import copied_state, schedule_refusals
-from scheduler.frontends.graph import GRADIENTS, Graph, Refusal, Source, refusal_error
+from scheduler.frontends.graph import Graph, Refusal, Source, refusal_error
 from scheduler.frontends.idioms import name_idioms
 from scheduler.frontends.memory import overlapping
 from scheduler.frontends.optimizers import Update, parameters_of, refusals_of
@@ -16,6 +16,7 @@ from scheduler.frontends.translation import Translation
 from scheduler.ir import View
 from scheduler.planner.assembly import aligned
 from scheduler.program import Program, editor_of
+from scheduler.runtime.step_names import GRADIENTS
 
 
 def forward_pass(graph: Graph, lends: bool = False) -> Translation:

@@ -9,11 +9,11 @@ import torch
 from pykernels._internal import as_dtype, pages
 from scheduler.frontends.aten import Missing
 from scheduler.frontends.decomposing import is_covered
-from scheduler.frontends.graph import RANDOM_KEY, Graph, Node, Refusal, Source
+from scheduler.frontends.graph import Graph, Node, Refusal, Source
 from scheduler.frontends.lowering import Lowering, NoRule, has_fixed_shape, results_read
 from scheduler.frontends.memory import is_strided
 from scheduler.ir import View
-from scheduler.program import Program, editor_of
+from scheduler.program import RANDOM_KEY, Program, editor_of
 
 _UNKNOWN = Missing("")  # The result of a call that has been refused.
 # Our ops' errors speak of views that the user has never seen, as in "sin: t3[0:2].T is complex64".

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from pykernels._internal import as_dtype, in_library_of, on_host
-from scheduler.frontends.graph import OWN_STATE, RATE, STEP
 from scheduler.frontends.importing import check_module
-from scheduler.frontends.optimizers import MOMENTS, parameters_of
+from scheduler.frontends.optimizers import parameters_of
 from scheduler.frontends.tracing import named_tensors
 from scheduler.plan import Plan, executor_of
+from scheduler.runtime.step_names import MOMENTS, RATE, STEP, is_step_state
 
 
 def write_back(plan: Plan, module: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
@@ -17,7 +17,7 @@ def write_back(plan: Plan, module: torch.nn.Module, optimizer: torch.optim.Optim
         raise TypeError(f"to_torch: plan is a {type(plan).__name__}, but must be a plan")
     check_module("to_torch", module, optimizer)
     tensors = {name: tensor for _, name, tensor in named_tensors(module)}
-    names = [name for name in executor_of(plan).all_state if name in tensors or not _is_own(name)]
+    names = [name for name in executor_of(plan).all_state if name in tensors or not is_step_state(name)]
     if unknown := [name for name in names if name not in tensors]:
         raise ValueError(
             f"to_torch: the module has no {unknown[0]!r}, which the plan has as state; "
@@ -38,10 +38,6 @@ def write_back(plan: Plan, module: torch.nn.Module, optimizer: torch.optim.Optim
             tensors[name].copy_(_tensor(plan, name))
         if optimizer is not None:
             _write_optimizer(plan, optimizer, {id(tensors[name]): name for name in names})
-
-
-def _is_own(name: str) -> bool:
-    return name in OWN_STATE or name.startswith("loss_scale") or name.rpartition(":")[2] in MOMENTS
 
 
 def _tensor(plan: Plan, name: str) -> torch.Tensor:

@@ -12,9 +12,10 @@ from scheduler.ir import Buffer, Role
 from scheduler.planner import Compiled
 from scheduler.planner.assembly import ARENA
 from scheduler.runtime.arrays import KeptArrays, new_block
-from scheduler.runtime.handover import GRADIENTS, Handover, part_of
+from scheduler.runtime.handover import Handover, part_of
 from scheduler.runtime.reclaiming import LEAST_RECLAIMED, reclaim
 from scheduler.runtime.shelf import Shelf
+from scheduler.runtime.step_names import GRADIENTS
 from scheduler.runtime.weights import Weight, joined, weights_of
 
 

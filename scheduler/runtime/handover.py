@@ -11,8 +11,8 @@ from scheduler.devices.base import Device, Native
 from scheduler.inspection import warn
 from scheduler.ir import Buffer, Listing
 from scheduler.ir.values import digest_of
+from scheduler.runtime.step_names import GRADIENTS
 
-GRADIENTS = "gradients"
 Part: TypeAlias = Literal["gradients", "update"]
 BOTH_PARTS = {"gradients", "update"}
 

@@ -6,7 +6,8 @@ from typing import Any
 from pykernels._internal import Array, WarnsOfAssignment, is_tensor
 from scheduler.devices.base import Device, Native
 from scheduler.ir.literals import is_literal, literal_array
-from scheduler.runtime.handover import GRADIENTS, Handover
+from scheduler.runtime.handover import Handover
+from scheduler.runtime.step_names import GRADIENTS
 
 
 class State(WarnsOfAssignment, Mapping[str, Any]):

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from scheduler.ir import Buffer, Listing
-from scheduler.runtime.handover import GRADIENTS, Part
+from scheduler.runtime.handover import Part
+from scheduler.runtime.step_names import is_step_state
 
-# What a training step keeps beside its model's weights, such as "fc.weight:exp_avg".
-_OWN_TO_A_STEP = re.compile(rf"lr|step|{GRADIENTS}|random_key|loss_scale.*|.*:(momentum_buffer|exp_avg\w*)")
 # The names that constants get when the user gives none. A Python number's is its value.
 _UNNAMED = re.compile(
     r"(c\d+|(.*\.)?lifted_tensor.*|True|False|\(?([-+.\dej]|inf|nan)*(\d|inf|nan)j?\)?)(#\d+)?"
@@ -35,7 +34,7 @@ class Weight:
         if self.buffer.role != "state":
             return False
         is_moment = self.changes and self.is_only_updated and self.is_zero_at_first
-        return is_moment or bool(_OWN_TO_A_STEP.fullmatch(self.buffer.name))
+        return is_moment or is_step_state(self.buffer.name)
 
 
 def weights_of(source: Listing, part: Part | None) -> dict[str, Weight]:

@@ -30,9 +30,9 @@ from scheduler.frontends.dynamo.steps import (
     why_left_to_pytorch,
 )
 from scheduler.frontends.dynamo.variants import COMPILING, LaterWrites, Variant
-from scheduler.frontends.graph import RANDOM_KEY
 from scheduler.inspection import collector_paused, warn
 from scheduler.plan_cache import MOST_PLANS
+from scheduler.program import RANDOM_KEY
 
 Values = dict[Step, Any]
 

@@ -10,12 +10,12 @@ from pykernels._internal import as_dtype, pages
 from scheduler.frontends.dynamo.capturing import Capture
 from scheduler.frontends.dynamo.settings import OP
 from scheduler.frontends.dynamo.tensors import Layout
-from scheduler.frontends.graph import RANDOM_KEY, Node, Source
+from scheduler.frontends.graph import Node, Source
 from scheduler.frontends.idioms import name_idioms
 from scheduler.frontends.translation import Translation
 from scheduler.ir import Listing, View
 from scheduler.ops import composed
-from scheduler.program import editor_of
+from scheduler.program import RANDOM_KEY, editor_of
 
 
 def differentiated(found: Capture) -> list[Node]:

@@ -16,11 +16,11 @@ from scheduler.frontends.dynamo.freezing import Frozen, can_freeze
 from scheduler.frontends.dynamo.programs import PartTranslation, differentiated
 from scheduler.frontends.dynamo.settings import OP, Settings
 from scheduler.frontends.dynamo.tensors import Layout, Runner
-from scheduler.frontends.graph import RANDOM_KEY
 from scheduler.inspection import collector_paused
 from scheduler.plan_cache import SharedArena
 from scheduler.planner import Compiled, compile_listing
 from scheduler.planner.cutting import Cut, with_state_given
+from scheduler.program import RANDOM_KEY
 
 COMPILING = threading.RLock()
 _ARENAS: WeakValueDictionary[Any, SharedArena] = WeakValueDictionary()  # One for each device.

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Hashable
 
-from scheduler.frontends.graph import RANDOM_KEY, Graph
+from scheduler.frontends.graph import Graph
 from scheduler.frontends.steps import unfollowed
 from scheduler.frontends.tracing import Tracer, hooks_on, named_tensors
 from scheduler.frontends.training.batch import Batch
 from scheduler.frontends.training.recipe import Recipe
 from scheduler.frontends.training.watch import Watch
 from scheduler.plan_cache import MOST_PLANS
+from scheduler.program import RANDOM_KEY
 
 
 class Traces:
