@@ -10,10 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 from scheduler.frontends.aten import DECOMPOSITIONS, RULES, find
 from scheduler.frontends.functionalizing import without_writes
-from scheduler.frontends.graph import LITERAL, Node, swapped
+from scheduler.frontends.graph import COMPOSITE, LITERAL, Node, swapped
 from scheduler.frontends.recording import Recorder, by_schema, fake_mode_of
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Their gradient is 0 at the margin, but their decompositions clamp, which before PyTorch 2.14 passes it on.
 _HINGES = {"aten.multi_margin_loss", "aten.multilabel_margin_loss_forward"}
 
@@ -24,7 +23,7 @@ def decompositions_of(node: Node) -> Iterator[Callable[..., Any]]:
         yield own
     function = node.function
     if node.is_composite:  # Eager PyTorch runs this one too, so its gradient is PyTorch's.
-        yield partial(by_schema, function, partial(function._op_dk, _COMPOSITE))
+        yield partial(by_schema, function, partial(function._op_dk, COMPOSITE))
     elif theirs := decomposition_table.get(function) or getattr(function, "impl_aten", None):  # Of a prim.
         yield partial(by_schema, function, theirs)
 

@@ -14,7 +14,17 @@ import torch
 
 from scheduler.frontends.aliasing import Aliases, Tensor
 from scheduler.frontends.aten import DECOMPOSITIONS, RULES, find
-from scheduler.frontends.graph import AFTER, REFUSED, Node, Origin, Refusal, call_node, found_in, swapped
+from scheduler.frontends.graph import (
+    AFTER,
+    REFUSED,
+    Node,
+    Origin,
+    Refusal,
+    call_node,
+    found_in,
+    needed_for,
+    swapped,
+)
 from scheduler.frontends.recording import fake_mode_of
 
 _aten = torch.ops.aten
@@ -102,12 +112,8 @@ class Functionalizer:
         self._write(self._tensors[source], value)
 
     def calls_for(self, ends: Iterable[Node]) -> list[Node]:
-        needed, calls = {*ends, *self._traced}, []
-        for node in reversed(self._aliases.calls):
-            if node in needed:
-                needed.update(node.operands())
-                calls.append(node)
-        return calls[::-1]
+        needed = needed_for([*ends, *self._traced], self._aliases.calls)
+        return [each for each in self._aliases.calls if each in needed]
 
     def refusals_for(self, differentiated: Iterable[Node]) -> Iterator[Refusal]:
         """The changes that autograd does not see, and that a gradient of those values would go through."""

@@ -14,6 +14,7 @@ _Kind = TypeVar("_Kind")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool  # What a size is while it is left open.
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Ops that are not PyTorch's.
 LITERAL = "literal"  # A tensor with known values, which is its example.
 REFUSED = "refused"  # A value that cannot be had. Its argument is the reason.
@@ -65,10 +66,7 @@ class Node:
     @property
     def is_composite(self) -> bool:
         """Whether eager PyTorch runs it by calling other ops."""
-        key = torch._C.DispatchKey.CompositeImplicitAutograd
-        return bool(self.function) and torch._C._dispatch_has_kernel_for_dispatch_key(
-            self.function.name(), key
-        )
+        return bool(self.function) and has_kernel(self.function, COMPOSITE)
 
     def has_tag(self, tag: Any) -> bool:
         return self.function is not None and tag in self.function.tags
@@ -86,6 +84,13 @@ class Node:
         return self.op + " with out=" * has_out
 
 
+def has_kernel(function: Any, key: Any) -> bool:
+    name = function.name()
+    return bool(
+        torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    )
+
+
 def found_in(arguments: Iterable[Any], kind: type[_Kind]) -> Iterator[_Kind]:
     """Among a call's arguments, some of which are lists."""
     for each in arguments:
@@ -93,6 +98,17 @@ def found_in(arguments: Iterable[Any], kind: type[_Kind]) -> Iterator[_Kind]:
             yield from found_in(each, kind)
         elif isinstance(each, kind):
             yield each
+
+
+def needed_for(
+    ends: Iterable[Node], calls: Sequence[Node], reads: Callable[[Node], Iterable[Node]] = Node.operands
+) -> set[Node]:
+    """The ends, and every value that they depend on. `reads` gives the operands of a call that count."""
+    needed = set(ends)
+    for call in reversed(calls):
+        if call in needed:
+            needed.update(reads(call))
+    return needed
 
 
 def swapped(arguments: Any, kind: type[_Kind], swap: Callable[[_Kind], Any]) -> Any:
@@ -151,6 +167,10 @@ def own_line(frames: Iterable[tuple[str, object]]) -> str:
     """The innermost that is the user's."""
     own = [(path, line) for path, line in frames if not (is_pytorchs(path) or path.startswith(_OWN_FOLDER))]
     return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def listed(names: Iterable[str]) -> str:

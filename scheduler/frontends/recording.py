@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from scheduler.frontends.graph import LITERAL, Node, call_node, swapped
+from scheduler.frontends.graph import LITERAL, Node, call_node, first_line, swapped
 
 
 def by_schema(function: Any, body: Callable[..., Any], *arguments: Any) -> Any:
@@ -42,7 +42,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             with torch.no_grad(), self._fake_mode, self:
                 yield
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             if "DataDependent" in type(error).__name__:
                 cause = "what it does depends on a tensor's values"
             raise ValueError(cause or "PyTorch cannot decompose this form of it") from error

@@ -29,7 +29,7 @@ from scheduler.frontends.dynamo.steps import (
     unpacks,
 )
 from scheduler.frontends.functionalizing import Functionalizer, is_write
-from scheduler.frontends.graph import Graph, Node, Refusal, Source, call_node, swapped
+from scheduler.frontends.graph import Graph, Node, Refusal, Source, call_node, first_line, swapped
 from scheduler.frontends.memory import Extents, is_strided
 
 _DATA = attrgetter("data")  # It is like `detach`, but has its own count of writes.
@@ -180,7 +180,7 @@ def _record(steps: Sequence[Step], values: dict[Step, Any], recorder: StepRecord
             values[step] = call() if sets_a_mode(step) else recorder.call(origin_of(step), call)
             swapped(values[step], torch.Tensor, recorder.node_of)  # It refuses one that no call has made.
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             if type(error).__name__.startswith(("DataDependent", "DynamicOutputShape")):
                 cause = "a number or a shape depends on a tensor's values"
             raise Split({step: f"{name_of(step)} ({cause})"}) from None

@@ -11,10 +11,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from scheduler.frontends.graph import Origin, found_in, swapped
+from scheduler.frontends.graph import COMPOSITE, Origin, found_in, has_kernel, swapped
 from scheduler.frontends.recording import Recorder
 
 _Key = torch._C.DispatchKey
+_has_kernel = cache(has_kernel)
 _AUTOCAST = {"cpu": _Key.AutocastCPU, "cuda": _Key.AutocastCUDA}
 
 
@@ -142,7 +143,7 @@ class StepRecorder(Recorder):
             with self, torch._C._PreserveDispatchKeyGuard():
                 for device in self._autocast_devices:
                     torch.set_autocast_enabled(device, True)
-                return function._op_dk(_Key.CompositeImplicitAutograd, *arguments, **keywords or {})
+                return function._op_dk(COMPOSITE, *arguments, **keywords or {})
         start = len(self.calls)
         result = super().__torch_dispatch__(function, types, arguments, keywords)
         if added := self.calls[start:]:
@@ -159,7 +160,11 @@ class StepRecorder(Recorder):
     def _has_casts_inside(self, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
         """Autocast may have no rule for an op, but one for an op that it calls."""
         keys = [_AUTOCAST[device] for device in self._autocast_devices]
-        if function.is_view or not _is_composite(function) or any(_has_kernel(function, key) for key in keys):
+        if (
+            function.is_view
+            or not _has_kernel(function, COMPOSITE)
+            or any(_has_kernel(function, key) for key in keys)
+        ):
             return False
         try:
             with _CastFinder(keys):
@@ -181,22 +186,10 @@ class _CastFinder(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if any(_has_kernel(function, key) for key in self._keys):
             raise _Found
-        if not _is_composite(function):
+        if not _has_kernel(function, COMPOSITE):
             return function(*arguments, **keywords or {})
         with self:
-            return function._op_dk(_Key.CompositeImplicitAutograd, *arguments, **keywords or {})
-
-
-@cache
-def _has_kernel(function: Any, key: Any) -> bool:
-    name = function.name()
-    return bool(
-        torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-    )
-
-
-def _is_composite(function: Any) -> bool:
-    return _has_kernel(function, _Key.CompositeImplicitAutograd)
+            return function._op_dk(COMPOSITE, *arguments, **keywords or {})
 
 
 def _view_maker(

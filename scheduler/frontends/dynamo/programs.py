@@ -10,7 +10,7 @@ from pykernels._internal import as_dtype, pages
 from scheduler.frontends.dynamo.capturing import Capture
 from scheduler.frontends.dynamo.settings import OP
 from scheduler.frontends.dynamo.tensors import Layout
-from scheduler.frontends.graph import Node, Source
+from scheduler.frontends.graph import Node, Source, needed_for
 from scheduler.frontends.idioms import name_idioms
 from scheduler.frontends.translation import Translation
 from scheduler.ir import Listing, View
@@ -20,11 +20,9 @@ from scheduler.program import RANDOM_KEY, editor_of
 
 def differentiated(found: Capture) -> list[Node]:
     """The sources that the results' gradients reach."""
-    reached = found.tracked.intersection(
-        [*found.graph.results, *(w.value for w in found.writes if w.has_gradient)]
-    )
-    for call in reversed(found.graph.calls):
-        reached.update(found.tracked.intersection(call.operands()) if call in reached else ())
+    ends = [*found.graph.results, *(each.value for each in found.writes if each.has_gradient)]
+    tracked = found.tracked.intersection
+    reached = needed_for(tracked(ends), found.graph.calls, lambda call: tracked(call.operands()))
     return [node for node in found.places if node in reached]
 
 

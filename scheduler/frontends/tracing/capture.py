@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
-from scheduler.frontends.graph import Graph, Node, Refusal, listed
+from scheduler.frontends.graph import Graph, Node, Refusal, listed, needed_for
 from scheduler.frontends.memory import aliased
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.exporting import Trace, trace
@@ -133,7 +133,5 @@ def _replacements(paths: list[str], reason: str, arguments: Arguments) -> Iterat
 
 
 def _ignored_inputs(graph: Graph) -> list[str]:
-    needed = {*graph.results, *graph.written.values()}
-    for call in reversed(graph.calls):
-        needed.update(call.operands() if call in needed else ())
+    needed = needed_for([*graph.results, *graph.written.values()], graph.calls)
     return [each.name for node, each in graph.sources.items() if each.kind == "input" and node not in needed]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from scheduler.frontends.graph import Node, Source, own_line
+from scheduler.frontends.graph import Node, Source, first_line, own_line
 from scheduler.frontends.tracing.arguments import Arguments, NoSuchField
 from scheduler.frontends.tracing.calling import Findings, Untraceable, Wrapper, named_tensors
 from scheduler.frontends.tracing.flattening import flattened, own_name
@@ -64,7 +64,7 @@ def trace(
     if not all(each.is_contiguous() for each in examples.values()):  # The plan's inputs may well be.
         examples = {name: each.contiguous() for name, each in examples.items()}
         return trace(module, replace(arguments, examples=examples), optimized)
-    cause = str(failure).strip().partition("\n")[0]
+    cause = first_line(failure)
     cause = f"it makes a tensor that tracing does not see. {_UNTRACED}" if "fake tensor" in cause else cause
     if type(failure).__name__ == "GuardOnDataDependentSymNode":
         cause = f"{_READS_VALUES} {cause}"

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from scheduler.frontends.functionalizing import Functionalizer, near_writes
-from scheduler.frontends.graph import Graph, Node, Refusal, Source, swapped, type_of
+from scheduler.frontends.graph import Graph, Node, Refusal, Source, needed_for, swapped, type_of
 from scheduler.frontends.recording import fake_mode_of
 from scheduler.frontends.tracing.exporting import Trace
 
@@ -90,11 +90,9 @@ class Replay:
 
 def _surely_read(calls: Sequence[Node], ends: Iterable[Node]) -> set[Node]:
     """What a write to part of a tensor leaves alone may never be looked at."""
-    read = set(ends)
-    for call in (each for each in reversed(calls) if each in read):
-        operands = call.values_read()
-        read.update(operands[1:] if _SCATTERS.fullmatch(call.op) else operands)
-    return read
+    return needed_for(
+        ends, calls, lambda call: call.values_read()[1 if _SCATTERS.fullmatch(call.op) else 0 :]
+    )
 
 
 def _canonical(node: Node) -> list[Any]:
