@@ -39,7 +39,8 @@ class Executor:
         self.is_dry_run = False
         self.direct: native.DirectRun | None = None  # Runs from C++ on the CPU, once there is an arena.
         self.shelf, self._assembly, self._arena = Shelf(compiled), assembly, arena
-        self._written = {out.buffer for command in listing.commands for out in command.outs}
+        written = {out.buffer for command in listing.commands for out in command.outs}
+        self.written_state = [buffer for buffer in self.state.values() if buffer in written]
 
         borrowed = shared.all_state_arrays if shared else dict(lent)
         self.arrays = {buffer: borrowed[name] for name, buffer in self.state.items() if name in borrowed}
@@ -107,8 +108,7 @@ class Executor:
         return any(overlap(array, block) for block in self.blocks)
 
     def written_state_under(self, array: Native) -> Buffer | None:
-        written = (buffer for buffer in self.state.values() if buffer in self._written)
-        return next((buffer for buffer in written if overlap(array, self.arrays[buffer])), None)
+        return next((buffer for buffer in self.written_state if overlap(array, self.arrays[buffer])), None)
 
     def run(self, given: Mapping[Buffer, Native], stream: int) -> None:
         """`given` has a usable array for each input and output."""
@@ -127,7 +127,7 @@ class Executor:
             other = copy.copy(self)
             other.is_dry_run, other.direct, other.arrays = True, None, dict(self.arrays)
             other.runner = self.device.runner(script, [False] * (len(self._assembly.blocks) + 1))
-            other.load({b: self.arrays[b] for b in self.state.values() if b in self._written})
+            other.load({b: self.arrays[b] for b in self.written_state})
         return other
 
     def _direct_run(self) -> native.DirectRun:

@@ -7,7 +7,7 @@ import torch
 
 import pykernels as pk
 import scheduler
-from scheduler.frontends.training import lending, plans
+from scheduler.frontends.training import lending, plans, state
 from scheduler.plan_cache import PlanCache
 from tests.emulator import counters
 from tests.support.networks import assert_same_state
@@ -39,7 +39,7 @@ def place_for(device, monkeypatch):
     """PyTorch's device for a model that is to train on that back end."""
     if device.device == "cuda" and counters.is_emulated():
         monkeypatch.setattr(plans, "PlanCache", lambda op, _, options: PlanCache(op, "cuda", options))
-        monkeypatch.setattr(plans, "Loans", MirroredLoans)
+        monkeypatch.setattr(state, "Loans", MirroredLoans)
         return "cpu"
     return device.device
 

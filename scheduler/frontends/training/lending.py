@@ -45,6 +45,8 @@ class Loans:
     def __init__(self, cache: PlanCache, place: torch.device) -> None:
         self._cache, self._place = cache, place
         self._loans: dict[str, _Loan] = {}
+        self._storages: set[int] = set()
+        self._with_stand_ins: dict[str, _Loan] = {}
 
     @property
     def stream(self) -> object:
@@ -58,10 +60,14 @@ class Loans:
             for name, tensor in tensors.items()
             if not ((loan := self._loans.get(name)) and loan.is_for(tensor))
         }
+        if not moved:
+            return True
         if any(self._loans.get(name, loan).layout != loan.layout for name, loan in moved.items()):
             return False
         self._loans |= moved
-        for plan in self._cache.plans if moved else ():
+        self._storages = {storage_of(each.alias) for each in self._loans.values()}
+        self._with_stand_ins = {name: it for name, it in self._loans.items() if it.used is not it.alias}
+        for plan in self._cache.plans:
             executor_of(plan).lend(self.arrays(moved))
         return True
 
@@ -70,12 +76,11 @@ class Loans:
 
     def apart(self, inputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         """An input that lies in the state is copied, as the run may write there."""
-        addresses = {storage_of(loan.alias) for loan in self._loans.values()}
-        return (x.clone() if storage_of(x) in addresses else x for x in inputs)
+        return (x.clone() if storage_of(x) in self._storages else x for x in inputs)
 
     @contextmanager
     def in_use(self, written: Collection[str]) -> Iterator[None]:
-        stand_ins = {name: loan for name, loan in self._loans.items() if loan.used is not loan.alias}
+        stand_ins = self._with_stand_ins
         for loan in stand_ins.values():
             loan.used.copy_(loan.alias)
         try:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pykernels._internal import BFLOAT16, FLOAT32, DType, as_dtype
+from pykernels._internal import BFLOAT16, FLOAT32, DType, as_dtype, context_for
+from scheduler.frontends.graph import listed
 from scheduler.frontends.importing import check_module
+from scheduler.frontends.tracing import named_tensors
 from scheduler.ir.literals import as_integer
 
 OP = "TrainStep"
@@ -68,3 +70,20 @@ def _checked_norm(norm: object) -> float | None:
     if not float(norm) > 0:
         raise ValueError(f"{OP}: max_grad_norm is {norm}, but must be above 0; for no clipping, give None")
     return float(norm)
+
+
+def place_of(model: torch.nn.Module, wanted: object) -> torch.device:
+    """The device of the model's parameters. `wanted` is the option `device`, which must agree if given."""
+    if lazy := [each.name for each in named_tensors(model) if torch.nn.parameter.is_lazy(each.tensor)]:
+        raise ValueError(f"{OP}: {listed(lazy)} has no shape yet; call the model once first")
+    places = {parameter.device: name for name, parameter in model.named_parameters()}
+    if len(places) != 1:
+        found = " and ".join(f"{name!r} is on {place}" for place, name in places.items()) or "it has none"
+        raise ValueError(f"{OP}: the model's parameters must be on one device, but {found}")
+    (place,) = places
+    if wanted is not None and context_for(OP, str(wanted)) is not context_for(OP, str(place)):
+        raise TypeError(
+            f"{OP}: device is {wanted!r}, but a step works in the model's own tensors, which are on {place}; "
+            "move them with model.to"
+        )
+    return place

@@ -47,22 +47,23 @@ class Trainer:
         if not torch.is_grad_enabled():
             raise RuntimeError(f"{OP}: it trains, but gradients are turned off; to evaluate, call the model")
         batch, dtype = Batch(self._recipe.model, args, kwargs), self._recipe.dtype or self._autocast_type()
-        with torch.autocast(self._plans.place.type, enabled=False):
+        with torch.autocast(self._plans.state.place.type, enabled=False):
             self._follow_zero_grad()
             plans = self._current_plans(batch)
             plan = self._plan_for(batch, dtype)
-            loss = plans.run(plan, batch.tensors)
+            loss = plans.state.run(plan, batch.tensors)
             self.last_plan, self._last_signature = plan, batch.signature
             self._drop_stray_gradients()
-            if sums := plans.sums:
-                sums.count_batch(plans.trained_by(plan), plans.counters.has_overflowed)
+            if sums := plans.state.sums:
+                sums.count_batch(plans.trained_by(plan), plans.state.counters.has_overflowed)
                 if sums.batches == self._recipe.accumulate:
                     self._update(sums)
         self._recipe.optimizer._opt_called = True  # Or a scheduler warns that it was stepped first.
         return loss
 
     def _follow_zero_grad(self) -> None:
-        is_dropped = self._plans.sums is not None and self._plans.sums.follow_zero_grad()
+        sums = self._plans.state.sums
+        is_dropped = sums is not None and sums.follow_zero_grad()
         self._drops_in_a_row = self._drops_in_a_row + 1 if is_dropped else 0
         if self._drops_in_a_row == _REPEATS_BEFORE_WARNING:
             warn(
@@ -71,19 +72,19 @@ class Trainer:
             )
 
     def _autocast_type(self) -> DType | None:
-        kind = self._plans.place.type
+        kind = self._plans.state.place.type
         return narrow_type(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
 
     def _current_plans(self, batch: Batch) -> Plans:
-        old, recipe = self._plans, self._recipe
-        if changes := old.changes(batch):
-            new = Plans(recipe, self._options, old.sums)
-            if old.sums and old.sums.batches and new.sums is not old.sums:
+        old, recipe, sums = self._plans, self._recipe, self._plans.state.sums
+        if changes := old.traces.changes(batch) or old.state.changes():
+            new = Plans(recipe, self._options, sums)
+            if sums and sums.batches and new.state.sums is not sums:
                 raise RuntimeError(
-                    f"{OP}: the parameters to train have changed ({listed(changes)}), but {old.sums.batches} "
+                    f"{OP}: the parameters to train have changed ({listed(changes)}), but {sums.batches} "
                     f"of {recipe.accumulate} batches are waiting for an update; change them just after one"
                 )
-            if lost := [name for name in old.trainable if _is_replaced(old, new, name)]:
+            if lost := new.state.replaced_since(old.state):
                 warn(f"{OP}: {listed(lost)} was replaced by one that the optimizer lacks, and is not trained")
             old.close()
             self._plans, self.last_plan = new, None
@@ -102,17 +103,17 @@ class Trainer:
     def _plan_for(self, batch: Batch, dtype: DType | None) -> Plan:
         """The update that will follow is compiled first, so that a failure to do so changes nothing."""
         plans = self._plans
-        plan, sums = plans.for_batch(batch, dtype), plans.sums
-        if sums and plans.optimizer and sums.batches + 1 == self._recipe.accumulate:
+        plan, sums = plans.for_batch(batch, dtype), plans.state.sums
+        if sums and plans.state.optimizer and sums.batches + 1 == self._recipe.accumulate:
             plans.for_update({*sums.reached, *plans.trained_by(plan)})
             return plans.for_batch(batch, dtype)
         return plan
 
     def _drop_stray_gradients(self) -> None:
-        sums = self._plans.sums
+        sums = self._plans.state.sums
         stray = {
             name: each
-            for name, each in self._plans.trainable.items()
+            for name, each in self._plans.state.trainable.items()
             if each.grad is not None and not (sums and sums.is_grad_of(name))
         }
         used = [name for name, each in stray.items() if each.grad.count_nonzero()]
@@ -130,18 +131,11 @@ class Trainer:
                 sums.reduce()
             if sums.has_overflowed:
                 return
-            if self._plans.optimizer:
-                self._plans.run(self._plans.for_update(sums.reached), ())
+            if self._plans.state.optimizer:
+                self._plans.state.run(self._plans.for_update(sums.reached), ())
                 return
             if self._recipe.max_grad_norm is not None:
                 torch.nn.utils.clip_grad_norm_(sums.parameters.values(), self._recipe.max_grad_norm)
             self._recipe.optimizer.step()
         finally:
             sums.clear()
-
-
-def _is_replaced(old: Plans, new: Plans, name: str) -> bool:
-    now = new.parameters.get(name)
-    return (
-        now is not None and now is not old.trainable[name] and now.requires_grad and name not in new.trainable
-    )
