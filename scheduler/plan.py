@@ -51,13 +51,13 @@ class Plan(WarnsOfAssignment):
         compiled: Compiled,
         device: Device,
         shared: Executor | None = None,
-        lent: Mapping[str, Native] | None = None,
+        external: Mapping[str, Native] | None = None,
         arena: Native | None = None,
     ) -> None:
         self.device = device_name(device.context)
         self.buffers: tuple[PlannedBuffer, ...] = compiled.assembly.buffers
         self.memory: Memory = compiled.assembly.memory
-        self._executor = Executor(compiled, device, shared, lent or {}, arena)
+        self._executor = Executor(compiled, device, shared, external or {}, arena)
         self._state = State(self._executor.state_arrays, device, self._executor.handover)
 
     @cached_property

@@ -31,12 +31,12 @@ class SharedArena:
         self._plans: WeakSet[Plan] = WeakSet()
         self._memory: Native | None = None
 
-    def plan(self, compiled: Compiled, lent: Mapping[str, Native] | None = None) -> Plan:
+    def plan(self, compiled: Compiled, external: Mapping[str, Native] | None = None) -> Plan:
         nbytes = max([compiled.assembly.memory.arena, *(each.memory.arena for each in self._plans)])
         if self._memory is None or self._memory.shape != (nbytes,):
             self._share(None)  # The old one is freed first, so that the two never add up.
             self._share(self.device.allocate(nbytes, 0))
-        self._plans.add(plan := Plan(compiled, self.device, lent=lent, arena=self._memory))
+        self._plans.add(plan := Plan(compiled, self.device, external=external, arena=self._memory))
         return plan
 
     def release(self, plan: Plan) -> None:
@@ -70,17 +70,19 @@ class PlanCache:
             self._plans.move_to_end(key)
         return self._plans.get(key)
 
-    def add(self, key: Hashable, program: Program, lent: Mapping[str, Native] | None = None) -> Plan:
-        """The state that `lent` names stays in those arrays, which are dense in some order of their axes."""
-        lent = lent or {}
+    def add(self, key: Hashable, program: Program, external: Mapping[str, Native] | None = None) -> Plan:
+        """`external` state stays in those arrays, which are dense in some order of their axes."""
+        external = external or {}
         self.drop(key)
         for plan in self.plans:  # First, so that the new plan's objects take their memory.
             shelve(plan)
-        compiled = self._compiled(program, {name: order_of(array.strides) for name, array in lent.items()})
+        compiled = self._compiled(
+            program, {name: order_of(array.strides) for name, array in external.items()}
+        )
         while self._plans and not self._has_room_for(compiled):
             self.drop(next(iter(self._plans)))
         try:
-            self._plans[key] = self._arena.plan(compiled, lent)
+            self._plans[key] = self._arena.plan(compiled, external)
         except MemoryError:
             self.clear()
             raise

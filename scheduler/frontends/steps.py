@@ -19,9 +19,9 @@ from scheduler.program import Program, editor_of
 from scheduler.runtime.step_names import GRADIENTS
 
 
-def forward_pass(graph: Graph, lends: bool = False) -> Translation:
+def forward_pass(graph: Graph, is_external: bool = False) -> Translation:
     name_idioms(graph)
-    forward = Translation(graph, lends)
+    forward = Translation(graph, is_external)
     if forward.refusals:
         raise refusal_error(forward.refusals)
     if not forward.results:

@@ -23,16 +23,16 @@ _OUR_VIEW = re.compile(r"[\w.#]+(\[[^]]*\]|\([^)]*\)|\.\w+)*(?= is (\(|0-d|bool|
 _MOST_BYTES_SHOWN = 2**16
 
 
-def lent_state(p: Program, name: str, tensor: torch.Tensor, shows_values: bool = False) -> View:
+def external_state(p: Program, name: str, tensor: torch.Tensor, shows_values: bool = False) -> View:
     """State that is to stay in the tensor. The program has zeros in its place, which take no memory."""
     zeros = pages.broadcast_zeros(tensor.shape, as_dtype("state", repr(name), tensor.dtype))
     return p.state(name, tensor if shows_values else zeros)
 
 
 class Translation:
-    def __init__(self, graph: Graph, lends: bool = False) -> None:
-        """With `lends`, every parameter and buffer is state that stays in its tensor."""
-        self.p, self._lends = Program(), lends
+    def __init__(self, graph: Graph, is_external: bool = False) -> None:
+        """With `is_external`, every parameter and buffer is state that stays in its tensor."""
+        self.p, self._is_external = Program(), is_external
         self.refusals = list(graph.refusals)
         self.state: dict[str, View] = {}
         self._random_key: View | None = None
@@ -76,9 +76,9 @@ class Translation:
         try:
             if kind == "input":
                 return p.input(name, tuple(tensor.shape), tensor.dtype)
-            if source.is_registered and self._lends and is_strided(tensor):
+            if source.is_registered and self._is_external and is_strided(tensor):
                 is_shown = not is_changing and tensor.nbytes <= _MOST_BYTES_SHOWN
-                self.state[name] = lent_state(p, name, tensor, is_shown)
+                self.state[name] = external_state(p, name, tensor, is_shown)
                 return self.state[name]
             if source.is_registered and is_changing:
                 self.state[name] = p.state(name, tensor)
@@ -119,7 +119,7 @@ class Translation:
 
     def _next_key(self) -> View:
         if self._random_key is None:  # It is drawn from PyTorch's generator, so `manual_seed` repeats it.
-            first = np.zeros((), np.int64) if self._lends else torch.randint(2**62, (), device="cpu")
+            first = np.zeros((), np.int64) if self._is_external else torch.randint(2**62, (), device="cpu")
             self._random_key = self.p.state(RANDOM_KEY, first)
         self._draws += 1
         return self._random_key + self._draws

@@ -14,7 +14,7 @@ _Option = TypeVar("_Option")
 
 
 @dataclass
-class Thrift:
+class MemoryPressure:
     """How far the passes that can trade time for memory should go. A budget may raise the level."""
 
     budget: int | None = None
@@ -43,7 +43,7 @@ class Context:
     max_inplace_grad_add: int
     saved_dtype: DType | None
     state_orders: Mapping[str, Order]  # The layout that shared state already has, by name.
-    thrift: Thrift = field(default_factory=Thrift)
+    pressure: MemoryPressure = field(default_factory=MemoryPressure)
     recomputation: Recomputation | None = None  # What meets the memory budget.
 
 

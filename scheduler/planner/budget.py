@@ -68,7 +68,7 @@ def as_bytes(budget: object) -> int:
 
 
 def within(budget: int | None, draft_at: Callable[[int], Draft]) -> Finished:
-    """`draft_at` takes a level of `Thrift`."""
+    """`draft_at` takes a level of `MemoryPressure`."""
     drafts = cache(draft_at)
     plain = drafts(0).finish(None)
     if budget is None:
@@ -111,7 +111,7 @@ class _Fitting:
 
     def _levels(self) -> Iterator[int]:
         yield (level := 0)
-        while self._drafts(level).context.thrift.has_next_level:
+        while self._drafts(level).context.pressure.has_next_level:
             yield (level := level + 1)
 
     def _quickest(self, limit: int) -> tuple[int, Schedule] | None:

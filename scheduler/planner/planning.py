@@ -10,7 +10,7 @@ from scheduler.devices.gpu import Gpu
 from scheduler.inspection import collector_paused
 from scheduler.ir import Listing
 from scheduler.ir.geometry import Order
-from scheduler.passes.context import Context, Recomputation, Thrift
+from scheduler.passes.context import Context, MemoryPressure, Recomputation
 from scheduler.planner.assembly import Assembly, assemble
 from scheduler.planner.budget import Draft, Finished, OverBudget, within
 from scheduler.planner.options import Options
@@ -53,7 +53,10 @@ def _compiled(source: Listing, options: Options, context: Context) -> Compiled:
     tuner = Tuner(context.device) if options.tune and isinstance(context.device, Gpu) else None
 
     def draft_at(level: int) -> Draft:
-        own, passes = replace(context, thrift=Thrift(options.memory_budget, level)), PassManager(source)
+        own, passes = (
+            replace(context, pressure=MemoryPressure(options.memory_budget, level)),
+            PassManager(source),
+        )
         laid_out = passes.run(PIPELINE[:RECOMPUTE_AT], own)
 
         def finish(recomputation: Recomputation | None) -> Finished:

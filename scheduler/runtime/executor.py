@@ -25,10 +25,10 @@ class Executor:
         compiled: Compiled,
         device: Device,
         shared: Executor | None,
-        lent: Mapping[str, Native],
+        external: Mapping[str, Native],
         arena: Native | None,
     ) -> None:
-        """`shared` is the executor of the plan whose state this one uses. `lent` is state of the caller's."""
+        """`shared` runs the plan whose state this one uses. `external` is the caller's state."""
         source, options, listing, assembly = compiled
 
         def named(role: Role) -> dict[str, Buffer]:
@@ -42,7 +42,7 @@ class Executor:
         written = {out.buffer for command in listing.commands for out in command.outs}
         self.written_state = [buffer for buffer in self.state.values() if buffer in written]
 
-        borrowed = shared.all_state_arrays if shared else dict(lent)
+        borrowed = shared.all_state_arrays if shared else dict(external)
         self.arrays = {buffer: borrowed[name] for name, buffer in self.state.items() if name in borrowed}
         kept = [buffer for buffer in assembly.blocks if buffer.role in ("state", "constant")]
         self.kept = KeptArrays(device, source.buffers(), [each for each in kept if each not in self.arrays])
@@ -86,9 +86,9 @@ class Executor:
             shared.all_state_arrays = self.all_state_arrays | shared.all_state_arrays
             shared.all_weights, shared.blocks = self.all_weights, self.blocks
 
-    def lend(self, lent: Mapping[str, Native]) -> None:
-        """Moves lent state to other arrays, which have the same shapes, types and strides."""
-        moved = {name: array for name, array in lent.items() if name in self.state}
+    def rebind(self, external: Mapping[str, Native]) -> None:
+        """Moves external state to other arrays, which have the same shapes, types and strides."""
+        moved = {name: array for name, array in external.items() if name in self.state}
         self.arrays.update((self.state[name], array) for name, array in moved.items())
         self.state_arrays.update(moved)
         self.all_state_arrays.update(moved)

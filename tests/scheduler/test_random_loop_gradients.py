@@ -76,7 +76,7 @@ def test_gradients_agree_with_the_unrolled_programs(device, make):
 def test_any_spacing_of_checkpoints_gives_the_same(device, make, monkeypatch):
     """These loops are too short to gain by checkpoints, so the choice is made for them."""
     cuts = 0
-    monkeypatch.setattr("scheduler.passes.context.Thrift.choose", lambda self, options: options[-1])
+    monkeypatch.setattr("scheduler.passes.context.MemoryPressure.choose", lambda self, options: options[-1])
     for made, expected, tolerance in differentiated(make, seeds_with("tape", make, device.share(4))):
 
         def any_spacing(rounds, *sizes, rng=made.rng):

@@ -7,39 +7,39 @@ import torch
 
 import pykernels as pk
 import scheduler
-from scheduler.frontends.training import lending, plans, state
+from scheduler.frontends.training import bindings, plans, state
 from scheduler.plan_cache import PlanCache
 from tests.emulator import counters
 from tests.support.networks import assert_same_state
 from tests.support.stock_models import tensors_of
 
 
-class MirroredLoans(lending.Loans):
-    """PyTorch cannot use the emulator, so each host tensor has a twin there, which is what is lent."""
+class MirroredBindings(bindings.Bindings):
+    """PyTorch cannot use the emulator, so each host tensor has a twin there, which the plans work in."""
 
-    def _loan(self, name, tensor):
-        loan, device = super()._loan(name, tensor), self._cache.device
-        return loan._replace(array=device.take("test", name, pk.to_device(loan.used), 1, True))
+    def _bound(self, name, tensor):
+        binding, device = super()._bound(name, tensor), self._cache.device
+        return binding._replace(array=device.take("test", name, pk.to_device(binding.used), 1, True))
 
     @contextmanager
     def in_use(self, written):
         device = self._cache.device
-        hosts = {name: device.take("test", name, it.used, 1, True) for name, it in self._loans.items()}
+        hosts = {name: device.take("test", name, it.used, 1, True) for name, it in self._bindings.items()}
         with super().in_use(written):
-            for name, loan in self._loans.items():
-                device.copy(loan.array, hosts[name], 1)
+            for name, binding in self._bindings.items():
+                device.copy(binding.array, hosts[name], 1)
             try:
                 yield
             finally:
-                for name, loan in self._loans.items():
-                    device.copy(hosts[name], loan.array, 1)
+                for name, binding in self._bindings.items():
+                    device.copy(hosts[name], binding.array, 1)
 
 
 def place_for(device, monkeypatch):
     """PyTorch's device for a model that is to train on that back end."""
     if device.device == "cuda" and counters.is_emulated():
         monkeypatch.setattr(plans, "PlanCache", lambda op, _, options: PlanCache(op, "cuda", options))
-        monkeypatch.setattr(state, "Loans", MirroredLoans)
+        monkeypatch.setattr(state, "Bindings", MirroredBindings)
         return "cpu"
     return device.device
 

@@ -17,7 +17,7 @@ from scheduler.frontends.aten.call import RULES, Call
 from scheduler.ir import View
 from scheduler.ir.regions import known_values
 from scheduler.program import editor_of
-from scheduler.program.foreseeing import foreseen
+from scheduler.program.folding import folded_values
 
 # Layers that multiply by one matrix share it, and so do the plans for inputs of other shapes.
 _MATRICES: WeakValueDictionary[object, SparseMatrix] = WeakValueDictionary()
@@ -39,7 +39,7 @@ for _check in ("check_distinct", "check_coalesced"):
 
 
 def sparse_product(c: Call, rows: View, columns: View, values: View, x: View, height: int) -> Any:
-    row_of, column_of = (foreseen(editor_of(c.p).commands, each) for each in (rows, columns))
+    row_of, column_of = (folded_values(editor_of(c.p).commands, each) for each in (rows, columns))
     if row_of is None or column_of is None:
         return NotImplemented
     shape = height, x.shape[0]
@@ -80,7 +80,7 @@ def check_coalesced(c: Call, x: View, indices: Sequence[View]) -> View:
 
 
 def _places(c: Call, indices: Sequence[View]) -> Any:
-    known = [each for view in indices if (each := foreseen(editor_of(c.p).commands, view)) is not None]
+    known = [each for view in indices if (each := folded_values(editor_of(c.p).commands, view)) is not None]
     if len(known) < len(indices):
         raise ValueError("it must coalesce a sparse tensor whose indices are not fixed")
     return np.ravel_multi_index(known, [each.max(initial=0) + 1 for each in known])

@@ -1,4 +1,4 @@
-"""An optimizer's state as plans' state. Moments are lent, and the few numbers are copied at each call."""
+"""An optimizer's state as plans' state. Moments are used in place, and numbers copied at each call."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from scheduler.frontends.optimizers import (
     setting,
     step_counts,
 )
-from scheduler.frontends.translation import lent_state
+from scheduler.frontends.translation import external_state
 from scheduler.program import Program
 
 _SETTINGS, _STEPS = "optimizer:settings", "optimizer:steps"
@@ -55,7 +55,7 @@ class OptimizerState:
 
     def declare(self, p: Program, trained: Mapping[str, torch.Tensor]) -> UpdateState:
         """A setting that is 0 stays a number, so that its arithmetic is left out."""
-        views = {name: lent_state(p, name, tensor) for name, tensor in self.tensors(trained).items()}
+        views = {name: external_state(p, name, tensor) for name, tensor in self.tensors(trained).items()}
         settings = [
             {
                 key: views[_SETTINGS][number, at] if key == "lr" or setting(group, key) else 0.0

@@ -13,13 +13,16 @@ from scheduler.frontends.steps import forward_pass, gradients_of
 from scheduler.frontends.training.gradients import Gradients, gradient_name
 from scheduler.frontends.training.optimizer_state import OptimizerState
 from scheduler.frontends.training.recipe import Recipe
-from scheduler.frontends.translation import lent_state
+from scheduler.frontends.translation import external_state
 from scheduler.ir import View, as_type
 from scheduler.program import Program, editor_of
 
 
 def whole_step(graph: Graph, recipe: Recipe, optimizer: OptimizerState) -> Program:
-    forward, trained = forward_pass(graph, lends=True), {each.name: each.tensor for each in graph.trained}
+    forward, trained = (
+        forward_pass(graph, is_external=True),
+        {each.name: each.tensor for each in graph.trained},
+    )
     update = _update(forward.p, recipe, optimizer.declare(forward.p, trained), trained, forward.state)
     found = _clipped(forward.p, gradients_of(forward, graph.trained), recipe.max_grad_norm)
     update.add_commands(dict(zip(map(id, trained.values()), found, strict=True)))
@@ -31,8 +34,8 @@ def gradients_part(
     graph: Graph, recipe: Recipe, optimizer: OptimizerState | None, sums: Gradients
 ) -> Program:
     """It adds a batch's share of the mean. It declares the moments too, so that a budget counts them."""
-    forward = forward_pass(graph, lends=True)
-    slots = {name: lent_state(forward.p, name, tensor) for name, tensor in sums.tensors.items()}
+    forward = forward_pass(graph, is_external=True)
+    slots = {name: external_state(forward.p, name, tensor) for name, tensor in sums.tensors.items()}
     if optimizer:
         optimizer.declare(forward.p, {each.name: each.tensor for each in graph.trained})
     found = gradients_of(forward, graph.trained, 1 / recipe.batches_an_update)
@@ -44,8 +47,8 @@ def gradients_part(
 
 def update_part(recipe: Recipe, optimizer: OptimizerState, sums: Gradients, names: Sequence[str]) -> Program:
     p, trained = Program(), {name: sums.parameters[name] for name in names}
-    weights = {name: lent_state(p, name, tensor) for name, tensor in trained.items()}
-    slots = [lent_state(p, name, sums.tensors[name]) for name in map(gradient_name, names)]
+    weights = {name: external_state(p, name, tensor) for name, tensor in trained.items()}
+    slots = [external_state(p, name, sums.tensors[name]) for name in map(gradient_name, names)]
     update = _update(p, recipe, optimizer.declare(p, trained), trained, weights)
     update.add_commands(
         dict(zip(map(id, trained.values()), _clipped(p, slots, recipe.max_grad_norm), strict=True))

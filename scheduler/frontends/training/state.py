@@ -9,9 +9,9 @@ from scheduler.devices.base import Native
 from scheduler.frontends.graph import Graph
 from scheduler.frontends.memory import is_strided
 from scheduler.frontends.optimizers import parameters_of, refusals_of
+from scheduler.frontends.training.bindings import Bindings, align
 from scheduler.frontends.training.counters import Counters
 from scheduler.frontends.training.gradients import Gradients
-from scheduler.frontends.training.lending import Loans, align
 from scheduler.frontends.training.optimizer_state import OptimizerState, structure_of
 from scheduler.frontends.training.recipe import Recipe
 from scheduler.plan import Plan, executor_of
@@ -30,7 +30,7 @@ class StepState:
             name: it for name, it in self._parameters.items() if id(it) in own and it.requires_grad
         }
         self._structure = structure_of(recipe.optimizer)
-        self._loans, self.counters = Loans(cache, place), Counters(recipe, place)
+        self._bindings, self.counters = Bindings(cache, place), Counters(recipe, place)
         # Any optimizer that a plan cannot stand in for makes its own update.
         self.optimizer = (
             None if any(refusals_of(recipe.optimizer)) else OptimizerState(recipe.optimizer, place)
@@ -45,7 +45,7 @@ class StepState:
         """What has changed so that the plans no longer hold. Tensors that have only moved are followed."""
         if structure_of(self._recipe.optimizer) != self._structure:
             return ["the optimizer's groups"]
-        return [] if self._loans.follow(self._by_name()) else ["a tensor's type, device or strides"]
+        return [] if self._bindings.follow(self._by_name()) else ["a tensor's type, device or strides"]
 
     def replaced_since(self, old: "StepState") -> list[str]:
         """The parameters that were trained, and whose names now belong to ones that the optimizer lacks."""
@@ -71,9 +71,9 @@ class StepState:
         state = {name: each for name, each in editor_of(p).named.items() if each.role == "state"}
         for name in state.keys() - self._by_name().keys():
             self.counters.add(state[name])
-        is_followed = self._loans.follow(self._by_name())
+        is_followed = self._bindings.follow(self._by_name())
         assert is_followed
-        return self._loans.arrays(state)
+        return self._bindings.arrays(state)
 
     def run(self, plan: Plan, inputs: Sequence[torch.Tensor]) -> torch.Tensor | None:
         """Gives the loss, which an update lacks.
@@ -81,7 +81,7 @@ class StepState:
         It waits for a GPU, so that a bad label is this call's error, and is not counted as a step.
         """
         executor = executor_of(plan)
-        given = dict(zip(executor.inputs, self._loans.apart(inputs), strict=True))
+        given = dict(zip(executor.inputs, self._bindings.apart(inputs), strict=True))
         outputs = {
             name: torch.empty(each.shape, dtype=getattr(torch, each.dtype.name), device=self.place)
             for name, each in executor.outputs.items()
@@ -91,8 +91,8 @@ class StepState:
                 stack.enter_context(self.optimizer.in_use())
             if outputs:
                 stack.enter_context(self.counters.in_use())
-            stack.enter_context(self._loans.in_use([each.name for each in executor.written_state]))
-            run(plan, given, outputs=outputs, stream=self._loans.stream)
+            stack.enter_context(self._bindings.in_use([each.name for each in executor.written_state]))
+            run(plan, given, outputs=outputs, stream=self._bindings.stream)
             plan.synchronize()
         return outputs.get("output")
 

@@ -38,10 +38,10 @@ class Watch:
                 self._slots.append(slots)
         self._containers = [*containers.values()]
         self._contents, self._flags = self._held(), self._gradient_flags()
-        # A trace may have worked with the values of any tensor that a plan is not lent.
-        lent = {storage_of(each.tensor) for each in named_tensors(model) if is_strided(each.tensor)}
+        # A trace may have worked with the values of any tensor that is not a plan's state.
+        state = {storage_of(each.tensor) for each in named_tensors(model) if is_strided(each.tensor)}
         constants = (
-            each for each in snapshot.tensors if not is_strided(each) or storage_of(each) not in lent
+            each for each in snapshot.tensors if not is_strided(each) or storage_of(each) not in state
         )
         self._marks = {id(each): (each, _version_of, _version_of(each)) for each in constants}
 

@@ -20,12 +20,12 @@ _MOST_LEVELS = 8  # By then little is left to gain.
 
 
 def checkpoints(timeline: Timeline, context: Context) -> tuple[Record, ...]:
-    budget, plain = context.thrift.budget, timeline.listing()
+    budget, plain = context.pressure.budget, timeline.listing()
     if budget is None or not (leaner := list(_leaner_listings(plain))):
         return ()
     # The first and the last are offered whatever the budget, so that a refusal's figure can be met.
     promising = [each for each in leaner[:-1] if tape_bytes(each.commands) <= budget]
-    chosen = context.thrift.choose([plain, *promising, leaner[-1]])
+    chosen = context.pressure.choose([plain, *promising, leaner[-1]])
     if chosen is not plain:
         timeline.reset(chosen)
     return chosen.records

@@ -49,7 +49,7 @@ def chunk(timeline: Timeline, context: Context) -> Iterator[Record]:
         if not group.cut or not group.has_product:
             continue
         try:
-            chunks = _chunks_for(loss, group, context.thrift.choose(_counts(loss, usual_rows)), timeline)
+            chunks = _chunks_for(loss, group, context.pressure.choose(_counts(loss, usual_rows)), timeline)
         except CannotRewrite as refusal:
             yield _record(loss, group.cut, "chunks", str(refusal))
         else:

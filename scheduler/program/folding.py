@@ -10,7 +10,7 @@ from scheduler.ir import Buffer, Command, View
 from scheduler.ir.regions import known_values, seen_as
 
 
-def foreseen(commands: Sequence[Command], view: View) -> NDArray[Any] | None:
+def folded_values(commands: Sequence[Command], view: View) -> NDArray[Any] | None:
     """What it holds after those commands. They run on their NumPy references, so this suits light work."""
     if (makers := _makers_of(commands, view)) is None:
         return None

@@ -1,4 +1,4 @@
-"""Tensors as plans' state: the arrays that look at their memory, and what to do when that moves."""
+"""Binds plans' state to the memory of tensors, and binds it again when a tensor moves."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ def align(model: torch.nn.Module) -> None:
         tensor.data = tensor.detach().clone()
 
 
-class _Loan(NamedTuple):
+class _Binding(NamedTuple):
     tensor: torch.Tensor
     alias: torch.Tensor  # The memory that the tensor had, which this keeps alive.
     address: int
@@ -39,14 +39,14 @@ class _Loan(NamedTuple):
         return self.used.shape, self.used.stride(), self.used.dtype
 
 
-class Loans:
+class Bindings:
     """By the names of the state."""
 
     def __init__(self, cache: PlanCache, place: torch.device) -> None:
         self._cache, self._place = cache, place
-        self._loans: dict[str, _Loan] = {}
+        self._bindings: dict[str, _Binding] = {}
         self._storages: set[int] = set()
-        self._with_stand_ins: dict[str, _Loan] = {}
+        self._with_stand_ins: dict[str, _Binding] = {}
 
     @property
     def stream(self) -> object:
@@ -56,23 +56,23 @@ class Loans:
     def follow(self, tensors: Mapping[str, torch.Tensor]) -> bool:
         """Points the plans at the tensors. It is False if they cannot be, as one's layout or type is new."""
         moved = {
-            name: self._loan(name, tensor)
+            name: self._bound(name, tensor)
             for name, tensor in tensors.items()
-            if not ((loan := self._loans.get(name)) and loan.is_for(tensor))
+            if not ((binding := self._bindings.get(name)) and binding.is_for(tensor))
         }
         if not moved:
             return True
-        if any(self._loans.get(name, loan).layout != loan.layout for name, loan in moved.items()):
+        if any(self._bindings.get(name, binding).layout != binding.layout for name, binding in moved.items()):
             return False
-        self._loans |= moved
-        self._storages = {storage_of(each.alias) for each in self._loans.values()}
-        self._with_stand_ins = {name: it for name, it in self._loans.items() if it.used is not it.alias}
+        self._bindings |= moved
+        self._storages = {storage_of(each.alias) for each in self._bindings.values()}
+        self._with_stand_ins = {name: it for name, it in self._bindings.items() if it.used is not it.alias}
         for plan in self._cache.plans:
-            executor_of(plan).lend(self.arrays(moved))
+            executor_of(plan).rebind(self.arrays(moved))
         return True
 
     def arrays(self, names: Iterable[str]) -> dict[str, Native]:
-        return {name: self._loans[name].array for name in names}
+        return {name: self._bindings[name].array for name in names}
 
     def apart(self, inputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         """An input that lies in the state is copied, as the run may write there."""
@@ -81,22 +81,22 @@ class Loans:
     @contextmanager
     def in_use(self, written: Collection[str]) -> Iterator[None]:
         stand_ins = self._with_stand_ins
-        for loan in stand_ins.values():
-            loan.used.copy_(loan.alias)
+        for binding in stand_ins.values():
+            binding.used.copy_(binding.alias)
         try:
             yield
         finally:
             for name in stand_ins.keys() & written:
                 stand_ins[name].alias.copy_(stand_ins[name].used)
-            torch.autograd.graph.increment_version([self._loans[name].tensor for name in written])
+            torch.autograd.graph.increment_version([self._bindings[name].tensor for name in written])
 
-    def _loan(self, name: str, tensor: torch.Tensor) -> _Loan:
+    def _bound(self, name: str, tensor: torch.Tensor) -> _Binding:
         used = alias = tensor.detach()
         if not self._is_usable(alias):
             used = torch.empty_like(alias, device=self._place)
         device = self._cache.device
         array = device.take(OP, repr(name), used, device.stream(None, [used]), True)
-        return _Loan(tensor, alias, tensor.data_ptr(), used, array)
+        return _Binding(tensor, alias, tensor.data_ptr(), used, array)
 
     def _is_usable(self, tensor: torch.Tensor) -> bool:
         unit = _GPU_ALIGNMENT if tensor.is_cuda else tensor.element_size()
