@@ -29,6 +29,15 @@ def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def meta_tensor(shape: Sequence[int], strides: Sequence[int], offset: int, dtype: Any) -> torch.Tensor:
+    """One that lies that way, and has no memory."""
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    if not offset:
+        return tensor
+    count = offset + tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.new_empty(count).as_strided(shape, strides, offset).detach()
+
+
 def overlapping(tensors: Iterable[Any], sources: Iterable[Source]) -> Iterator[tuple[Any, Source]]:
     """Each of the tensors with each source that shares memory with it, which may be itself."""
     by_storage = defaultdict(list)

@@ -70,13 +70,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if isinstance(part, torch.Tensor):
                 self.add(Node("getitem", "", [node, index], part))
 
-    def __torch_dispatch__(
-        self,
-        function: Any,
-        types: Any,
-        arguments: Sequence[Any] = (),
-        keywords: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function is torch.ops.prim.device.default:
             return function(*arguments)
         given = swapped(arguments, torch.Tensor, self.node_of)

@@ -127,7 +127,10 @@ class Executor:
             other = copy.copy(self)
             other.is_dry_run, other.direct, other.arrays = True, None, dict(self.arrays)
             other.runner = self.device.runner(script, [False] * (len(self._assembly.blocks) + 1))
-            other.load({b: self.arrays[b] for b in self.written_state})
+            block, offsets = new_block(self.device, self.written_state)
+            for buffer, offset in zip(self.written_state, offsets, strict=True):
+                other.arrays[buffer] = self.device.part(block, buffer, offset)
+                self.device.initialize(other.arrays[buffer], self.arrays[buffer])
         return other
 
     def _direct_run(self) -> native.DirectRun:
@@ -151,10 +154,3 @@ class Executor:
         with self.device.lock:
             self.runner.synchronize()
             self.direct, self.runner = None, self.device.runner(self._assembly.script, self._graph_blocks)
-
-    def load(self, values: Mapping[Buffer, Native]) -> Native:
-        block, offsets = new_block(self.device, values)
-        for buffer, offset in zip(values, offsets, strict=True):
-            self.arrays[buffer] = self.device.part(block, buffer, offset)
-            self.device.initialize(self.arrays[buffer], values[buffer])
-        return block

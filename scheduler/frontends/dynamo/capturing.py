@@ -190,7 +190,7 @@ def _record(steps: Sequence[Step], values: dict[Step, Any], recorder: StepRecord
         found.steps.update(dict.fromkeys(calls, step))
         if name_of(step) in _ABOUT_A_TENSOR or any(map(_changes_a_shape, calls)):
             raise Split({step: NO_WARNING})
-        if reason := _why_unseen(step, values[step], calls, had_grad):
+        if reason := _why_unseen(step, calls, had_grad):
             raise Split({step: f"{name_of(step)} ({reason})"})
         if (device := _device_of(step, calls)) and found.device not in (None, device):
             raise Split(after=steps[number - 1 : number])
@@ -202,7 +202,7 @@ def _changes_a_shape(call: Node) -> bool:
     return call.has_tag(torch.Tag.inplace_view) and call.op != "aten.detach_"
 
 
-def _why_unseen(step: Step, result: Any, calls: Sequence[Node], had_grad: bool) -> str | None:
+def _why_unseen(step: Step, calls: Sequence[Node], had_grad: bool) -> str | None:
     """Whether the step does more than its calls show."""
     if had_grad and not is_pytorchs(step) and any(each.origin.no_grad for each in calls):
         return "it may have a gradient of its own"

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from scheduler.frontends.graph import COMPOSITE, Origin, found_in, has_kernel, swapped
+from scheduler.frontends.memory import meta_tensor
 from scheduler.frontends.recording import Recorder
 
 _Key = torch._C.DispatchKey
@@ -51,11 +52,7 @@ def _form_of(tensor: Any) -> tuple[Any, ...]:
 
 def _fake(mode: Any, shape: Any, strides: Any, offset: int, dtype: Any, device: Any) -> Any:
     with torch._C._DisableTorchDispatch():
-        if not offset:
-            return FakeTensor(mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
-        count = offset + 1 + sum(size * stride for size, stride in zip(shape, strides, strict=True))
-        memory = torch.empty(count, dtype=dtype, device="meta")
-        return FakeTensor(mode, memory.as_strided(shape, strides, offset), device)
+        return FakeTensor(mode, meta_tensor(shape, strides, offset, dtype), device)
 
 
 def _is_special(function: Any, operands: Sequence[Any]) -> bool:
@@ -132,13 +129,7 @@ class StepRecorder(Recorder):
                 self.views[id(part)] = ViewOf(operands[form.viewed], make)
         return result
 
-    def __torch_dispatch__(
-        self,
-        function: Any,
-        types: Any,
-        arguments: Sequence[Any] = (),
-        keywords: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if self._autocast_devices and self._has_casts_inside(function, arguments, keywords or {}):
             with self, torch._C._PreserveDispatchKeyGuard():
                 for device in self._autocast_devices:

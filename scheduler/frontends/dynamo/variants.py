@@ -75,13 +75,10 @@ class Variant:
         self._runner: Runner | None = None
         self._pieces: list[BackwardPiece] = []
         if found.device is not None:
-            self._compile(
-                found, inputs, settings, PartTranslation(found, frozen, self._direct), sources, later
-            )
+            self._compile(inputs, settings, PartTranslation(found, frozen, self._direct), sources, later)
 
     def _compile(
         self,
-        found: Capture,
         inputs: Sequence[Any],
         settings: Settings,
         made: PartTranslation,

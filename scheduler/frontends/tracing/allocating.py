@@ -83,13 +83,7 @@ class _UndoLog(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.entries: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def __torch_dispatch__(
-        self,
-        function: Any,
-        types: Any,
-        arguments: Sequence[Any] = (),
-        keywords: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         schema, keywords = function._schema.arguments, keywords or {}
         given = {each.name: value for each, value in zip(schema, arguments, strict=False)} | dict(keywords)
         written = [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]

@@ -98,13 +98,7 @@ class _StandIns(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         swapped: _Tensors = tree_map_only(torch.Tensor, lambda it: self._stand_ins.get(id(it), it), tensors)
         return swapped
 
-    def __torch_function__(
-        self,
-        function: Any,
-        types: Any,
-        arguments: Sequence[Any] = (),
-        keywords: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = function(*self.swap(arguments), **self.swap(keywords or {}))
         return self._originals.get(id(result), result)
 

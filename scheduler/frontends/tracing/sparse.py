@@ -4,7 +4,7 @@ A sparse tensor is followed as its entries, which are dense tensors, and each ca
 those. The module sees an empty sparse tensor of the right shape and type, which no op is ever given.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -47,13 +47,7 @@ class SparseTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._originals, self._trained = originals, trained
         self._known: dict[int, tuple[torch.Tensor, Entries]] = {}  # It keeps each tensor, and so its `id`.
 
-    def __torch_function__(
-        self,
-        function: Any,
-        types: Any,
-        arguments: Sequence[Any] = (),
-        keywords: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords, name = keywords or {}, getattr(function, "__name__", "")
         name = (
             getattr(function.__self__, "__name__", "") if name == "__get__" else name.removesuffix(".default")

@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from scheduler.frontends.graph import SYMBOLS, Graph, Node, swapped
+from scheduler.frontends.memory import meta_tensor
 
 _ASSERTIONS = ("aten._assert_scalar", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
 # Among the names of SymPy's functions, as PyTorch has them.
@@ -171,10 +172,7 @@ def _is_like(form: _Form, tensor: Any, sizes: _Sizes) -> bool:
 
 def _fake_tensor(form: _Form, sizes: _Sizes, mode: Any) -> FakeTensor:
     shape, strides = [*map(sizes.of, form.shape)], [*map(sizes.of, form.strides)]
-    tensor = torch.empty_strided(shape, strides, dtype=form.dtype, device="meta")
-    if offset := sizes.of(form.offset):
-        count = offset + tensor.untyped_storage().nbytes() // tensor.element_size()
-        tensor = tensor.new_empty(count).as_strided(shape, strides, offset).detach()
+    tensor = meta_tensor(shape, strides, sizes.of(form.offset), form.dtype)
     if form.is_conj or form.is_neg:
         torch._C._set_conj(tensor, form.is_conj)
         torch._C._set_neg(tensor, form.is_neg)

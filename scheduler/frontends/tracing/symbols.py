@@ -3,7 +3,7 @@
 import dis
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import CodeType, FrameType
 from typing import Any, NoReturn
@@ -54,13 +54,7 @@ class SymbolsAsNumbers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if self._is_hashed:
             raise TypeError(_UNHASHABLE)
 
-    def __torch_function__(
-        self,
-        function: Any,
-        types: Any,
-        arguments: Sequence[Any] = (),
-        keywords: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         _disguise(False)  # It would only slow PyTorch's own code down.
         try:
             return function(*arguments, **(keywords or {}))

@@ -1,7 +1,7 @@
 """Finds what changes a module's results or gradients but leaves no mark on its traced graph."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -34,13 +34,7 @@ class CallWatcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._graph, self._is_training = graph, is_training
         self._detached: dict[int, Any] = dict.fromkeys(map(id, optimized))
 
-    def __torch_function__(
-        self,
-        function: Any,
-        types: Any,
-        arguments: Sequence[Any] = (),
-        keywords: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         refusals, keywords = self._graph.refusals, keywords or {}
         if function == _SET_DATA:
             refusals.append(Refusal("assigning to .data", _here(), "use copy_ under no_grad"))
