@@ -63,17 +63,12 @@ def check_no_stream(op: str, stream: object) -> None:
         raise ValueError(f"{op}: stream is {stream!r}, but work on the CPU takes no stream")
 
 
-def uses_cudnn(op: str, engine: str) -> bool:
-    if engine not in ("auto", "native", "cudnn"):
-        raise ValueError(f"{op}: engine is {engine!r}, but must be 'auto', 'native' or 'cudnn'")
-    if engine != "cudnn":
-        return False
+def require_cudnn(op: str) -> None:
     require_cuda(op)
     try:
         load_cudnn()
     except RuntimeError as error:
         raise RuntimeError(f"{op}: engine is 'cudnn', but {error}") from None
-    return True
 
 
 def has_cudnn() -> bool:

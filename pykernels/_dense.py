@@ -7,7 +7,7 @@ waiting, and goes on `stream`, or else on the current stream of its arrays' libr
 """
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from numpy import ndarray
 from numpy.typing import DTypeLike
@@ -15,11 +15,12 @@ from numpy.typing import DTypeLike
 from pykernels import _native
 from pykernels._arrays.host import Array
 from pykernels._call import call
-from pykernels._cuda import uses_cudnn
+from pykernels._cuda import require_cudnn
 from pykernels._dtypes import optional_dtype
 
 Activation: TypeAlias = Literal["relu", "gelu"] | None
-Engine: TypeAlias = Literal["auto", "native", "cudnn"]
+Engine: TypeAlias = Literal["auto", "native", "cudnn", "winograd"]
+ENGINES: tuple[Engine, ...] = get_args(Engine)
 IntOrPair: TypeAlias = int | Sequence[int]
 
 # Most products are plain, and one kept operation remembers its launches. Small ints are one object each, and
@@ -61,6 +62,17 @@ def matmul(
     return call("matmul", operation, ("a", "b", "bias"), inputs, out, stream)
 
 
+def checked_engine(op: str, engine: str) -> str:
+    """The one that the back end is asked for."""
+    if engine == "auto":
+        return "native"
+    if engine not in ENGINES:
+        raise ValueError(f"{op}: engine is {engine!r}, but must be 'auto', 'native', 'cudnn' or 'winograd'")
+    if engine == "cudnn":
+        require_cudnn(op)
+    return engine
+
+
 def conv2d(
     x: Array,
     w: Array,
@@ -85,7 +97,7 @@ def conv2d(
     the fastest, and a new result is channels-last if an operand is.
     """
     op = "conv2d"
-    options = optional_dtype(op, out_dtype), tf32, engine != "auto" and uses_cudnn(op, engine)
+    options = optional_dtype(op, out_dtype), tf32, checked_engine(op, engine)
     operation = _native.conv(op, stride, padding, dilation, groups, None, alpha, beta, activation, *options)
     inputs = (x, w) if bias is None else (x, w, bias)
     return call(op, operation, ("x", "w", "bias"), inputs, out, stream)
@@ -113,7 +125,7 @@ def conv2d_backward_data(
     Give `out` or `input_shape`, since several input sizes can lead to one output size.
     """
     op = "conv2d_backward_data"
-    options = optional_dtype(op, out_dtype), tf32, engine != "auto" and uses_cudnn(op, engine)
+    options = optional_dtype(op, out_dtype), tf32, checked_engine(op, engine)
     operation = _native.conv(op, stride, padding, dilation, groups, input_shape, alpha, beta, None, *options)
     return call(op, operation, ("dy", "w"), (dy, w), out, stream)
 
@@ -140,6 +152,6 @@ def conv2d_backward_filter(
     Give `out` or `filter_shape`.
     """
     op = "conv2d_backward_filter"
-    options = optional_dtype(op, out_dtype), tf32, engine != "auto" and uses_cudnn(op, engine)
+    options = optional_dtype(op, out_dtype), tf32, checked_engine(op, engine)
     operation = _native.conv(op, stride, padding, dilation, groups, filter_shape, alpha, beta, None, *options)
     return call(op, operation, ("dy", "x"), (dy, x), out, stream)

@@ -25,9 +25,8 @@ from pykernels._cuda import (
     device_name,
     has_cudnn,
     stream_handle,
-    uses_cudnn,
 )
-from pykernels._dense import Activation, Engine, IntOrPair
+from pykernels._dense import ENGINES, Activation, Engine, IntOrPair, checked_engine
 from pykernels._dtypes import (
     BFLOAT16,
     DTYPES,
@@ -59,6 +58,7 @@ from pykernels._sparse.matrix import (
 __all__ = [
     "BFLOAT16",
     "DTYPES",
+    "ENGINES",
     "FLOAT32",
     "FLOATS",
     "INT8",
@@ -77,6 +77,7 @@ __all__ = [
     "as_dtype",
     "bundle_ptx",
     "check_no_stream",
+    "checked_engine",
     "context_for",
     "copy_on_device",
     "current_stream",
@@ -113,7 +114,6 @@ __all__ = [
     "staged_for_host",
     "stream_handle",
     "upload",
-    "uses_cudnn",
     "warn_of_assignment",
     "why_device_cannot_compile",
     "why_host_cannot_compile",

@@ -67,6 +67,7 @@ class Operation:
     def with_scale(self, out_scale: float) -> Operation:
         """The same product of int8, with a third input that scales each channel's sums to float32."""
 
+    def with_winograd_tile(self, tile: int) -> Operation: ...
     def with_packing(self) -> Operation:
         """A matmul or convolution whose launch may ask for its second input packed."""
 
@@ -91,7 +92,7 @@ def conv(
     activation: str | None,
     out_dtype: np.dtype[Any] | None,
     tf32: bool,
-    cudnn: bool,
+    engine: str,
 ) -> Operation: ...
 def spmv_on_pattern(pattern: Sparse, gradient: bool, alpha: complex, beta: complex) -> Operation: ...
 def spmv(matrix: Sparse, code: GeneratedCode | None, alpha: complex, beta: complex) -> Operation: ...
@@ -186,6 +187,9 @@ class Launch:
     def workspace_bytes(self) -> int: ...
     @property
     def kernel(self) -> str: ...
+    @property
+    def moved_bytes(self) -> int:
+        """So many of the packed bytes, at the start, hold every weight as it was."""
     @property
     def packed_bytes(self) -> int:
         """If it is not 0, the launch must be given what `pack` makes in place of its second input."""

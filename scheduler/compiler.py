@@ -24,6 +24,7 @@ def compile(
     saved_dtype: DTypeLike | None = None,
     share_state: Plan | None = None,
     tune: bool = False,
+    fast_math: bool = False,
 ) -> Plan:
     """Plans the program's memory and prepares its kernels. The program is not changed.
 
@@ -32,12 +33,15 @@ def compile(
     names is used in place of the program's initial state, and whose equal constants are not held again. On
     a GPU, `tune` chooses each product's kernel by timing it. `memory_budget` bounds `plan.memory.total`, by
     computing some values twice. `saved_dtype` is a 16-bit type for the values that wait for the backward
-    pass.
+    pass. `fast_math` lets the CPU use Winograd's algorithm for 3x3 convolutions, which rounds differently
+    and can spread a NaN.
     """
     if not isinstance(program, Program):
         raise TypeError(f"compile: program is a {type(program).__name__}, but must be a scheduler.Program")
     editor, shared = editor_of(program), shared_executor("compile", share_state)
-    options = checked_options(optimize, disable, max_inplace_grad_add, tune, memory_budget, saved_dtype)
+    options = checked_options(
+        optimize, disable, max_inplace_grad_add, tune, memory_budget, saved_dtype, fast_math
+    )
     if shared and (frozen := editor.provenance.frozen_state.intersection(shared.all_state)):
         raise ValueError(
             f"compile: converting made constants of {sorted(frozen)}, so they cannot come from "

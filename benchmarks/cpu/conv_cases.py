@@ -13,7 +13,7 @@ from benchmarks.work import CONVOLUTIONS, Layer, layers, pytorch_convolution
 LAYOUTS = {"PyTorch channels-last": torch.channels_last, "PyTorch NCHW": torch.contiguous_format}
 
 
-def case(op: str, layer: Layer, batch: int, beta: int) -> Case:
+def case(op: str, layer: Layer, batch: int, beta: int, engine: str = "auto") -> Case:
     generator = torch.Generator().manual_seed(0)
     x, w, dy = tensors = [torch.randn(shape, generator=generator) for shape in layer.shapes(batch)]
     first, second, like_result = (tensors[role] for role in CONVOLUTIONS[op])
@@ -35,7 +35,7 @@ def case(op: str, layer: Layer, batch: int, beta: int) -> Case:
     kernel = getattr(pk, op)
     return Case(
         f"{layer}, beta {beta}",
-        partial(kernel, *arrays, **geometry, beta=beta),
+        partial(kernel, *arrays, **geometry, beta=beta, engine=engine),
         {name: peer(layout) for name, layout in LAYOUTS.items()},
         work=2 * dy.numel() * w[0].numel(),
         reset=lambda: [total.copy_(like_result) for total in totals],

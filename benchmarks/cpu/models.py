@@ -68,9 +68,12 @@ def pytorch_step(net, inputs, has_checkpoints=False):
     return step
 
 
-def onnx_runtime(net, x):
+def inference_peers(net, x):
+    peers = {"ONNX Runtime": runtimes.onnx_runtime}
+    peers |= {"OpenVINO": runtimes.openvino} if runtimes.has_openvino() else {}
     with tempfile.TemporaryDirectory() as folder:
-        return runtimes.onnx_runtime(runtimes.exported(net, {"x": x}, f"{folder}/net.onnx"), {"x": x})
+        path = runtimes.exported(net, {"x": x}, f"{folder}/net.onnx")
+        return {name: peer(path, {"x": x}) for name, peer in peers.items()}
 
 
 def _load_llvm():

@@ -12,7 +12,7 @@ from torch.nn.utils import parameters_to_vector
 
 import scheduler
 from benchmarks.contest import Case
-from benchmarks.cpu import models
+from benchmarks.cpu import models, runtimes
 from benchmarks.cpu.gates import Bar, Gate
 from tests.support import networks
 
@@ -21,6 +21,7 @@ NAMES = ("ResNet-50", "ResNet-18")
 # Our options, whether PyTorch has a checkpoint on every block, and the gate.
 STEPS = {
     "plain": ({}, False, Gate("training step", Bar(1.1, 1.1))),
+    "fast": ({"fast_math": True}, False, Gate("training step with fast_math", Bar(1.5, 1.5))),
     "budget": ({"memory_budget": "400MiB"}, True, Gate("step in 400 MiB", Bar(1.1, 1.1))),
     "tight": ({"memory_budget": "290MiB"}, True, Gate("step in 290 MiB", Bar(1.1, 1.1))),
     "narrow": (
@@ -29,7 +30,7 @@ STEPS = {
         Gate("step in 450 MiB, saving bfloat16", Bar(1.0, 1.0)),
     ),
 }
-INFERENCE = Gate("inference", Bar(0.9, 0.9))
+INFERENCE = {False: Gate("inference", Bar(1.0, 0.97)), True: Gate("inference with fast_math", Bar(1.3, 1.1))}
 ADDTO = Gate("addto against leaving it out", Bar(1.0), Bar(0.97))
 MOST_SECONDS_TO_COMPILE, MOST_SECONDS_WITH_BUDGET, MOST_GROWTH = 10, 15, 1.1
 
@@ -90,6 +91,8 @@ def test_it_gives_pytorchs_results(report, small, machine_limits):
 @pytest.mark.parametrize("way", STEPS)
 def test_training(way, hold, measure, report, small):
     options, has_checkpoints, gate = STEPS[way]
+    if small and way == "fast":
+        pytest.skip("the plain step checks the same script")
     peer = "PyTorch, checkpoints" if has_checkpoints else "PyTorch"
 
     def cases():
@@ -101,7 +104,9 @@ def test_training(way, hold, measure, report, small):
                 report.append(
                     f"{name}, {way}: import and compile take {(taken := time.perf_counter() - start):.1f} s"
                 )
-                assert taken < (MOST_SECONDS_WITH_BUDGET if options else MOST_SECONDS_TO_COMPILE)
+                assert taken < (
+                    MOST_SECONDS_WITH_BUDGET if "memory_budget" in options else MOST_SECONDS_TO_COMPILE
+                )
             yield Case(
                 name, ours, {peer: models.pytorch_step(net, inputs, has_checkpoints)}, operations(program)
             )
@@ -117,23 +122,30 @@ def test_addto(hold, measure, report, small):
     hold(ADDTO, lambda: ratios(measure(ADDTO.title, [case], "fma", 3 * ROUNDS)))
 
 
-def test_inference(hold, measure, small):
-    def cases():
-        for name in NAMES[: 1 if small else 2]:
-            for count in (1, 8)[small:]:
-                net, inputs = models.network(name, small).eval(), {"x": models.images(count, small)["x"]}
-                program, peers = (
-                    scheduler.from_torch(net, inputs),
-                    {"ONNX Runtime": models.onnx_runtime(net, inputs["x"])},
-                )
-                yield Case(
-                    f"{name}, batch {count}", models.runner(program, inputs), peers, operations(program)
-                )
-
-    hold(INFERENCE, lambda: ratios(measure(INFERENCE.title, cases(), "fma")))
+@pytest.fixture(scope="module")
+def inference_cases(small):
+    """For each network and batch, the program, its inputs and the peers. Exporting for those is slow."""
+    assert small or runtimes.has_openvino(), "install the dependency group 'models'"
+    found = {}
+    for name in NAMES[: 1 if small else 2]:
+        for count in (1, 8)[small:]:
+            net, x = models.network(name, small).eval(), models.images(count, small)["x"]
+            program = scheduler.from_torch(net, {"x": x})
+            found[f"{name}, batch {count}"] = program, {"x": x}, models.inference_peers(net, x)
+    return found
 
 
-@pytest.mark.parametrize("way", STEPS)
+@pytest.mark.parametrize("fast_math", INFERENCE)
+def test_inference(hold, measure, inference_cases, fast_math):
+    gate = INFERENCE[fast_math]
+    cases = (
+        Case(name, models.runner(program, inputs, fast_math=fast_math), peers, operations(program))
+        for name, (program, inputs, peers) in inference_cases.items()
+    )
+    hold(gate, lambda: ratios(measure(gate.title, cases, "fma")), is_charted=True)
+
+
+@pytest.mark.parametrize("way", [way for way in STEPS if way != "fast"])
 def test_the_process_grows_by_what_the_plan_says(way, report, small):
     if small and way != "plain":
         pytest.skip("one is enough to check the script")

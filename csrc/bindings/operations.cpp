@@ -42,7 +42,8 @@ Pair take_pair(py::handle value, const char* op, const char* argument) {
 
 BoundOperation make_conv(const std::string& name, py::handle stride, py::handle padding, py::handle dilation,
                          py::handle groups, py::handle result_shape, py::handle alpha, py::handle beta,
-                         py::handle activation, py::handle out_dtype, py::handle tf32, bool cudnn) {
+                         py::handle activation, py::handle out_dtype, py::handle tf32,
+                         const std::string& engine) {
   const auto kind = named<ConvKind>(name, {"conv2d", "conv2d_backward_data", "conv2d_backward_filter"});
   const char* op = name_of(kind);
   std::optional<Dims> shape;
@@ -51,7 +52,7 @@ BoundOperation make_conv(const std::string& name, py::handle stride, py::handle 
   return {Conv{kind, take_pair(stride, op, "stride"), take_pair(padding, op, "padding"),
                take_pair(dilation, op, "dilation"), take_integer(groups, op, "groups"), shape,
                take_epilogue(op, alpha, beta, activation, out_dtype, tf32),
-               cudnn ? Engine::Cudnn : Engine::Native}};
+               named<Engine>(engine, {"native", "cudnn", "winograd"})}};
 }
 
 Epilogue& dense_epilogue(BoundOperation& bound) {
@@ -80,6 +81,11 @@ BoundOperation with_tail(BoundOperation bound, const std::string& gradient_of, c
 BoundOperation with_packing(BoundOperation bound) {
   Conv* conv = std::get_if<Conv>(&bound.operation);
   (conv ? conv->may_pack_weights : std::get<Matmul>(bound.operation).may_pack_weights) = true;
+  return bound;
+}
+
+BoundOperation with_winograd_tile(BoundOperation bound, int tile) {
+  std::get<Conv>(bound.operation).winograd_tile = tile;
   return bound;
 }
 
@@ -127,6 +133,7 @@ void bind_operations(py::module_& module) {
       .def("with_residual", &with_residual)
       .def("with_tail", &with_tail)
       .def("with_packing", &with_packing)
+      .def("with_winograd_tile", &with_winograd_tile)
       .def("with_scale", &with_scale);
 
   module.def("matmul", [](py::handle alpha, py::handle beta, py::handle activation, py::handle out_dtype,

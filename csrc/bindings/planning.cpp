@@ -120,6 +120,9 @@ void bind_planning(py::module_& module) {
       .def_property_readonly(
           "packed_bytes",
           [](const Launch& launch) { return launch.packer() ? launch.packer()->packed_bytes() : 0; })
+      .def_property_readonly(
+          "moved_bytes",
+          [](const Launch& launch) { return launch.packer() ? launch.packer()->moved_bytes() : 0; })
       .def("pack", &pack_weights);
   module.def("result_of", &result_of);
   module.def("prepare", [](const BoundOperation& bound, const std::vector<Operand>& operands,

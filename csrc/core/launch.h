@@ -36,6 +36,8 @@ class WeightPacker {
  public:
   virtual ~WeightPacker() = default;
   virtual int64_t packed_bytes() const = 0;
+  // So many at the start hold every weight as it was, and zeros. The rest are computed from them.
+  virtual int64_t moved_bytes() const { return packed_bytes(); }
   // `packed` is aligned to kWorkspaceAlignment.
   virtual void pack(const char* weights, char* packed) const = 0;
 };

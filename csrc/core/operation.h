@@ -60,7 +60,8 @@ struct Matmul {  // Inputs: a, b.
 };
 
 enum class ConvKind : uint8_t { Forward, BackwardData, BackwardFilter };
-enum class Engine : uint8_t { Native, Cudnn };
+// Winograd only allows that algorithm. Where it does not apply or pay, the native kernel runs.
+enum class Engine : uint8_t { Native, Cudnn, Winograd };
 using Pair = std::array<int64_t, 2>;
 
 struct Conv {  // Inputs: x, w (forward); dy, w (data gradient); dy, x (filter gradient).
@@ -73,6 +74,7 @@ struct Conv {  // Inputs: x, w (forward); dy, w (data gradient); dy, x (filter g
   // The result must not reach out once the plan has halted. Our own kernels see to that in any case.
   bool guard_out = false;
   bool may_pack_weights = false;  // See Launch::packer.
+  int winograd_tile = 0;          // With 2 or 4, tests reach that tile on work that is too small to repay it.
 };
 
 class GeneratedCode;

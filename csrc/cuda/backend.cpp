@@ -7,6 +7,10 @@ namespace pk::cuda {
 
 LaunchPtr CudaBackend::prepare(const Operation& operation, const Tensors& inputs, Outs outs) const {
   const Tensor& out = outs[0];
+  if (const Conv* conv = std::get_if<Conv>(&operation); conv && conv->engine == Engine::Winograd)
+    throw ValueError(
+        name_of(operation),
+        ": engine is 'winograd', which only the CPU has, but the work is on a GPU; use engine='auto'");
   return std::visit(
       [&](const auto& op) -> LaunchPtr {
         using Op = std::decay_t<decltype(op)>;

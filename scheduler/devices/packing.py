@@ -31,17 +31,20 @@ class Packing:
         return self._pack(self.source.initial)
 
     def undo(self, made: NDArray[Any]) -> NDArray[Any]:
-        """Packing only moves elements, so packing their numbers shows where each went. Padding has 0."""
+        """The first part has the elements, so packing their numbers shows where each went. Padding has 0."""
+        moved = slice(self.launch.moved_bytes // made.itemsize)
         shape, digit = self.source.shape, np.dtype(f"u{made.itemsize}")
         numbers = np.arange(1, self.source.size + 1, dtype=np.min_scalar_type(self.source.size))
         shifts = range(0, 8 * numbers.itemsize, 8 * digit.itemsize)
         digits = [
-            self._pack((numbers >> shift if shift else numbers).astype(digit, copy=False).reshape(shape))
+            self._pack((numbers >> shift if shift else numbers).astype(digit, copy=False).reshape(shape))[
+                moved
+            ]
             for shift in shifts
         ]
         del numbers
         result = pages.lasting_zeros((self.source.size + 1,), made.dtype)
-        for piece, *own in zip(*map(pages.pieces, (made, *digits)), strict=True):
+        for piece, *own in zip(*map(pages.pieces, (made[moved], *digits)), strict=True):
             places = sum(each.view(digit).astype(np.intp) << at for each, at in zip(own, shifts, strict=True))
             result[places] = piece
         return result[1:].reshape(shape)

@@ -15,9 +15,9 @@ from pykernels._internal import (
     Engine,
     IntOrPair,
     as_dtype,
+    checked_engine,
     not_a_matrix,
     optional_dtype,
-    uses_cudnn,
 )
 from scheduler.ir.geometry import as_axes, as_integers
 from scheduler.ir.literals import as_integer, as_number
@@ -409,7 +409,7 @@ def as_type(x: View, dtype: np.dtype[Any]) -> View:
 def _conv_options(
     op: str, stride: IntOrPair, padding: IntOrPair, dilation: IntOrPair, groups: int, engine: str, tf32: bool
 ) -> dict[str, Any]:
-    uses_cudnn(op, engine)  # Raises if it is unknown or absent.
+    checked_engine(op, engine)  # Raises if it is unknown or absent.
     options: dict[str, Any] = {"groups": as_integer(op, "groups", groups), "engine": engine, "tf32": tf32}
     for key, given in (("stride", stride), ("padding", padding), ("dilation", dilation)):
         options[key] = int(given) if isinstance(given, numbers.Integral) else as_integers(op, key, given)

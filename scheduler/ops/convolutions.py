@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pykernels._internal import native, uses_cudnn
+from pykernels._internal import ENGINES, checked_engine, native
 from scheduler.ir import Backward, Command, Op, Partials, View
 from scheduler.ir.fields import COUNT, COUNT_OR_PAIR, COUNTS, one_of, or_null
 from scheduler.ir.op import Signature, register
@@ -21,7 +21,7 @@ from scheduler.ops.products import (
 )
 
 _FIELDS = PRODUCT_FIELDS | dict.fromkeys(("stride", "padding", "dilation"), COUNT_OR_PAIR)
-_FIELDS |= {"groups": COUNT, "engine": one_of("engine", ("auto", "native", "cudnn"))}
+_FIELDS |= {"groups": COUNT, "engine": one_of("engine", ENGINES)}
 _CONV_KEYWORDS = ("stride", "padding", "dilation", "groups", "engine", "alpha", "tf32")
 
 
@@ -68,7 +68,7 @@ def _filter_gradient(command: Command, dy: Any, x: Any) -> Any:
 def _conv(name: str, given: Attributes) -> native.Operation:
     geometry = (given["stride"], given["padding"], given["dilation"], given["groups"], given.get("shape"))
     epilogue = (given["alpha"], given["beta"], given.get("activation"), given.get("out_dtype"), given["tf32"])
-    return native.conv(name, *geometry, *epilogue, uses_cudnn(name, given["engine"]))
+    return native.conv(name, *geometry, *epilogue, checked_engine(name, given["engine"]))
 
 
 def _conv_row(name: str, product: Callable[..., Any], roles: str) -> Op:

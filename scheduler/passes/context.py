@@ -43,6 +43,7 @@ class Context:
     max_inplace_grad_add: int
     saved_dtype: DType | None
     state_orders: Mapping[str, Order]  # The layout that shared state already has, by name.
+    fast_math: bool = False
     pressure: MemoryPressure = field(default_factory=MemoryPressure)
     recomputation: Recomputation | None = None  # What meets the memory budget.
 

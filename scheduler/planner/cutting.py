@@ -56,7 +56,13 @@ class Cut:
         # Chunks would take turns between the loss and its gradient.
         self._source, self._options = source, replace(options, disable=(*options.disable, "chunk"))
         self._context = Context(
-            device, cache(device.prepare), self._options.runs, options.max_inplace_grad_add, None, {}
+            device,
+            cache(device.prepare),
+            self._options.runs,
+            options.max_inplace_grad_add,
+            None,
+            {},
+            options.fast_math,
         )
         self._listing = listing = PassManager(source).run(PIPELINE[:RECOMPUTE_AT], self._context)
         returned = {each for each in listing.named if each.role == "output" and each.name in results}

@@ -21,6 +21,7 @@ class Options:
     tune: bool
     memory_budget: int | None
     saved_dtype: DType | None
+    fast_math: bool
 
     def runs(self, name: str) -> bool:
         """`optimize=False` keeps layout, since other strides would choose other kernels."""
@@ -34,6 +35,7 @@ def checked_options(
     tune: bool,
     memory_budget: object,
     saved_dtype: object,
+    fast_math: bool,
 ) -> Options:
     max_terms = as_integer("compile", "max_inplace_grad_add", max_inplace_grad_add)
     if max_terms < 0:
@@ -47,6 +49,10 @@ def checked_options(
     for argument, value in (("memory_budget", memory_budget), ("saved_dtype", saved_dtype)):
         if value is not None and not optimize:
             raise ValueError(f"compile: {argument} cannot be combined with optimize=False")
+    if fast_math not in (True, False):
+        raise TypeError(f"compile: fast_math is {fast_math!r}, but must be True or False")
     budget = None if memory_budget is None else as_bytes(memory_budget)
     saved = None if saved_dtype is None else as_dtype("compile", "saved_dtype", saved_dtype, FLOATS[:2])
-    return Options(bool(optimize), tuple(sorted(set(names))), max_terms, bool(tune), budget, saved)
+    return Options(
+        bool(optimize), tuple(sorted(set(names))), max_terms, bool(tune), budget, saved, bool(fast_math)
+    )

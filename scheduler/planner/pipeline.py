@@ -14,6 +14,7 @@ from scheduler.passes.check import check
 from scheduler.passes.checkpoints import checkpoints
 from scheduler.passes.chunk import chunk
 from scheduler.passes.context import Context, Pass
+from scheduler.passes.fast_math import fast_math
 from scheduler.passes.fuse import fuse_chains, fuse_products
 from scheduler.passes.layout import layout
 from scheduler.passes.merge import merge, merge_without_growth
@@ -62,6 +63,7 @@ PIPELINE = (
     Stage(addto, "addto", ("addto",)),
     Stage(fuse_chains, "fuse", ("fuse",)),
     Stage(layout, "layout"),
+    Stage(fast_math, "fast_math", is_quiet=True),  # The device needs strides to tell what pays.
     # To meet a memory budget, the stages from here on run again with more values dropped.
     Stage(recompute, "recompute", ("recompute",), is_quiet=True),
     Stage(count_workspaces, "workspace"),

@@ -34,7 +34,13 @@ def compile_listing(
     found, refusals, prepare = [], [], cache(device.prepare)
     for saved_dtype in dict.fromkeys([options.saved_dtype, None]):
         context = Context(
-            device, prepare, options.runs, options.max_inplace_grad_add, saved_dtype, state_orders
+            device,
+            prepare,
+            options.runs,
+            options.max_inplace_grad_add,
+            saved_dtype,
+            state_orders,
+            options.fast_math,
         )
         try:
             found.append(_compiled(source, options, context))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import BinaryIO
 
-from pykernels._internal import uses_cudnn
+from pykernels._internal import checked_engine
 from scheduler.devices import Device
 from scheduler.inspection import warn
 from scheduler.ir import Command, Listing, Record
@@ -56,18 +56,24 @@ def _following(shared: Executor, source: Listing) -> Listing:
 
 
 def _with_engines_of(place: Device, source: Listing) -> Listing:
-    """The CPU has no cuDNN, so there our own kernels compute the same formula."""
+    """Where the device lacks a convolution's engine, our usual kernels compute the same formula."""
+    if place.context is None:
+        absent, name, device = "cudnn", "cuDNN", "the CPU"
+    else:
+        absent, name, device = "winograd", "Winograd's algorithm", "a GPU"
+        if any(each.attributes.get("engine") == "cudnn" for each in source.commands):
+            checked_engine("load", "cudnn")
 
-    def wants_cudnn(command: Command) -> bool:
-        return command.attributes.get("engine") == "cudnn"
+    def lacks_engine(command: Command) -> bool:
+        return command.attributes.get("engine") == absent
 
-    wanting = list(filter(wants_cudnn, source.commands))
-    if not wanting or (place.context is not None and uses_cudnn("load", "cudnn")):
+    lacking = list(filter(lacks_engine, source.commands))
+    if not lacking:
         return source
     commands = (
-        each.with_attributes(engine="auto") if wants_cudnn(each) else each for each in source.commands
+        each.with_attributes(engine="auto") if lacks_engine(each) else each for each in source.commands
     )
     records = (
-        Record("load", f"{each.op} by cuDNN", each.source, "the plan is on the CPU") for each in wanting
+        Record("load", f"{each.op} by {name}", each.source, f"the plan is on {device}") for each in lacking
     )
     return replace(source, commands=tuple(commands), records=tuple(records))

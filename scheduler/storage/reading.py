@@ -77,6 +77,7 @@ class _ProgramReader:
             given.take("tune", FLAG),
             given.get("memory_budget", COUNT, None),
             given.get("saved_dtype", DTYPE, None),
+            given.get("fast_math", FLAG, False),
         )
         given.finish()
         record.finish()

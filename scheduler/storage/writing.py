@@ -148,4 +148,5 @@ def _encode_options(options: Options) -> dict[str, Any]:
         "tune": options.tune,
         **({} if options.memory_budget is None else {"memory_budget": options.memory_budget}),
         **({} if options.saved_dtype is None else {"saved_dtype": DTYPE.encode(options.saved_dtype)}),
+        **({"fast_math": True} if options.fast_math else {}),
     }

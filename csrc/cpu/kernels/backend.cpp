@@ -31,6 +31,9 @@ class CpuBackend final : public Backend {
           if constexpr (std::is_same_v<Op, Matmul>) {
             if (LaunchPtr dot = prepare_dot(op, inputs, out)) return dot;
           }
+          if (conv && conv->engine == Engine::Winograd) {
+            if (LaunchPtr winograd = prepare_winograd(*conv, inputs, outs)) return winograd;
+          }
           if constexpr (std::is_same_v<Op, RoundCopy> || std::is_same_v<Op, Reserve>) {
             throw std::logic_error("a back end is not given this operation");
           } else if constexpr (std::is_same_v<Op, Matmul> || std::is_same_v<Op, Conv>) {

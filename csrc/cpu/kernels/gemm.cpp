@@ -7,15 +7,6 @@
 #include "cpu/thread_pool.h"
 
 namespace pk::cpu::PK_ISA {
-namespace {
-
-// Part `index` of `total`, cut on multiples of `unit`.
-Range share(int64_t total, int64_t unit, int64_t parts, int64_t index) {
-  if (parts == 1) return {0, total};
-  const int64_t units = ceil_div(total, unit);
-  return {share_start(units, parts, index) * unit,
-          std::min(total, share_start(units, parts, index + 1) * unit)};
-}
 
 template <class T>
 Ending<T> ending_for(DType operands, DType out, DType bias) {
@@ -27,6 +18,18 @@ Ending<T> ending_for(DType operands, DType out, DType bias) {
     if (operands == DType::Int8) return {out, bias, finish_from_memory<SumKind::Scaled, float>, false};
   }
   return {out, bias, finish_from_memory<SumKind::Floats, T>, true};
+}
+
+template Ending<float> ending_for(DType, DType, DType);
+
+namespace {
+
+// Part `index` of `total`, cut on multiples of `unit`.
+Range share(int64_t total, int64_t unit, int64_t parts, int64_t index) {
+  if (parts == 1) return {0, total};
+  const int64_t units = ceil_div(total, unit);
+  return {share_start(units, parts, index) * unit,
+          std::min(total, share_start(units, parts, index + 1) * unit)};
 }
 
 template <class T>

@@ -9,28 +9,13 @@
 #pragma once
 
 #include "cpu/kernels/gemm_channels.h"
+#include "cpu/kernels/gemm_ending.h"
 #include "cpu/kernels/gemm_format.h"
 #include "cpu/kernels/gemm_prepack.h"
 #include "cpu/kernels/gemm_runs.h"
 #include "cpu/kernels/gemm_tail.h"
 
 namespace pk::cpu::PK_ISA {
-
-struct Range {
-  int64_t first, end;
-
-  int64_t size() const { return end - first; }
-  Range piece(int64_t from, int64_t most) const { return {from, std::min(end, from + most)}; }
-  bool operator==(const Range& other) const { return first == other.first && end == other.end; }
-};
-
-// The types at the far end of a task. Without an epilogue they are those of the sums.
-template <class T>
-struct Ending {
-  DType out, bias;
-  Finisher<T> finisher;
-  bool is_direct;  // Sums and out are of one type.
-};
 
 template <class T>
 class GemmTask {
@@ -52,20 +37,7 @@ class GemmTask {
     allocate_from(sizing);
     BumpAllocator allocator(thread_scratch(sizing.used()));
     allocate_from(allocator);
-    const Epilogue& epilogue = problem.epilogue;
-    const auto factor = [&](const Scalar& scalar) {
-      if constexpr (sizeof(T) == 4) {
-        if (ending.out == DType::Int32) return bits_as<T>(scalar.as<int32_t>());
-      }
-      return scalar.as<T>();
-    };
-    Destination<T>& to = tile_.to;
-    to.alpha = factor(epilogue.alpha), to.beta = factor(epilogue.beta),
-    to.out_scale = static_cast<T>(epilogue.out_scale);
-    to.residual_shift = residual_shift, to.activation = epilogue.activation;
-    to.finisher = ending.finisher, to.is_direct = ending.is_direct && epilogue.activation != Activation::Gelu;
-    to.is_bare = epilogue.alpha.is_one() && epilogue.beta.is_zero() && !problem.has_bias &&
-                 !epilogue.has_scale && epilogue.activation == Activation::None;
+    set_up(tile_.to, problem.epilogue, ending, problem.has_bias, residual_shift);
     tile_.a_is_packed = tiling.a != Fetch::InPlace;
     runs_.prepare_padding();
   }

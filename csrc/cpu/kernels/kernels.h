@@ -9,6 +9,8 @@ namespace pk::cpu::PK_ISA {
 const Backend& backend();
 
 LaunchPtr prepare_gemm(std::vector<Contraction> problems, const Tensors& inputs, Outs outs);
+// Null if the algorithm does not apply, or would be no faster.
+LaunchPtr prepare_winograd(const Conv& conv, const Tensors& inputs, Outs outs);
 // Null unless it is a product of two contiguous float32 or float64 vectors, with no bias or activation.
 LaunchPtr prepare_dot(const Matmul& matmul, const Tensors& inputs, const Tensor& out);
 LaunchPtr prepare(const Spmv& spmv, const Tensors& inputs, Outs outs);

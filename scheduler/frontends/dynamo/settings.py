@@ -19,8 +19,7 @@ class Settings(NamedTuple):
 
     @property
     def options(self) -> Options:
-        """For `compile`, which has no algorithm yet that `fast_math` would allow."""
-        return named_options(OP, {})
+        return named_options(OP, {"fast_math": self.fast_math})
 
 
 def checked_settings(mode: str | None, options: Mapping[str, Any]) -> Settings:
