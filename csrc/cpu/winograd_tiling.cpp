@@ -14,6 +14,8 @@ constexpr double kMultiplyAdd = 0.57, kImageTransform = 5, kFilterTransform = 2.
 constexpr double kFromMemory = 8, kCopy = 12, kScatter = 16;
 // Cycles to start the micro-kernel on one panel, in steps of its depth; and to find one tile's pixels.
 constexpr double kKernelStart = 8, kTileStart = 250;
+// Gathering filters a small block at a time is this much slower than the direct kernel's packing.
+constexpr double kBlockGathering = 2;
 // The estimates are rough, and the direct kernel rounds less.
 constexpr double kMostShareOfDirect = 0.85;
 
@@ -21,11 +23,11 @@ constexpr double kMostShareOfDirect = 0.85;
 constexpr int64_t kMostTransformedBytes = 4 << 20;
 // A block's tiles each use a filter once. Few are enough if the filters are ready, and then the block stays
 // in the second-level cache. Otherwise more tiles share a filter's transform.
-constexpr int64_t kTilesForReadyFilters = 30, kMostTiles = 128, kLeastTiles = 12, kMostBlockBytes = 4 << 20;
-constexpr int64_t kGradientTiles = 64;
+constexpr int64_t kTilesForReadyFilters = 48, kMostTiles = 72, kLeastTiles = 12, kMostBlockBytes = 4 << 20;
+constexpr int64_t kGradientTiles = 96, kGradientColumns = 128;
 constexpr int64_t kColumns = 64, kMostChannels = 256;
 // The filters that are transformed at once, as channels times columns.
-constexpr int64_t kFiltersAtOnce = 2048;
+constexpr int64_t kFiltersAtOnce = 4096;
 constexpr int64_t kRunsAThread = 8;
 
 // The even size, in multiples of `unit`, that cuts `total` into the fewest blocks of at most `most`.
@@ -94,17 +96,17 @@ class Chooser {
         filters_first ? kTilesForReadyFilters : std::clamp(fitting, kLeastTiles, kMostTiles);
     WinogradTiling way = cut_into(grid, most_tiles, splits_columns ? 1 : ceil_div(threads_, conv_.groups));
     way.transforms_filters_first = filters_first;
-    way.block_columns = even_block(columns_, filters_first ? kColumns : 2 * panel_, panel_);
-    way.block_channels = even_block(
-        channels_, filters_first ? kMostChannels : std::max<int64_t>(32, kFiltersAtOnce / way.block_columns),
-        lanes_);
+    const int64_t sharing = splits_columns ? ceil_div(threads_, conv_.groups) : 1;
+    way.block_columns = even_block(columns_, std::min(kColumns, ceil_div(columns_, sharing)), panel_);
+    way.block_channels =
+        even_block(channels_, filters_first ? kMostChannels : kFiltersAtOnce / way.block_columns, lanes_);
     way.column_parts = splits_columns ? way.column_blocks() : 1;
     way.tile_parts = splits_columns ? way.tile_blocks : std::min(way.tile_blocks, kRunsAThread * threads_);
     way.tile_blocks = std::min(grid.count(), round_up(way.tile_blocks, way.tile_parts));
 
     const int64_t tiles = way.block_tiles(), width = std::min(columns_, way.block_columns);
     const double filters = vectors(width) * channels_;
-    const double filter_transform = points(grid) * kFilterTransform + gathering();
+    const double filter_transform = points(grid) * kFilterTransform + kBlockGathering * gathering();
     const double arithmetic =
         ceil_div(channels_, way.block_channels) *
             product_cycles(grid, tiles, width, std::min(channels_, way.block_channels)) +
@@ -121,7 +123,7 @@ class Chooser {
   }
 
   void try_filter_gradient(const TileGrid& grid) {
-    const int64_t block_columns = even_block(columns_, kColumns, panel_);
+    const int64_t block_columns = even_block(columns_, kGradientColumns, panel_);
     const int64_t column_blocks = conv_.groups * ceil_div(columns_, block_columns);
     for (const int64_t parts :
          {int64_t{1}, threads_ / std::gcd(column_blocks, threads_), ceil_div(threads_, column_blocks)}) {

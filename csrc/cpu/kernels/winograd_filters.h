@@ -79,18 +79,16 @@ class WinogradFilters final : public WeightPacker {
     transforms_.filter(taps, {to, point_step, kPanelWidth}, channels.size(), vectors_in(width_of(panel)));
   }
 
-  // For what `transform` will read.
-  void ask_for(const char* weights, int64_t panel, Range channels, Lookahead& ahead) const {
-    if (is_packed_)
-      return ahead.add(packed_at(weights, panel, channels.first),
-                       channels.size() * kChannelStep * sizeof(float));
-    const char* const first = source(weights, panel, channels.first);
-    const bool by_columns = channel_step_ < column_step_;
-    const int64_t lines = by_columns ? width_of(panel) : channels.size(),
-                  length = by_columns ? channels.size() : width_of(panel);
+  // For what `transform` will read of some columns, which start at `panel`.
+  void ask_for(const char* weights, int64_t panel, int64_t columns, Range channels, Lookahead& ahead) const {
+    for (int64_t i = 0; is_packed_ && i * kPanelWidth < columns; ++i)
+      ahead.add(packed_at(weights, panel + i, channels.first),
+                channels.size() * kChannelStep * sizeof(float));
     const auto [inner, outer] = std::minmax(channel_step_, column_step_);
-    if (inner != 1 && inner != kTaps) return;
-    for (int64_t line = 0; line < lines; ++line)
+    if (is_packed_ || (inner != 1 && inner != kTaps)) return;
+    const char* const first = source(weights, panel, channels.first);
+    const int64_t length = inner == channel_step_ ? channels.size() : columns;
+    for (int64_t line = 0; line < channels.size() + columns - length; ++line)
       for (int tap = 0; tap < kTaps / inner; ++tap)
         ahead.add(first + (line * outer + tap_offsets_[tap]) * element_bytes_,
                   length * inner * element_bytes_);

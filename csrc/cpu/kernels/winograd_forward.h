@@ -176,8 +176,8 @@ class WinogradLaunch final : public Launch {
       const int64_t skipped = !is_last ? 0 : tiling_.column_parts > 1 ? tiling_.threads : 1;
       const Range next = Range{0, tiling_.columns}.piece(columns.first + skipped * tiling_.block_columns,
                                                          tiling_.block_columns);
-      for (int64_t column = next.first; !transformed_ && column < next.end; column += kPanelWidth)
-        launch_.filters_.ask_for(weights_, panel_at(column),
+      if (!transformed_ && next.size() > 0)
+        launch_.filters_.ask_for(weights_, panel_at(next.first), next.size(),
                                  launch_.channels_from(is_last ? 0 : channels.end), ahead_);
       if (is_last && launch_.out_steps_[1] == 1) {
         const int64_t offset = (group_ * tiling_.columns + columns.first) * size_of(launch_.ending_.out);
