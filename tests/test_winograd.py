@@ -8,7 +8,7 @@ import pytest
 import pykernels as pk
 import scheduler
 from pykernels import _native
-from tests.support import backends, convolutions
+from tests.support import backends, convolutions, product_tails
 from tests.support.arrays import assert_close, generators, pick, random_values
 from tests.support.layers import CHANNELS_LAST, check_layer, random_layer
 from tests.support.plans import program_with
@@ -71,6 +71,18 @@ def test_other_layers_and_types_take_the_direct_kernel(tile):
         check_layer(cpu, rng, *layer_of_3x3(rng, 9, 17, 2, 2, 8), "float64", engine="winograd")
     x, w = (rng.integers(-128, 128, shape, np.int8) for shape in [(2, 32, 9, 9), (32, 32, 3, 3)])
     assert (pk.conv2d(x, w, padding=1, engine="winograd") == convolutions.forward(x, w, **SAME)).all()
+
+
+@pytest.mark.parametrize("tail", [("", "moments"), ("relu", "centred"), ("gelu", "")])
+def test_tails(tile, tail):
+    for rng in backends.Cpu().generators(4):
+        layer = layer_of_3x3(rng, pick(rng, 20, 72), pick(rng, 20, 136), pick(rng, 1, 2), 2, 24)
+        options = {"device": "cpu", "engine": "winograd", "slack": SLACK, "residual": pick(rng, 0, 1)}
+        options |= {"is_backward": bool(tail[0]), "has_bias": not tail[0] and pick(rng, False, True)}
+        # The CPU rounds a 16-bit result before it multiplies it by the slope, which is exact only for a ReLU.
+        dtype = pick(rng, "float32", "float32" if tail[0] == "gelu" else "bfloat16")
+        plan = product_tails.check_convolution(rng, dtype, *layer, tail, **options)
+        assert uses_of_winograd(plan) == 1
 
 
 def test_a_nan_spreads_no_further_than_its_tiles(tile):
@@ -172,7 +184,7 @@ def test_it_is_used_only_where_it_is_allowed(engines, fast_math, uses):
     p, given = two_layers(np.random.default_rng(0), engines)
     plan = scheduler.compile(p, fast_math=fast_math)
     assert uses_of_winograd(plan) == uses_of_winograd(pickle.loads(pickle.dumps(plan))) == uses
-    assert ("uses Winograd's algorithm" in plan.explain()) == fast_math
+    assert ("may use Winograd's algorithm" in plan.explain()) == fast_math
     assert_same_gradients(plan, scheduler.compile(two_layers(np.random.default_rng(0))[0]), given)
 
 

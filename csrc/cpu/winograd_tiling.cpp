@@ -44,7 +44,7 @@ class Chooser {
         tiled_(for_filter_ ? inputs[0] : out),
         lanes_(registers.lanes),
         panel_(registers.lanes * registers.vectors),
-        is_packed_(conv.may_pack_weights) {
+        is_packed_(packs_filters(conv, inputs[1])) {
     const Tensor& filters = for_filter_ ? out : inputs[1];
     columns_ = filters.shape[1], channels_ = filters.shape[0] / conv.groups;
     if (conv.kind == ConvKind::Forward) std::swap(columns_, channels_);

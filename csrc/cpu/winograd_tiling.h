@@ -54,6 +54,10 @@ struct WinogradTiling {
 // Whether the kernels read such an image where it lies. Any other is copied first.
 bool is_float_channels_last(const Tensor& image);
 
+inline bool packs_filters(const Conv& conv, const Tensor& w) {
+  return conv.may_pack_weights && conv.kind == ConvKind::Forward && w.dtype == DType::Float32;
+}
+
 // None if the algorithm does not apply, or the direct kernel would be as fast.
 std::optional<WinogradTiling> choose_winograd(const Conv& conv, const Tensors& inputs, const Tensor& out,
                                               const Registers& registers);

@@ -18,6 +18,10 @@ def gelu_slope(z):
     return ndtr(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
 
 
+def on_host(array):
+    return array if isinstance(array, np.ndarray) else array.numpy()
+
+
 def add_tail(p, tail, inputs, channels, residual_factor=0):
     """To the last command. It gives the sums."""
     sums = [p.buffer(channels, "float32") for _ in range(2 * bool(tail.sums))]
@@ -32,14 +36,28 @@ def add_tail(p, tail, inputs, channels, residual_factor=0):
     return sums
 
 
-def run(op, operands, tail, *, old, z=None, x=None, mean=None, bias=None, residual=0, order=None, **options):
+def run(
+    op,
+    operands,
+    tail,
+    *,
+    old,
+    z=None,
+    x=None,
+    mean=None,
+    bias=None,
+    residual=0,
+    order=None,
+    device="cuda",
+    **options,
+):
     """It gives out, the sums and the plan. With a `residual` factor, `old` is the residual."""
     p, given = scheduler.Program(), {}
 
     def view_of(array, order=None):
         order = order or (CHANNELS_LAST if array.ndim == 4 else tuple(range(array.ndim)))
         stored = np.ascontiguousarray(array.transpose(order))
-        given[name := str(len(given))] = pk.to_device(stored)
+        given[name := str(len(given))] = stored if device == "cpu" else pk.to_device(stored)
         return p.input(name, stored.shape, stored.dtype).transpose(tuple(np.argsort(order)))
 
     order = order or (CHANNELS_LAST if old.ndim == 4 else tuple(range(old.ndim)))
@@ -51,9 +69,9 @@ def run(op, operands, tail, *, old, z=None, x=None, mean=None, bias=None, residu
     getattr(p, op)(*map(view_of, operands), stored.transpose(tuple(np.argsort(order))), **options)
     for number, view in enumerate(add_tail(p, tail, later, old.shape[-1 if op == "matmul" else 1], residual)):
         p.output(str(number), view)
-    plan = scheduler.compile(p, "cuda", optimize=False, disable="layout")
-    sums = [each.numpy() for each in scheduler.run(plan, given).values()]
-    return plan.state["out"].numpy().transpose(np.argsort(order)), sums, plan
+    plan = scheduler.compile(p, device, optimize=False, disable="layout")
+    sums = [on_host(each) for each in scheduler.run(plan, given).values()]
+    return on_host(plan.state["out"]).transpose(np.argsort(order)), sums, plan
 
 
 def check_sums(sums, out, axis, x=None, mean=None):
@@ -69,7 +87,7 @@ def check_sums(sums, out, axis, x=None, mean=None):
         np.testing.assert_allclose(actual, terms.sum(0), rtol=0, atol=1e-6 * np.abs(terms).sum(0).max())
 
 
-def check(rng, op, operands, product, terms, tail, *, has_bias=False, order=None, **options):
+def check(rng, op, operands, product, terms, tail, *, has_bias=False, order=None, slack=1, **options):
     """`options` are those of `run`. It gives the plan."""
     dtype, axis = operands[0].dtype, -1 if op == "matmul" else 1
     old, z, x = (random_values(rng, product.shape, dtype) for _ in range(3))
@@ -89,7 +107,7 @@ def check(rng, op, operands, product, terms, tail, *, has_bias=False, order=None
     out, sums, plan = run(
         op, operands, tail, bias=bias if has_bias else None, order=order, **arrays, **options
     )
-    assert_close(out, expected, terms + 32)
+    assert_close(out, expected, slack * (terms + 32))
     if tail.sums:
         check_sums(sums, out, axis, x if tail.sums == "centred" else None, mean)
     return plan

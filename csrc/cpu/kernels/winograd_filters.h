@@ -22,7 +22,7 @@ class WinogradFilters final : public WeightPacker {
         transforms_(Transforms::for_tile(tiling.grid.tile)),
         pack_((w.dtype == DType::Float32 ? float32_format() : widening_format(w.dtype)).pack_b),
         is_turned_(conv.kind == ConvKind::BackwardData),
-        is_packed_(conv.may_pack_weights && !is_turned_ && w.dtype == DType::Float32),
+        is_packed_(packs_filters(conv, w)),
         element_bytes_(size_of(w.dtype)),
         group_step_(w.step(0) * (w.shape[0] / conv.groups)),
         column_step_(w.step(is_turned_)),

@@ -11,6 +11,7 @@
 // are. So then it is made a block at a time, and never reaches memory.
 #pragma once
 
+#include "cpu/kernels/gemm_tail.h"
 #include "cpu/kernels/winograd_filters.h"
 
 namespace pk::cpu::PK_ISA {
@@ -42,18 +43,25 @@ class WinogradLaunch final : public Launch {
 
   void run_with_residual(char* const* pointers, const char* residual, char* workspace,
                          const Stream&) const override {
+    ChannelSums* const sums = reinterpret_cast<ChannelSums*>(workspace);
+    std::fill_n(sums, tiling_.tile_parts * summed_channels(), ChannelSums{});
+    workspace += sums_bytes();
     const float* const transformed = transformed_filters(pointers[1], workspace);
     share_tasks(tiling_.tasks(), tiling_.threads, workspace, worker_bytes_,
                 [&](char* memory, const auto& next) {
-                  Worker worker(*this, pointers, residual, transformed, memory);
+                  Worker worker(*this, pointers, residual, transformed, sums, memory);
                   for (int64_t task; next(task);) worker.run(task);
                 });
+    if (epilogue_.tail.has_sums())
+      finish_sums(epilogue_.tail.sums, sums, tiling_.tile_parts, summed_channels(),
+                  pointers + out_index_ + 1);
   }
 
   const WeightPacker* packer() const override { return filters_.is_packed() ? &filters_ : nullptr; }
   bool takes_residual() const override { return true; }
   int64_t workspace_bytes() const override {
-    return tiling_.threads * worker_bytes_ + (filters_.is_packed() ? 0 : filters_.transformed_bytes());
+    return sums_bytes() + tiling_.threads * worker_bytes_ +
+           (filters_.is_packed() ? 0 : filters_.transformed_bytes());
   }
   std::string kernel() const override { return tiling_.describe(); }
 
@@ -73,6 +81,12 @@ class WinogradLaunch final : public Launch {
   static Pair padding_of(const Conv& conv) {
     if (conv.kind == ConvKind::Forward) return conv.padding;
     return {2 * conv.dilation[0] - conv.padding[0], 2 * conv.dilation[1] - conv.padding[1]};
+  }
+
+  // A tail's sums are kept for each part of the tiles.
+  int64_t summed_channels() const { return epilogue_.tail.has_sums() ? tiling_.groups * tiling_.columns : 0; }
+  int64_t sums_bytes() const {
+    return round_up(tiling_.tile_parts * summed_channels() * sizeof(ChannelSums), kWorkspaceAlignment);
   }
 
   Memory take_memory(BumpAllocator& allocator) const {
@@ -112,24 +126,27 @@ class WinogradLaunch final : public Launch {
   class Worker {
    public:
     Worker(const WinogradLaunch& launch, char* const* pointers, const char* residual,
-           const float* transformed, char* memory)
+           const float* transformed, ChannelSums* sums, char* memory)
         : launch_(launch),
           tiling_(launch.tiling_),
-          image_(reinterpret_cast<const float*>(pointers[0])),
-          weights_(pointers[1]),
-          bias_(launch.out_index_ > 2 ? reinterpret_cast<const float*>(pointers[2]) : nullptr),
+          pointers_(pointers),
+          bias_(launch.epilogue_.has_bias(launch.out_index_) ? reinterpret_cast<const float*>(pointers[2])
+                                                             : nullptr),
           transformed_(transformed),
           out_(pointers[launch.out_index_]),
           residual_(residual),
-          writer_(launch.epilogue_, launch.ending_, bias_, pointers[launch.out_index_], residual,
-                  launch.out_steps_[1]) {
+          sums_(sums),
+          writer_(launch.epilogue_, launch.ending_, bias_, out_, residual, launch.out_steps_[1]) {
       BumpAllocator allocator(memory);
       memory_ = launch.take_memory(allocator);
     }
 
     void run(int64_t task) {
-      const Range blocks = even_part(tiling_.tile_blocks, tiling_.tile_parts,
-                                     task / tiling_.column_parts % tiling_.tile_parts);
+      const int64_t part = task / tiling_.column_parts % tiling_.tile_parts;
+      if (launch_.epilogue_.tail.exists())
+        tail_.emplace(launch_.epilogue_, launch_.ending_.out, pointers_, launch_.out_index_,
+                      sums_ + part * launch_.summed_channels());
+      const Range blocks = even_part(tiling_.tile_blocks, tiling_.tile_parts, part);
       const Range column_blocks =
           even_part(tiling_.column_blocks(), tiling_.column_parts, task % tiling_.column_parts);
       for (int64_t block = blocks.first; block < blocks.end; ++block) {
@@ -150,7 +167,9 @@ class WinogradLaunch final : public Launch {
     }
 
    private:
-    const float* group_image() const { return image_ + group_ * tiling_.other_channels; }
+    const float* group_image() const {
+      return reinterpret_cast<const float*>(pointers_[0]) + group_ * tiling_.other_channels;
+    }
     int64_t panel_at(int64_t column) const {
       return group_ * ceil_div(tiling_.columns, kPanelWidth) + column / kPanelWidth;
     }
@@ -177,13 +196,18 @@ class WinogradLaunch final : public Launch {
       const Range next = Range{0, tiling_.columns}.piece(columns.first + skipped * tiling_.block_columns,
                                                          tiling_.block_columns);
       if (!transformed_ && next.size() > 0)
-        launch_.filters_.ask_for(weights_, panel_at(next.first), next.size(),
+        launch_.filters_.ask_for(pointers_[1], panel_at(next.first), next.size(),
                                  launch_.channels_from(is_last ? 0 : channels.end), ahead_);
       if (is_last && launch_.out_steps_[1] == 1) {
         const int64_t offset = (group_ * tiling_.columns + columns.first) * size_of(launch_.ending_.out);
-        launch_.out_tiles_.ask_for(out_ + offset, memory_.tiles, columns.size(), tile, ahead_);
-        if (residual_ != out_)
-          launch_.out_tiles_.ask_for(residual_ + offset, memory_.tiles, columns.size(), tile, ahead_);
+        const auto ask_for = [&](const char* like_out) {
+          launch_.out_tiles_.ask_for(like_out + offset, memory_.tiles, columns.size(), tile, ahead_);
+        };
+        const Epilogue& epilogue = launch_.epilogue_;
+        ask_for(out_);
+        if (residual_ != out_) ask_for(residual_);
+        if (epilogue.tail.has_gradient()) ask_for(pointers_[epilogue.z_input(launch_.out_index_)]);
+        if (epilogue.tail.sums == Sums::Centred) ask_for(pointers_[epilogue.x_input(launch_.out_index_)]);
       }
       if (is_last && ends_block) {
         memory_.next_tiles.take(tiling_, block_ + 1);
@@ -206,8 +230,8 @@ class WinogradLaunch final : public Launch {
           memory_.sums,
           tiling_.block_columns};
       for (int64_t panel = 0; !transformed_ && panel * kPanelWidth < columns.size(); ++panel)
-        filters.transform(weights_, first_panel + panel, channels, memory_.filters + panel * at.panel_step,
-                          filter_step, memory_.gathered);
+        filters.transform(pointers_[1], first_panel + panel, channels,
+                          memory_.filters + panel * at.panel_step, filter_step, memory_.gathered);
       for (int64_t point = 0; point < points; ++point) {
         product_.multiply(at, memory_.tiles.count, columns.size(), channels.size(), channels.first > 0,
                           ahead_);
@@ -246,14 +270,18 @@ class WinogradLaunch final : public Launch {
         writer_.start_panel(channel * steps[1], width, bias_ ? bias : nullptr);
         writer_.write(pixels, rows, count);
       }
+      if (tail_ && count > 0)
+        tail_->finish_strip(out_, rows, count, group_ * tiling_.columns + columns.first, columns.size());
     }
 
     const WinogradLaunch& launch_;
     const WinogradTiling& tiling_;
-    const float* image_;
-    const char* weights_;
+    char* const* pointers_;
     const float *bias_, *transformed_;
-    const char *out_, *residual_;
+    char* out_;
+    const char* residual_;
+    ChannelSums* sums_;
+    std::optional<TailWork> tail_;
     Memory memory_;
     Lookahead ahead_;
     PointProduct product_;
