@@ -85,16 +85,18 @@ class OptimizerState:
     def _count_step(self, updated: set[int]) -> None:
         steps = []
         for group in self._optimizer.param_groups:
-            for parameter in (
-                each for each in group["params"] if id(each) in updated and self._keys[id(each)]
-            ):
+            for parameter in group["params"]:
+                if id(parameter) not in updated or not (keys := self._keys[id(parameter)]):
+                    continue
                 known = self._optimizer.state[parameter]
                 if "betas" in group:
-                    place = parameter.device if group["fused"] or group["capturable"] else "cpu"
                     if "step" not in known:
+                        place = parameter.device if group["fused"] or group["capturable"] else "cpu"
                         known["step"] = torch.zeros((), dtype=torch.float32, device=place)
                     steps.append(known["step"])
-                for key in self._keys[id(parameter)]:
+                for key in keys if self._new else ():
                     known[key] = self._new.pop((id(parameter), key), known.get(key))
-        if steps:
+        if steps and all(each.is_cpu for each in steps):  # There a number would become a tensor for each.
+            torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1)
+        elif steps:
             torch._foreach_add_(steps, 1)
