@@ -95,6 +95,10 @@ def conv2d(
 
     `x` is (N, C, H, W), `w` is (K, C / groups, R, S) and `bias` is (K,), with any strides. Channels-last is
     the fastest, and a new result is channels-last if an operand is.
+
+    `stride`, `padding` and `dilation` are each an int or a (height, width) pair. `engine="winograd"` allows a
+    faster algorithm on the CPU, which rounds differently, and `engine="cudnn"` calls cuDNN on a GPU. The
+    other keywords are those of `matmul`.
     """
     op = "conv2d"
     options = optional_dtype(op, out_dtype), tf32, checked_engine(op, engine)
@@ -120,9 +124,10 @@ def conv2d_backward_data(
     tf32: bool = False,
     stream: object = None,
 ) -> Array:
-    """`out = alpha * dx + beta * out`, where `dx` is the gradient of `conv2d` in `x`.
+    """`out = alpha * dx + beta * out`, where `dx` is the gradient of `conv2d` with respect to `x`.
 
-    Give `out` or `input_shape`, since several input sizes can lead to one output size.
+    `dy` is the gradient of its result, and the keywords are those that it was given. Give `out` or
+    `input_shape`, since several input sizes can lead to one output size.
     """
     op = "conv2d_backward_data"
     options = optional_dtype(op, out_dtype), tf32, checked_engine(op, engine)
@@ -147,9 +152,10 @@ def conv2d_backward_filter(
     tf32: bool = False,
     stream: object = None,
 ) -> Array:
-    """`out = alpha * dw + beta * out`, where `dw` is the gradient of `conv2d` in `w`.
+    """`out = alpha * dw + beta * out`, where `dw` is the gradient of `conv2d` with respect to `w`.
 
-    Give `out` or `filter_shape`.
+    `dy` is the gradient of its result, and the keywords are those that it was given. Give `out` or
+    `filter_shape`.
     """
     op = "conv2d_backward_filter"
     options = optional_dtype(op, out_dtype), tf32, checked_engine(op, engine)

@@ -26,15 +26,19 @@ def compile(
     tune: bool = False,
     fast_math: bool = False,
 ) -> Plan:
-    """Plans the program's memory and prepares its kernels. The program is not changed.
+    """Plans the program's memory and prepares its kernels for `device`. The program is not changed.
 
-    `optimize=False` gives every buffer its own memory, and `disable` names passes to leave out. A sum of
-    `max_inplace_grad_add` terms or more stays one add. `share_state` is a plan whose state of the same
-    names is used in place of the program's initial state, and whose equal constants are not held again. On
-    a GPU, `tune` chooses each product's kernel by timing it. `memory_budget` bounds `plan.memory.total`, by
-    computing some values twice. `saved_dtype` is a 16-bit type for the values that wait for the backward
-    pass. `fast_math` lets the CPU use Winograd's algorithm for 3x3 convolutions, which rounds differently
-    and can spread a NaN.
+    `memory_budget` limits `plan.memory.total`, by recomputing some values. It is bytes, or text such as
+    "2GiB". `saved_dtype` is a 16-bit type in which to store the values that the backward pass needs.
+
+    `share_state` is a plan whose state of the same names is used in place of the program's initial state. Its
+    equal constants are shared too.
+
+    `fast_math` lets the CPU use Winograd's algorithm for 3x3 convolutions, which rounds differently and can
+    spread a NaN. On a GPU, `tune` chooses each product's kernel by timing it.
+
+    `optimize=False` gives every buffer its own memory, and `disable` names passes to leave out. A gradient
+    that is a sum of fewer than `max_inplace_grad_add` terms is added up in place.
     """
     if not isinstance(program, Program):
         raise TypeError(f"compile: program is a {type(program).__name__}, but must be a scheduler.Program")
