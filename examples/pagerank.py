@@ -81,13 +81,15 @@ def main() -> None:
     except (OSError, RuntimeError, ValueError) as error:
         parser.error(str(error))
 
-    table = [f"{'':16}{'time a round':>13}{'commands':>10}{'arena':>12}{'all memory':>13}"]
-    for title, plan in (("without passes", plain), ("with passes", optimized)):
+    table = [f"{'':16}{'time a round':>13}{'commands':>10}{'working memory':>16}"]
+    for title, plan, nbytes, meaning in (
+        ("without passes", plain, plain.memory.lower_bound, "the peak of the live values"),
+        ("with passes", optimized, optimized.memory.arena, "the plan's arena"),
+    ):
         start = time.perf_counter()
         rank, rounds = converge(plan, title)
         each = 1000 * (time.perf_counter() - start) / rounds
-        arena, total = plan.memory.arena / 1024, plan.memory.total / 1024
-        table.append(f"{title:16}{each:10.3f} ms{len(plan.commands):10}{arena:8,.0f} KiB{total:9,.0f} KiB")
+        table.append(f"{title:16}{each:10.3f} ms{len(plan.commands):10}{nbytes / 1024:12,.0f} KiB  {meaning}")
 
     print(f"{links.shape[0]:,} nodes and {links.nnz:,} links settled in {rounds} rounds on {plan.device}.")
     print("The highest ranks:")

@@ -132,14 +132,14 @@ def main() -> None:
     inputs = train(training, images, labels, options.epochs, rng)
     right = scheduler.run(evaluation, {"images": test_images})["logits"].argmax(axis=1) == test_labels
     print(f"held-out accuracy: {right.mean():.2%} ({right.sum()} of {len(right)})\n")
-    print(f"{'':16}{'time a step':>12}{'commands':>10}{'arena':>12}{'all memory':>13}")
-    for title, plan in (
-        ("without passes", scheduler.compile(program, device, optimize=False)),
-        ("with passes", training),
+    plain = scheduler.compile(program, device, optimize=False)
+    print(f"{'':16}{'time a step':>12}{'commands':>10}{'working memory':>16}")
+    for title, plan, nbytes, meaning in (
+        ("without passes", plain, plain.memory.lower_bound, "the peak of the live values"),
+        ("with passes", training, training.memory.arena, "the plan's arena"),
     ):
         each = milliseconds(partial(scheduler.run, plan, inputs | {"rate": 0}))
-        arena, total = plan.memory.arena / 1024, plan.memory.total / 1024
-        print(f"{title:16}{each:9.2f} ms{len(plan.commands):10}{arena:8,.0f} KiB{total:9,.0f} KiB")
+        print(f"{title:16}{each:9.2f} ms{len(plan.commands):10}{nbytes / 1024:12,.0f} KiB  {meaning}")
 
 
 if __name__ == "__main__":
