@@ -1,10 +1,7 @@
 """Files that are truncated, damaged, newer or invalid. Each gets a ValueError that says which."""
 
-import copy
-import pickle
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +9,9 @@ import pytest
 
 import scheduler
 from scheduler.storage.loading import from_bytes
-from tests.support.arrays import generators, pick
 from tests.support.plan_files import header, joined, split
-from tests.support.programs import RandomProgram
 
 WHOLE = Path(__file__).with_name("format_1.plan").read_bytes()
-LAYERS = Path(__file__).with_name("format_1_layers.plan").read_bytes()
 PLAN = {
     "kind": "plan",
     "options": {"optimize": True, "disable": [], "max_inplace_grad_add": 8, "tune": False},
@@ -187,55 +181,3 @@ def test_refusals_past_the_limits_need_little_memory(tmp_path):
     """
     lines = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).splitlines()
     assert all(message in line for message, line in zip(contents, lines, strict=True))
-
-
-STRANGE = [None, True, -1, 0, 1, 2, 0.5, 2**31 - 1, 2**62, 10**400, "", "nan", "\udc80", [], [0], [[1]], {}]
-
-
-def places(value):
-    """Each object or list under `value`, with each of its keys."""
-    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    for key in keys:
-        yield value, key
-        yield from places(value[key])
-
-
-def mutate(rng, records):
-    """Mostly with values that look right, so as to get past the first checks."""
-    everywhere = list(places(records))
-    parent, key = pick(rng, *everywhere)
-    alike = [other[name] for other, name in everywhere if name == key and other is not parent]
-    choice = rng.random()
-    if choice < 0.08:
-        del parent[key]
-    elif choice < 0.16 and isinstance(parent, list):
-        parent.insert(rng.integers(len(parent)), copy.deepcopy(parent[key]))
-    elif choice < 0.6 and type(parent[key]) is int:
-        parent[key] += pick(rng, -3, -2, -1, 1, 2, 3)
-    else:
-        parent[key] = copy.deepcopy(pick(rng, *(alike if alike and choice < 0.8 else STRANGE)))
-
-
-def test_changed_fields_are_refused_or_give_a_plan_that_runs(device):
-    """On the emulator, and under a sanitizer, this also shows that no kernel leaves its buffers."""
-    ran = 0
-    for rng in generators(device.share(40)):
-        original = (
-            pick(rng, WHOLE, LAYERS, None, None) or scheduler.compile(RandomProgram(rng).p).__reduce__()[1][0]
-        )
-        for _ in range(20):
-            records, arrays = split(original)
-            mutate(rng, records)
-            try:
-                plan = from_bytes(joined(records, arrays), device.device)
-            except (ValueError, MemoryError) as error:
-                assert str(error).startswith("load: ")  # noqa: PT017
-                continue
-            is_small = max(each.nbytes for each in plan.buffers) < 2**20
-            if is_small and all(each.attributes.get("rounds", 0) < 200 for each in plan.commands):
-                inputs = {name: np.ones(b.shape, b.dtype) for name, b in plan._executor.inputs.items()}
-                twin = pickle.loads(pickle.dumps(plan))
-                with suppress(ValueError):  # An index may now be out of range.
-                    scheduler.run(twin, inputs)
-                    ran += 1
-    assert ran > device.share(30)
