@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 from pathlib import Path
@@ -6,7 +7,7 @@ import pytest
 
 import pykernels as pk
 from pykernels import _native
-from tests.support import backends, gpu
+from tests.support import backends, gpu, sanitizing
 
 # The Hopper kernels' verdict is kept out of the user's home, and shared by all the tests' processes.
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / "build/cache")
@@ -42,8 +43,29 @@ def restore_machine(request):
         gpu.context().prefer_kernel("")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def sanitize_generated_code():
+    """Only where AddressSanitizer is loaded, as in `make test-sanitize`."""
+    process = ctypes.CDLL(None)
+    with pytest.MonkeyPatch.context() as patch:
+        if hasattr(process, "__asan_loadN"):
+            sanitizing.watch_generated_code(patch, process["__asan_loadN"], process["__asan_storeN"])
+        yield
+
+
+def pytest_collection():
+    gc.disable()  # What the tests import stays, so looking for garbage in it is a waste of time.
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu"):
+        gpu.COLLECTED.add(item.nodeid)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection would scan all that PyTorch and the rest have imported.
+    gc.set_threshold(20_000)  # Most of what a trace or a compile makes is then gone before it is scanned.
+    gc.enable()
 
 
 def pytest_addoption(parser):

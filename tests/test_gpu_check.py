@@ -13,6 +13,7 @@ from tests.gpu_check.figures import figures_table
 from tests.gpu_check.packages import hiding_the_rest
 from tests.gpu_check.runner import ROOT, Checker, Step
 from tests.gpu_check.steps import PYTEST, stages
+from tests.support import gpu
 from tests.support.arrays import SCALE
 from tests.support.spoiling import FIRST_HOPPER_KERNEL, HOPPER_FAULTS, run_python, spoiled_copy
 
@@ -111,7 +112,7 @@ def test_an_unknown_step_is_refused_with_the_list():
 
 
 @needs_cuda
-def test_the_steps_hold_every_gpu_test_and_gate_and_need_only_the_listed_packages():
+def test_the_steps_hold_every_gpu_test_and_gate_and_need_only_the_listed_packages(pytestconfig):
     def collected(*arguments, **settings):
         command = [*PYTEST, "--collect-only", *arguments]
         done = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True)
@@ -123,9 +124,13 @@ def test_the_steps_hold_every_gpu_test_and_gate_and_need_only_the_listed_package
     words = {word for step in STEPS for word in step.command}
     tests, gates = (sorted(w for w in words if w.startswith(folder)) for folder in ("tests/", "benchmarks/"))
     outermost = [path for path in tests if not any(path.startswith(f"{other}/") for other in tests)]
-    assert collected("-m", "gpu", *outermost, **hiding) == collected(
-        "-m", "gpu", "tests", "--ignore=tests/estimate"
+    has_all = (
+        pytestconfig.args_source == pytest.Config.ArgsSource.TESTPATHS and not pytestconfig.option.ignore
     )
+    every_test = gpu.COLLECTED if has_all else collected("-m", "gpu", "tests")
+    assert collected("-m", "gpu", *outermost, **hiding) == {
+        test for test in every_test if not test.startswith("tests/estimate/")
+    }
     assert collected(*gates, **hiding) == collected("benchmarks/gpu")
 
 

@@ -1,5 +1,6 @@
 """Every shipped kernel runs, and the main loops use memory as they were meant to."""
 
+import functools
 import re
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import pykernels as pk
 from scheduler.selftest.cases import shipped_kernels
+from tests.emulator import counters
 from tests.support import catalogue, gpu
 
 pytestmark = pytest.mark.gpu
@@ -14,18 +16,26 @@ TILED = dict(catalogue.tiled_cases())
 CASES = TILED | dict(catalogue.hopper_cases()) | dict(catalogue.other_cases())
 
 
+@functools.cache
+def kernels_run_by(name):
+    """Runs the case, and so checks it, once for both tests below."""
+    catalogue.prefer("")
+    with gpu.counting() as read:
+        CASES[name]()
+        return {name for name, kernel in read().kernels.items() if kernel.launches}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_small_case(name):
-    CASES[name]()
+    if counters.is_emulated():
+        kernels_run_by(name)
+    else:
+        CASES[name]()
 
 
 @gpu.needs_emulator
 def test_the_cases_run_every_shipped_kernel():
-    with gpu.counting() as read:
-        for case in CASES.values():
-            catalogue.prefer("")
-            case()
-        executed = {name for name, kernel in read().kernels.items() if kernel.launches}
+    executed = set().union(*map(kernels_run_by, CASES))
     assert len(executed) > 100
     assert {name for name in shipped_kernels() if gpu.has_hopper() or "hopper" not in name} == executed
 

@@ -2,48 +2,36 @@
 
 import os
 import re
-import shutil
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pykernels as pk
-from build_support import cuda_toolchain
 from pykernels import _native
 from pykernels._codegen.description import describe
 from pykernels._codegen.ptx import as_ptx
 from scheduler.selftest.cases import shipped_kernels
+from tests.emulator.harness import find_nvcc
 from tests.support.arrays import SCALE
+from tests.support.machine_code import opcodes_in, run_tool
 
 pytestmark = pytest.mark.skipif(_native.CUDA_VERSION is None, reason="built without CUDA")
-TOOLS = os.pathsep.join([*(f"{folder}/nvidia/cu13/bin" for folder in sys.path), os.environ["PATH"]])
-OPCODE = re.compile(r"^ +/\*[0-9a-f]{4,}\*/ +(?:@!?\w+ )?([\w.]+)", re.MULTILINE)
 
 
 @pytest.fixture(scope="module", params=["sm_90", "sm_80"][:SCALE])  # Each takes long to disassemble.
 def opcodes(request, tmp_path_factory):
     """For each kernel, the set of its SASS opcodes."""
-    cuobjdump = shutil.which("cuobjdump", path=TOOLS)
-    assert cuobjdump, "install nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm"
-
-    def disassemble(name, image):
-        (path := folder / name).write_bytes(image)
-        target = f"{request.param}a" if name.startswith("hopper") else request.param
-        command = [cuobjdump, "--dump-sass", "--gpu-architecture", target, path]
-        return subprocess.check_output(command, text=True, env=os.environ | {"PATH": TOOLS})
-
-    folder, images = tmp_path_factory.mktemp("images"), _native.images()
-    images = {
-        name: image
-        for name, image in images.items()
-        if request.param == "sm_90" or not name.startswith("hopper")
-    }
+    folder = tmp_path_factory.mktemp("images")
+    for name, image in _native.images().items():
+        if request.param == "sm_90" or not name.startswith("hopper"):
+            (folder / f"{name}.fatbin").write_bytes(image)
+            run_tool("cuobjdump", "--extract-elf", request.param, f"{name}.fatbin", folder=folder)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        functions = "".join(pool.map(disassemble, images, images.values())).split("Function : ")[1:]
-    return {function.split(maxsplit=1)[0]: set(OPCODE.findall(function)) for function in functions}
+        found = pool.map(opcodes_in, folder.glob("*.cubin"))
+        return {name: set(used) for kernels in found for name, used in kernels.items()}
 
 
 def test_every_kernel_has_machine_code(opcodes, request):
@@ -90,6 +78,10 @@ def test_ptxas_neither_serialises_wgmma_nor_ignores_setmaxnreg(tmp_path):
 
     def messages(name):
         image = bytes(_native.images()[name])
+        # The report that the build kept, if it is of this very image, spares assembling it again.
+        for kept in Path(__file__).parents[2].glob(f"build/temp*/{name}.log"):
+            if kept.with_suffix(".fatbin").read_bytes() == image:
+                return kept.read_text()
         start = image.index(b".version")
         (source := tmp_path / f"{name}.ptx").write_bytes(image[start : image.index(b"\0", start)])
         options = [
@@ -100,7 +92,7 @@ def test_ptxas_neither_serialises_wgmma_nor_ignores_setmaxnreg(tmp_path):
             source.with_suffix(".cubin"),
         ]
         return subprocess.run(
-            [cuda_toolchain.find().nvcc, *options, source], capture_output=True, text=True, check=True
+            [find_nvcc(), *options, source], capture_output=True, text=True, check=True
         ).stderr
 
     images = ("hopper_bfloat16", "hopper_float16")[:SCALE]  # They are one source, and slow to assemble.
@@ -120,7 +112,7 @@ def test_ptxas_takes_the_code_generated_for_a_matrix(dtype, tmp_path):
         as_ptx(describe(pk.SparseMatrix(dense, dtype=dtype)._rows.native, 20))[0]
     )
     command = [
-        cuda_toolchain.find().nvcc,
+        find_nvcc(),
         "-cubin",
         "-arch=sm_80",
         "-Xptxas=-v",

@@ -1,20 +1,18 @@
 """What ptxas makes of staged expressions. On a card the driver compiles them with the same assembler."""
 
-import os
-import shutil
 import subprocess
 
 import numpy as np
 import pytest
 
 import scheduler
-from build_support import cuda_toolchain
 from pykernels import _native
 from pykernels._codegen.map_ptx import Kernel
 from scheduler.ops.staged import loop_nest
 from scheduler.program import editor_of
-from tests.cuda.test_machine_code import OPCODE, TOOLS
+from tests.emulator.harness import find_nvcc
 from tests.support.elementwise import every_elementwise_op
+from tests.support.machine_code import opcodes_in
 
 pytestmark = pytest.mark.skipif(_native.CUDA_VERSION is None, reason="built without CUDA")
 
@@ -31,9 +29,8 @@ def assembled(kernel, folder):
     """Its SASS opcodes for an H100, in order."""
     source, image = folder / "staged.ptx", folder / "staged.cubin"
     source.write_text(kernel.source())
-    subprocess.run([cuda_toolchain.find().nvcc, "-cubin", "-arch=sm_90", "-o", image, source], check=True)
-    command = [shutil.which("cuobjdump", path=TOOLS), "--dump-sass", image]
-    opcodes = OPCODE.findall(subprocess.check_output(command, text=True, env=os.environ | {"PATH": TOOLS}))
+    subprocess.run([find_nvcc(), "-cubin", "-arch=sm_90", "-o", image, source], check=True)
+    (opcodes,) = opcodes_in(image).values()
     return [each for each in opcodes if each != "NOP"]
 
 

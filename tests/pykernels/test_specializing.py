@@ -79,7 +79,9 @@ def test_a_band_does_not_meet_the_infinities_beside_it(backend):
 
 
 def test_structure_takes_less_memory_than_compressed_rows(device):
-    graph = scipy.sparse.random_array((5000, 5000), density=0.004, random_state=0).sign()
+    graph = scipy.sparse.random_array(
+        (5000, 5000), density=0.004, random_state=np.random.default_rng(0)
+    ).sign()
     for matrix, share in ((laplacian(200), 0.05), (graph, 0.25)):
         auto, plain = (device.sparse(matrix, specialize=each)._rows.native.nbytes for each in ("auto", False))
         assert auto < share * plain

@@ -14,6 +14,7 @@ from tests.emulator import counters
 from tests.emulator.harness import NON_BLOCKING, Driver
 
 needs_emulator = pytest.mark.skipif(not counters.is_emulated(), reason="needs tests/emulator/run")
+COLLECTED: set[str] = set()  # This session's GPU tests, with those that -k or -m then left out.
 
 
 @functools.cache
