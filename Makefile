@@ -10,7 +10,7 @@ MATRIX_OPTION := $(if $(MATRICES),--matrices=$(MATRICES))
 KALDI ?=
 PACKING ?=
 # The files that `make bench-models` runs.
-MODELS ?= copy_gates model_gates language_gates pretrained fine_tuning_gates
+MODELS ?= copy_gates model_gates narrow_gates language_gates pretrained fine_tuning_gates
 # The steps of `make gpu-check` to run, by name. By default, all.
 STEPS ?=
 # For `make gpu-estimate`, such as --only=cases, --json=FILE or --pin.

@@ -1,6 +1,7 @@
 """ResNet-50's distinct layers at batch 8, channels-last, against PyTorch in its better layout."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,21 @@ from benchmarks.contest import Call, Case
 from benchmarks.work import CONVOLUTIONS, Layer, layers, pytorch_convolution
 
 LAYOUTS = {"PyTorch channels-last": torch.channels_last, "PyTorch NCHW": torch.contiguous_format}
+FEW_CHANNELS = [
+    Layer(28, 192, 48, 1),
+    Layer(56, 144, 24, 1),
+    Layer(56, 24, 144, 1),
+    Layer(56, 32, 32, 5),
+    Layer(56, 16, 16, 3),
+    Layer(14, 96, 32, 3),
+]
+ONE_CHANNEL = [
+    Layer(128, 1, 32, 3),
+    Layer(28, 1, 16, 5),
+    Layer(128, 32, 1, 3),
+    Layer(128, 16, 1, 1),
+    Layer(256, 1, 1, 5),
+]
 
 
 def case(op: str, layer: Layer, batch: int, beta: int, engine: str = "auto") -> Case:
@@ -45,6 +61,18 @@ def case(op: str, layer: Layer, batch: int, beta: int, engine: str = "auto") -> 
 def cases(op: str, beta: int, small: bool) -> Iterator[Case]:
     for layer in layers():
         yield case(op, layer._replace(side=4) if small else layer, 1 if small else 8, beta)
+
+
+def few_channel_cases(small: bool) -> Iterator[Case]:
+    for layer in FEW_CHANNELS:
+        yield case("conv2d_backward_filter", layer._replace(side=4) if small else layer, 1 if small else 8, 0)
+
+
+def one_channel_cases(small: bool) -> Iterator[Case]:
+    for op in CONVOLUTIONS:
+        for layer in ONE_CHANNEL:
+            found = case(op, layer._replace(side=4) if small else layer, 1 if small else 8, 0)
+            yield replace(found, name=f"{layer}{op.removeprefix('conv2d').replace('_backward_', ', d ')}")
 
 
 def beta_cases(small: bool) -> Iterator[Case]:

@@ -50,6 +50,8 @@ CONVOLUTIONS = {
     ("conv2d_backward_filter", 0): Gate("filter gradient", Bar(1.0, 0.85), Bar(1.0, 0.7)),
     ("conv2d_backward_filter", 1): Gate("filter gradient, beta=1", Bar(1.0, 0.85), Bar(1.0, 0.7)),
 }
+FEW_CHANNELS = Gate("filter gradients of few channels", Bar(1.0, 1.0))
+ONE_CHANNEL = Gate("convolutions of one channel", Bar(1.0, 1.0))
 SPMV = Gate("spmv", Bar(1.5, 1.0))
 ONE_CALL = Gate("one 8x8 call", Bar(1.0))
 

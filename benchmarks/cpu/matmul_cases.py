@@ -33,10 +33,16 @@ def case(shape: tuple[int, ...], transposes: tuple[str, str], dtype: str) -> Cas
             "PyTorch": lambda: torch.matmul(a_tensor, b_tensor, out=out_tensor),
         },
         work=2 * out.size * k * out.itemsize / 4,  # A float64 operation takes the room of two float32 ones.
-        kinds=(*["thin"] * (m <= 32 or k <= 64), *["large"] * (min(m, k, n) >= 1000)),
+        kinds=("thin",) * (m <= 32 or k <= 64),
     )
 
 
-def cases(small: bool) -> Iterator[Case]:
-    for dtype, shape, first, second in itertools.product(("float32", "float64"), SHAPES, "NT", "NT"):
+def cases(small: bool, shapes: list[tuple[int, ...]] = SHAPES) -> Iterator[Case]:
+    for dtype, shape, first, second in itertools.product(("float32", "float64"), shapes, "NT", "NT"):
         yield case(tuple(min(size, 40) for size in shape) if small else shape, (first, second), dtype)
+
+
+def large_cases(small: bool) -> Iterator[Case]:
+    return itertools.islice(
+        cases(small, [shape for shape in SHAPES if min(shape) >= 1000]), 1 if small else None
+    )

@@ -11,7 +11,7 @@ import pytest
 
 import pykernels as pk
 from benchmarks import work
-from benchmarks.contest import OURS
+from benchmarks.contest import OURS, ROUNDS
 from benchmarks.cpu import conv_cases, gates, limits, matmul_cases, spmv_cases
 from pykernels import _native
 
@@ -38,11 +38,10 @@ def test_thin_matmul(hold, matmuls):
     )
 
 
-def test_large_matmul_nears_the_peak(hold, matmuls, machine_limits):
-    hold(
-        gates.FMA_PEAK,
-        lambda: {o.name: o.rate / machine_limits["fma"] for o in matmuls() if "large" in o.kinds},
-    )
+def test_large_matmul_nears_the_peak(hold, small):
+    threads, rounds = pk.get_num_threads(), 1 if small else ROUNDS
+    cases = matmul_cases.large_cases(small)
+    hold(gates.FMA_PEAK, lambda: {c.name: limits.share_of_fma_peak(c, threads, rounds) for c in cases})
 
 
 def test_avx2(hold, matmuls):
@@ -57,6 +56,16 @@ def test_conv(hold, measure, small, op, beta):
     gate, cases = gates.CONVOLUTIONS[op, beta], conv_cases.cases(op, beta, small)
     is_charted = beta == (op == "conv2d_backward_data")
     hold(gate, lambda: ratios_of(measure(gate.title, cases, "fma")), is_charted)
+
+
+def test_filter_gradients_of_few_channels(hold, measure, small):
+    gate = gates.FEW_CHANNELS
+    hold(gate, lambda: ratios_of(measure(gate.title, conv_cases.few_channel_cases(small), "fma")))
+
+
+def test_convolutions_of_one_channel(hold, measure, small):
+    gate = gates.ONE_CHANNEL
+    hold(gate, lambda: ratios_of(measure(gate.title, conv_cases.one_channel_cases(small), "fma")))
 
 
 def test_beta_is_nearly_free(hold, measure, small):

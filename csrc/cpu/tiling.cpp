@@ -15,7 +15,11 @@ constexpr double kCopyVector = 4;           // Load a vector from beyond the fir
 constexpr double kTransposeVector = 8;      // The same, with its share of a transpose.
 constexpr double kMoveElement = 1.5;        // Gather or scatter one element.
 constexpr double kScatterElement = 6;       // Write one element of out on its own.
-constexpr double kStartRun = 10;            // Load a tile's row pointers and enter the inner loop.
+constexpr double kStartRun = 7;             // Load a tile's row pointers and enter the inner loop.
+constexpr double kMaskLanes = 3;            // The factor for packing vectors that may be partly padding.
+constexpr double kBoundLane = 40;           // Find where in the image a lane to be packed lies.
+constexpr double kCutRun = 30;              // Find where a run leaves the image, for rows on one pixel.
+constexpr double kCutRunOfPixels = 75;      // The same, where each row is another pixel.
 constexpr double kStartStream = 200;        // Wait for memory until the processor's prefetcher has caught on.
 constexpr double kStreamVector = 0.5;       // Read a vector of `a` in place, mostly hidden by the arithmetic.
 constexpr double kShortRunsFromMemory = 2;  // A strip of a is copied in shorter runs than a block of b.
@@ -23,15 +27,19 @@ constexpr double kGatherShortRun = 20;      // Convert a run that does not fill 
 constexpr double kSumLanes = 10;            // Add up a vector's lanes and deliver the sum.
 constexpr int64_t kInPlaceBytes = 16 << 10;  // An operand this small is in the first-level cache anyway.
 
-// When b is read in place from memory, each of these rows is a stream for the hardware prefetcher.
-constexpr int64_t kStreamedDepth = 6;
 // With few rows, packing b is much of the work, and memory gives long rows of it fastest.
 constexpr int64_t kFewRows = 128, kShallowDepth = 64;
 constexpr int64_t kMaxDepth = 1024;  // Also bounds the rounding error of a long sum.
 constexpr int64_t kMaxColumns = 4096;
-constexpr int64_t kMostDotColumns = 1024;       // Enough for long streams. Their sums wait in scratch.
-constexpr int64_t kMostRowsToStreamPast = 400;  // With more, waiting for b is a small part of the time.
-constexpr double kStartTask = 8000;             // Claim a task and fill its tables.
+constexpr int64_t kMostDotColumns = 1024;           // Enough for long streams. Their sums wait in scratch.
+constexpr int64_t kMostRowsToStreamPast = 400;      // With more, waiting for b is a small part of the time.
+constexpr int64_t kLongStripRows = 9 * kStripRows;  // It holds those rows, and several rows of most images.
+// Beyond these, packing `a` is repaid, and a block that fits the cache is too shallow.
+constexpr int64_t kMostStreamedColumns = 128, kMostStreamedStep = 384;
+constexpr int64_t kMostWaitingBytes = 3 << 19;  // Of sums. With the blocks, they then fit one huge page.
+constexpr double kGroupRow = 300;  // A row must have this many products with the border for grouping to pay.
+constexpr int64_t kSmallTileSteps = 300;  // Finding a smaller tile's rows takes over a tenth of its time.
+constexpr double kStartTask = 8000;       // Claim a task and fill its tables.
 constexpr double kUnevenness = 0.1;  // The share of its last task for which a thread waits on a slower one.
 constexpr double kMostTasksAThread = 16;
 
@@ -48,6 +56,19 @@ int64_t span_of(const Axis& axis, Role role) {
   return span;
 }
 
+// Roughly the share of a's rows that have a tap in the padding.
+double border_share(const Contraction& problem) {
+  const Window& window = problem.a.window;
+  if (!window.clips) return 0;
+  double share = 0;
+  for (const Level& level : problem.k) {
+    const Place reach = level.step[kA] * (level.size - 1);
+    share += std::abs(reach.y) / std::max(1.0, 1.0 * window.height) +
+             std::abs(reach.x) / std::max(1.0, 1.0 * window.width);
+  }
+  return std::min(1.0, share);
+}
+
 // The cost for each element of moving runs of this length.
 double move_cost(int64_t run, double vector_cost, int lanes) {
   return std::min(kMoveElement, vector_cost / static_cast<double>(std::min<int64_t>(run, lanes)));
@@ -58,9 +79,15 @@ struct FetchChoice {
   double cost;  // For each element.
 };
 
-FetchChoice choose_packing(const Axis& own, const Axis& k, Role role, int lanes) {
-  const double copied = move_cost(contiguous_run(own, role), kCopyVector, lanes);
-  const double transposed = move_cost(contiguous_run(k, role), kTransposeVector, lanes);
+FetchChoice choose_packing(const Axis& own, const Axis& k, Role role, int lanes, bool clips = false) {
+  const int64_t run = contiguous_run(own, role);
+  double copied = move_cost(run, kCopyVector, lanes);
+  double transposed = move_cost(contiguous_run(k, role), kTransposeVector, lanes);
+  if (clips) {
+    const double bounding = kBoundLane / std::clamp<int64_t>(size_of(k), 1, kMaxDepth / 4);
+    copied = copied * (run < lanes ? kMaskLanes : kMaskLanes / 2) + bounding,
+    transposed = transposed * kMaskLanes + bounding;
+  }
   return transposed < copied ? FetchChoice{Fetch::Transposed, transposed}
                              : FetchChoice{Fetch::Copied, copied};
 }
@@ -74,7 +101,9 @@ class Candidate {
         m_(size_of(problem.m)),
         n_(size_of(problem.n)),
         k_(size_of(problem.k)),
-        a_span_(span_of(problem.m, kA) + span_of(problem.k, kA)) {
+        a_span_(span_of(problem.m, kA) + span_of(problem.k, kA)),
+        has_bias_on_rows_(span_of(problem.m, kBias) != 0),
+        border_share_(border_share(problem)) {
     const int lanes = registers.lanes;
     const int vectors = static_cast<int>(std::min<int64_t>(ceil_div(n_, lanes), registers.vectors));
     tiling_.method = problem.lanewise ? Method::Lanewise : Method::Outer;
@@ -107,29 +136,53 @@ class Candidate {
     if (tiling_.threads > 1) choose_tasks();
     tiling_.turns_out &= tiling_.k_parts == 1 && tiling_.method != Method::Dot;
     choose_blocks();
+    choose_strips();
     return tiling_;
   }
 
  private:
   void choose_a_fetch(const Contraction& problem) {
-    const FetchChoice packed = choose_packing(problem.m, problem.k, kA, registers_.lanes);
-    const Level& inner = problem.k.back();
     const bool clips = problem.a.window.clips;
+    const FetchChoice packed = choose_packing(problem.m, problem.k, kA, registers_.lanes, clips);
+    const Level& inner = problem.k.back();
+    const Place step = inner.step[kA];
     const bool small = a_span_ * registers_.word_bytes < kInPlaceBytes;
-    const bool has_runs = inner.step[kA].offset == 1 ? !inner.step[kA].moves_window()
-                                                     : small && !clips && !registers_.converts();
+    const bool streams = !small && can_stream_depth(problem);
+    const bool has_runs = registers_.converts() ? step.offset == 1 && !step.moves_window()
+                                                : step.offset == 1 || streams || (small && !clips);
     // Away from the image's edges a run goes on through the next level, if memory does.
     const int64_t run = std::max<int64_t>({1, inner.size, contiguous_run(problem.k, kA)});
     const double tiles_across =
         std::ceil(static_cast<double>(std::min(n_, wide_block())) / tiling_.tile_columns);
     const double in_place = registers_.converts()
                                 ? gathering_cost(run)
-                                : kStreamVector / registers_.lanes +
+                                : kStreamVector / registers_.lanes + cutting_cost(problem) +
                                       kStartRun * tiles_across / static_cast<double>(run * tiling_.tile_rows);
     const bool keep = problem.lanewise || k_ <= 1 || (has_runs && in_place < packed.cost);
     tiling_.a = keep ? Fetch::InPlace : packed.fetch;
+    if (keep && streams) tiling_.stream = Streaming::Depth, depth_step_ = step.offset + inner.step[kB].offset;
     const bool is_cut_short = packed.fetch == Fetch::Copied && tiling_.prefetches;
     a_cost_ = keep ? in_place : packed.cost * (is_cut_short ? kShortRunsFromMemory : 1);
+  }
+
+  // Whether k is the outer axis of two narrow operands, so that a block of depth is one piece of each. Too
+  // few columns would then use a packed `a` to repay the packing.
+  bool can_stream_depth(const Contraction& problem) const {
+    const int64_t a_step = problem.k.back().step[kA].offset, b_step = problem.k.back().step[kB].offset;
+    return !problem.lanewise && !registers_.converts() && !problem.b.window.clips &&
+           contiguous_run(problem.m, kA) >= tiling_.tile_rows && a_step > 1 && a_step <= 2 * m_ &&
+           b_step >= n_ && b_step <= 2 * n_ && n_ <= kMostStreamedColumns &&
+           a_step + b_step <= kMostStreamedStep;
+  }
+
+  // A run that moves across the image is cut wherever one of its tile's rows meets an edge.
+  double cutting_cost(const Contraction& problem) const {
+    const Level& inner = problem.k.back();
+    if (!inner.step[kA].moves_window()) return 0;
+    const double tiles_at_edges =
+        std::min(1.0, border_share_ + 2.0 * tiling_.tile_rows / std::max<int64_t>(1, problem.a.window.width));
+    const double each = problem.m.back().step[kA].moves_window() ? kCutRunOfPixels : kCutRun;
+    return each * tiles_at_edges / (inner.size * tiling_.tile_rows);
   }
 
   // For each element of rows that are converted a tile at a time.
@@ -139,7 +192,8 @@ class Candidate {
   }
 
   void choose_b_fetch(const Contraction& problem) {
-    const FetchChoice packed = choose_packing(problem.n, problem.k, kB, registers_.lanes);
+    const FetchChoice packed =
+        choose_packing(problem.n, problem.k, kB, registers_.lanes, problem.b.window.clips);
     const bool plain =
         !problem.b.window.clips && problem.k.size() == 1 && contiguous_run(problem.n, kB) == n_;
     // Packing pays only if a second tile of rows reads the block again, and from further than the first
@@ -199,6 +253,11 @@ class Candidate {
            m * k * a_cost_ * std::ceil(n / static_cast<double>(wide_block()));
   }
 
+  // A task fetches whole lines of both operands, however few of their columns it uses.
+  double streaming_cost(double depth) const {
+    return 2 * depth * depth_step_ * kCopyVector / registers_.lanes;
+  }
+
   // Half of the second-level cache. The rest is for a and out as they pass through.
   int64_t block_elements() const { return l2_cache_bytes() / 2 / registers_.word_bytes; }
   // Its columns then take 1 KiB each.
@@ -215,6 +274,7 @@ class Candidate {
       const int64_t rows = std::min(m_, ceil_div(row_tiles, m_parts) * tiling_.tile_rows);
       const int64_t columns = std::min(n_, ceil_div(panels, n_parts) * tiling_.tile_columns);
       double time = ceil_div(batch_, batch_parts) * cost_of(rows, columns, ceil_div(k_, k_parts));
+      time += ceil_div(batch_, batch_parts) * streaming_cost(ceil_div(k_, k_parts));
       if (k_parts > 1) {
         const double sums =
             static_cast<double>(batch_) * m_ * std::ceil(1.0 * n_ / registers_.lanes) * k_parts;
@@ -251,17 +311,21 @@ class Candidate {
         least_loss = loss, best_parts = &parts, best_factor = static_cast<int64_t>(factor);
     };
     consider(tiling_.batch_parts, batches, 0);
-    consider(tiling_.m_parts, rows / kStripRows, 2 * batches * columns * depth * b_cost_);
+    consider(tiling_.m_parts, rows / kStripRows,
+             2 * batches * (columns * depth * b_cost_ + streaming_cost(depth)));
     // Each block of columns reads all of `a` in any case.
-    if (tiling_.b != Fetch::InPlace)
+    if (tiling_.b != Fetch::InPlace && tiling_.stream != Streaming::Depth)
       consider(tiling_.n_parts, columns / (rows <= kFewRows ? kMaxColumns / 4 : wanted_columns()), 0);
     *best_parts *= best_factor;
   }
 
-  // A packed `a` is packed again for each block of columns, so it wants wide blocks.
+  // A packed `a` is packed again for each block of columns, so it wants wide blocks. Otherwise they are as
+  // deep as they can be, so that fewer sums wait between them.
   int64_t wanted_columns() const {
-    return tiling_.a != Fetch::InPlace ? wide_block()
-                                       : round_up(block_elements() / 512, tiling_.tile_columns);
+    return tiling_.a != Fetch::InPlace
+               ? wide_block()
+               : round_up(block_elements() / std::clamp<int64_t>(k_, kMaxDepth / 8, kMaxDepth),
+                          tiling_.tile_columns);
   }
 
   // The largest block up to `most` that cuts `total` evenly, as a multiple of `unit`.
@@ -280,6 +344,8 @@ class Candidate {
                                   packs_a ? kMaxDepth / 4 : kMaxDepth);
     if (tiling_.b == Fetch::Copied && rows <= kFewRows)
       most_depth = std::min(most_depth, std::max<int64_t>(kShallowDepth, block_elements() / columns));
+    if (tiling_.stream == Streaming::Depth)
+      most_depth = std::clamp<int64_t>(block_elements() / 2 / depth_step_, 32, kMaxDepth / 2);
     if (tiling_.method == Method::Lanewise) most_depth = std::min<int64_t>(most_depth, 128);
     if (tiling_.b == Fetch::InPlace && columns * depth * registers_.word_bytes > kInPlaceBytes &&
         columns > unit)
@@ -293,24 +359,47 @@ class Candidate {
       tiling_.block_depth = even_block(depth, kMaxDepth, depth > kMaxDepth ? 16 : 1);
       most_columns = kMostDotColumns;
     }
-    tiling_.streams_b = tiling_.b == Fetch::Prepacked && !is_thin && !packs_a &&
-                        rows <= kMostRowsToStreamPast && a_span_ / tiling_.m_parts <= block_elements();
     if (tiling_.method == Method::Dot) most_columns = kMostDotColumns;
-    if (tiling_.streams_b) {
-      // Blocks then follow one another in memory.
-      tiling_.block_depth = even_block(depth, kMaxDepth / 2, depth > kMaxDepth / 2 ? 16 : 1);
-      most_columns = depth > tiling_.block_depth ? unit : block_elements() / 8 / depth;
-      tiling_.prefetches = true;
+    if (tiling_.b == Fetch::Prepacked && !is_thin && !packs_a) {
+      tiling_.stream = Streaming::Weights, tiling_.prefetches = true;
+      if (rows <= kMostRowsToStreamPast) {
+        // Small blocks leave room for the next, and little to wait for at the start.
+        tiling_.block_depth = even_block(depth, kMaxDepth / 2, depth > kMaxDepth / 2 ? 16 : 1);
+        most_columns = block_elements() / 2 / tiling_.block_depth;
+      }
     }
     tiling_.block_columns = even_block(columns, most_columns, unit);
     // Sums wait in scratch between blocks of depth, which bounds the rows.
-    const int64_t most_rows = 2 * block_elements() / tiling_.block_columns;
+    // A packed `a` has shallow blocks, whose packing of b takes more rows to repay.
+    const int64_t most_sums =
+        std::max(2 * block_elements(), packs_a ? kMostWaitingBytes / registers_.word_bytes : 0);
+    const int64_t most_rows = most_sums / tiling_.block_columns;
     tiling_.block_rows = depth > tiling_.block_depth ? even_block(rows, most_rows, kStripRows) : rows;
     tiling_.block_depth *= registers_.group;
   }
 
+  void choose_strips() {
+    const bool is_plain =
+        tiling_.method == Method::Outer && tiling_.a == Fetch::InPlace && !registers_.converts();
+    tiling_.skips_padding = is_plain && border_share_ > 0;
+    const bool may_be_long = is_plain && !tiling_.turns_out && !has_bias_on_rows_;
+    tiling_.groups_rows = may_be_long && tiling_.skips_padding && tiling_.stream != Streaming::Depth &&
+                          tiling_.k_parts == 1 && border_share_ < 1 &&
+                          border_share_ * k_ * ceil_div(tiling_.block_columns, registers_.lanes) > kGroupRow;
+    const int64_t tile_work = k_ * ceil_div(tiling_.block_columns, tiling_.tile_columns);
+    tiling_.repeats_tiles = may_be_long && !tiling_.groups_rows && k_ > 0 && k_ <= tiling_.block_depth &&
+                            tile_work <= kSmallTileSteps && tiling_.stream != Streaming::Depth;
+    const bool is_reused =
+        (tiling_.stream == Streaming::Weights && m_ / tiling_.m_parts <= kMostRowsToStreamPast) ||
+        tiling_.stream == Streaming::Depth || tiling_.repeats_tiles;
+    tiling_.strip_rows = may_be_long && (is_reused || tiling_.groups_rows) ? kLongStripRows : kStripRows;
+  }
+
   Registers registers_;
   int64_t batch_, m_, n_, k_, a_span_;
+  bool has_bias_on_rows_;
+  double border_share_;
+  int64_t depth_step_ = 0;  // With Streaming::Depth, the elements of a and b that each step of k passes.
   Tiling tiling_{};
   double multiply_cost_, a_cost_, b_cost_, out_cost_;
 };

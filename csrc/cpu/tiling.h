@@ -22,6 +22,9 @@ struct Registers {
 // The most rows for which a 16-bit b is widened as it is multiplied, rather than packed.
 constexpr int kMostWidenedStreamRows = 2;
 
+// When b is read in place from memory, each of these rows is a stream for the hardware prefetcher.
+constexpr int kStreamedDepth = 8;
+
 constexpr int kMaxTileRows = 8;
 
 // Six rows at the full width fill the registers. A narrower tile takes eight, which is as many row
@@ -32,7 +35,7 @@ constexpr int tile_rows_for(int vectors, int most_vectors) {
 
 constexpr int narrow_tile_rows(int most_vectors) { return most_vectors == 2 ? 4 : 6; }
 
-// Rows of `a` are tabulated, and packed if need be, this many at a time: whole tiles and whole vectors.
+// Rows of `a` are packed this many at a time: whole tiles and whole vectors.
 constexpr int kStripRows = 48;
 
 enum class Method : uint8_t {
@@ -49,12 +52,23 @@ enum class Fetch : uint8_t {
   Prepacked    // Only b: panels of the whole depth, which were packed before the first run.
 };
 
+// What is fetched from memory during the block before, a little in each tile.
+enum class Streaming : uint8_t {
+  None,
+  Weights,  // A prepacked b.
+  Depth     // Both operands, where k is their outer axis, as in a filter gradient.
+};
+
 struct Tiling {
   Method method;
   Fetch a, b;
   bool turns_out;   // Out is contiguous along m, and is written through transposes.
   bool prefetches;  // The operands are too large to be in the cache already.
-  bool streams_b;   // A stays in the cache, and each block of a prepacked b is fetched during the one before.
+  Streaming stream;
+  bool repeats_tiles;  // Tiles are so little work that one call of the micro-kernel takes several.
+  bool skips_padding;  // A tile leaves out the taps that are padding for all its rows.
+  bool groups_rows;    // A strip's rows are reordered, so that more tiles can.
+  int64_t strip_rows;  // Their places are found together.
   int tile_rows, tile_columns;
   // A block of b, depth by columns, stays in the second-level cache while `block_rows` of a pass over it.
   int64_t block_rows, block_columns, block_depth;

@@ -41,6 +41,35 @@ def test_random_layers_of_many_blocks(backend, dtype):
         check_layer(backend, rng, *random_layer(rng, channels, filters, 1, 3, side), dtype)
 
 
+def test_random_layers_of_few_channels_on_larger_images(backend):
+    """Their filter gradients read the image in place, and with few filters vectors run along its rows."""
+    for rng in backend.generators(24):
+        channels, filters = pick(rng, (1, 1), (1, 3), (3, 2), (1, 16), (16, 1), (8, 16), (20, 32), (36, 24))
+        layer = random_layer(rng, channels, filters, pick(rng, 1, 1, 3), pick(rng, 1, 2), 50)
+        check_layer(backend, rng, *layer, pick(rng, "float32", "float64"))
+
+
+def test_padding_takes_part_where_it_meets_an_infinity(backend):
+    """Kernels may leave out its products with finite values."""
+    for rng in backend.generators(6):
+        channels, filters, side = pick(rng, (64, 128, 7), (128, 32, 9), (32, 32, 20), (1, 1, 20))
+        geometry = {"stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
+        x, w, dy = (
+            rng.integers(1, 4, shape).astype("float32").transpose(0, 3, 1, 2)
+            for shape in ((2, side, side, channels), (filters, 3, 3, channels), (2, side, side, filters))
+        )
+        corner = (pick(rng, 0, -1), pick(rng, 0, -1))
+        w[rng.integers(filters), rng.integers(channels), corner[0], corner[1]] = np.inf
+        dy[1, rng.integers(filters), corner[0], corner[1]] = np.inf
+        with np.errstate(invalid="ignore"):
+            y = convolutions.forward(x, w, **geometry)
+            dw = convolutions.backward_filter(dy, x, w.shape, **geometry)
+        assert np.isnan(y).any()
+        assert np.isnan(dw).any()
+        np.testing.assert_array_equal(backend.conv2d(x, w, **geometry), y)
+        np.testing.assert_array_equal(backend.conv2d_backward_filter(dy, x, np.zeros_like(w), **geometry), dw)
+
+
 def test_the_reference_agrees_with_pytorch():
     torch = pytest.importorskip("torch")
     for rng in generators(30):

@@ -109,6 +109,25 @@ def test_max_pooling_and_its_gradient_break_ties_as_pytorch_does(backend):
         )
 
 
+def test_max_pooling_of_long_channels_first_rows(backend):
+    for rng in backend.generators(16):
+        window, stride, dilation = (tuple(rng.integers(1, most, 2).tolist()) for most in (5, 3, 3))
+        geometry = {
+            "stride": stride,
+            "padding": tuple(int(rng.integers(taps // 2 + 1)) for taps in window),
+            "dilation": dilation,
+            "ceil_mode": pick(rng, False, True),
+        }
+        dtype, p = pick(rng, *FLOATS), scheduler.Program()
+        x = rng.choice([-1, -0.0, 0.0, 1], (2, 3, 9, rng.integers(12, 90)), p=[0.5, 0.2, 0.2, 0.1])
+        x.flat[rng.integers(x.size, size=6)] = [np.nan, np.inf, -np.inf] * 2
+        expected = functional.max_pool2d(torch.tensor(x), window, **geometry).numpy()
+        p.output("y", emit(p, "max_pool2d", p.input("x", x.shape, dtype), window=window, **geometry))
+        found = wide(scheduler.run(backend.compile(p), {"x": x.astype(dtype)})["y"])
+        np.testing.assert_array_equal(found, expected)
+        np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(expected[expected == 0]))
+
+
 def test_random_numbers_are_uniform_independent_and_the_same_everywhere(backend):
     p = scheduler.Program()
     found = results(

@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "core/errors.h"
+#include "cpu/kernels/conv_planes.h"
 #include "cpu/kernels/gemm_task.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/thread_pool.h"
@@ -173,6 +174,9 @@ class GemmLaunch final : public Launch {
 }  // namespace
 
 LaunchPtr prepare_gemm(std::vector<Contraction> problems, const Tensors& inputs, Outs outs) {
+  if (problems.size() == 1 && problems[0].a.input == 0 &&
+      problems[0].a.window.width > 0)  // It slides over an image.
+    if (LaunchPtr planes = prepare_planes(problems[0], inputs, outs[0])) return planes;
   const DType dtype = inputs[0].dtype;
   if (dtype == DType::Float64)
     return std::make_unique<GemmLaunch<double>>(std::move(problems), inputs, outs, float64_format());

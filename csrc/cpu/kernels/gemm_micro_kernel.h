@@ -16,7 +16,7 @@
 namespace pk::cpu::PK_ISA {
 
 struct Run {
-  const char* rows[kMaxTileRows];
+  const char* rows[kMaxTileRows];  // If the first is null, all are padding and the run is skipped.
   int64_t length;
 };
 
@@ -31,12 +31,15 @@ struct Tile {
   int64_t b_step;
   const T* starts;  // What each column's sums start from, for the arithmetic that needs it.
   int64_t panels, panel_step;
-  int64_t second_panel;  // From the first, for a kernel that takes two as one.
-  int64_t column;        // Lanewise only: where the first panel starts in each row of a.
-  LaneMask last_lanes;   // The lanes of the last vector that exist.
-  Vec<T>* partial;       // The sums of earlier blocks of k.
+  int64_t repeats, repeat_step;  // So many more tiles follow, each with its rows this much further on in a.
+  int64_t second_panel;          // From the first, for a kernel that takes two as one.
+  int64_t column;                // Lanewise only: where the first panel starts in each row of a.
+  LaneMask last_lanes;           // The lanes of the last vector that exist.
+  Vec<T>* partial;               // The sums of earlier blocks of k.
   int64_t partial_step;
   bool is_first_block, finishes;  // Unless it finishes, its own sums go there too.
+  bool probes;                    // Then `probe` gains a NaN if b holds anything that is not finite.
+  Vec<T> probe;
   Prefetcher ahead;
   Destination<T> to;
 };
@@ -49,12 +52,12 @@ constexpr int kPackedRows = kLanes<T> <= kMaxTileRows ? kMaxTileRows : kStripRow
 template <class T>
 constexpr int kRowsAPanel = kPackedRows<T> == kStripRows ? kStripRows : kFullRows;
 
-// How the inner loop finds a. The first two are for full tiles and packed panels, where constant steps save
-// instructions. That shows whenever another thread shares the core.
-enum class Walking { AlongRows, AlongPanel, AnySteps, Lanewise, LanewiseRagged };
+// How the inner loop finds a. The first three are for tiles that are full or nearly so, and packed panels of
+// b, where constant steps save instructions. That shows whenever another thread shares the core.
+enum class Walking { AlongRows, AlongPanel, DownColumns, AnySteps, Lanewise, LanewiseRagged };
 
 template <class Math, int Rows, int Vectors, Walking How, class T = typename Math::Word>
-PK_INLINE void multiply_run(Tile<T>& tile, const Run& run, int64_t column, const typename Math::B*& b,
+PK_INLINE void multiply_run(Tile<T>& tile, const Run& run, int64_t first, const typename Math::B*& b,
                             Vec<T> (&sums)[Rows][Vectors]) {
   constexpr int lanes = kLanes<T>;
   using A = typename Math::A;
@@ -81,22 +84,30 @@ PK_INLINE void multiply_run(Tile<T>& tile, const Run& run, int64_t column, const
       }
     });
   };
-  if constexpr (How == Walking::AlongRows || How == Walking::AlongPanel) {
-    constexpr int64_t a_step = How == Walking::AlongRows ? 1 : kPackedRows<T>, b_step = Vectors * lanes;
-    int64_t at = 0;
-    for (; at != run.length % kStepsALine * a_step; at += a_step, b += b_step) step(at, b);
+  if constexpr (How <= Walking::DownColumns) {
+    const int64_t a_step = How == Walking::AlongRows    ? 1
+                           : How == Walking::AlongPanel ? kPackedRows<T>
+                                                        : tile.a_step;
+    constexpr int64_t b_step = Vectors * lanes;
+    int64_t at = first;
+    for (; at != first + static_cast<int64_t>(static_cast<uint64_t>(run.length) % kStepsALine) * a_step;
+         at += a_step, b += b_step)
+      step(at, b);
     Prefetcher::Cursor ahead = tile.ahead.cursor;
-    for (const int64_t end = run.length * a_step; at != end; at += kStepsALine * a_step) {
-      if constexpr (How == Walking::AlongRows) asm("" : "+r"(at));  // Or GCC wants a pointer for each load.
+    for (const int64_t end = first + run.length * a_step; at != end;) {
       PK_UNROLL
-      for (int i = 0; i < kStepsALine; ++i) step(at + i * a_step, b + i * b_step);
+      for (int i = 0; i < kStepsALine; ++i, at += a_step) {
+        // Or GCC wants a pointer for each load.
+        if (How == Walking::DownColumns || (How == Walking::AlongRows && i == 0)) asm("" : "+r"(at));
+        step(at, b + i * b_step);
+      }
       b += kStepsALine * b_step;
       ahead.advance();
     }
     tile.ahead.cursor = ahead;
   } else {
     const int64_t a_step = tile.a_step, b_step = tile.b_step;
-    int64_t at = How == Walking::AnySteps ? 0 : column, left = run.length;
+    int64_t at = first, left = run.length;
     do {
       step(at, b);
       at += a_step, b += b_step;
@@ -105,7 +116,7 @@ PK_INLINE void multiply_run(Tile<T>& tile, const Run& run, int64_t column, const
 }
 
 template <class Math, int Rows, int Vectors, Walking How, class T = typename Math::Word>
-void micro_kernel(Tile<T>& tile) {
+PK_INLINE void sweep_tile(Tile<T>& tile, int64_t shift) {
   for (int64_t panel = 0; panel < tile.panels; ++panel) {
     if constexpr (Rows > 2) tile.ahead.advance_between_panels();
     Vec<T> sums[Rows][Vectors];
@@ -113,8 +124,19 @@ void micro_kernel(Tile<T>& tile) {
       sum = Math::kIsOffset ? load(tile.starts + (panel * Vectors + j) * kLanes<T>) : Vec<T>{};
     });
     const auto* b = static_cast<const typename Math::B*>(tile.b) + panel * tile.panel_step;
-    for (const Run* run = tile.runs; run != tile.runs_end; ++run)
-      multiply_run<Math, Rows, Vectors, How>(tile, *run, tile.column + panel * Vectors * kLanes<T>, b, sums);
+    for (const Run* run = tile.runs; run != tile.runs_end; ++run) {
+      if (run->rows[0]) {
+        multiply_run<Math, Rows, Vectors, How>(
+            tile, *run, How >= Walking::Lanewise ? shift + tile.column + panel * Vectors * kLanes<T> : shift,
+            b, sums);
+      } else {
+        b += run->length * tile.b_step;
+      }
+    }
+    if (!Math::kIsInteger && tile.probes) {
+      PK_UNROLL
+      for (int j = 0; j < Vectors; ++j) tile.probe += sums[0][j] * T{0};
+    }
 
     Vec<T>* const partial = tile.partial + panel * Vectors;
     const int64_t row_step = tile.partial_step;
@@ -127,6 +149,14 @@ void micro_kernel(Tile<T>& tile) {
     } else {
       for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { partial[i * row_step + j] = sum; });
     }
+  }
+}
+
+template <class Math, int Rows, int Vectors, Walking How, class T = typename Math::Word>
+void micro_kernel(Tile<T>& tile) {
+  for (int64_t repeat = 0;; ++repeat, tile.to.rows += Rows) {
+    sweep_tile<Math, Rows, Vectors, How>(tile, repeat * tile.repeat_step);
+    if (repeat == tile.repeats) return;
   }
 }
 
@@ -152,18 +182,54 @@ MicroKernel<typename Math::Word> kernel_of_shape(int rows, int vectors) {
 // them, but only if few instructions come between the loads.
 constexpr int kPanelsAtOnce = 2;
 
+// All but the last block of a b that is read in place are of one depth, and have a loop with nothing else in
+// it.
+template <class Math, int Rows, class T = typename Math::Word>
+void wide_kernel(Tile<T>& tile) {
+  constexpr int vectors = kTileVectors * kPanelsAtOnce;
+  if (tile.finishes || tile.probes || tile.runs_end != tile.runs + 1 || tile.runs->length != kStreamedDepth ||
+      !tile.runs->rows[0] || tile.second_panel != kTileVectors * kLanes<T>)
+    return micro_kernel<Math, Rows, vectors, Walking::AnySteps>(tile);
+  Vec<T> a[kStreamedDepth][Rows];
+  for_each_sum(a, [&](Vec<T>& value, int k, int i) {
+    value = Math::spread(reinterpret_cast<const T*>(tile.runs->rows[i]) + k * tile.a_step);
+  });
+  const auto* b = static_cast<const typename Math::B*>(tile.b);
+  const int64_t b_step = tile.b_step, row_step = tile.partial_step;
+  const bool is_first = tile.is_first_block;
+  for (Vec<T>*partial = tile.partial, *end = partial + tile.panels * vectors; partial != end;
+       partial += vectors, b += vectors * kLanes<T>) {
+    Vec<T> sums[Rows][vectors] = {};
+    PK_UNROLL
+    for (int k = 0; k < kStreamedDepth; ++k)
+      for_each_sum(sums, [&](Vec<T>& sum, int i, int j) {
+        sum = multiply_add(a[k][i], load_stored(b + k * b_step + j * kLanes<T>), sum);
+      });
+    if (!is_first) for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { sum += partial[i * row_step + j]; });
+    for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { partial[i * row_step + j] = sum; });
+  }
+}
+
 template <class Math>
 MicroKernel<typename Math::Word> wide_kernel_for(int rows) {
-  return rows == 1 ? micro_kernel<Math, 1, kTileVectors * kPanelsAtOnce, Walking::AnySteps>
-                   : micro_kernel<Math, 2, kTileVectors * kPanelsAtOnce, Walking::AnySteps>;
+  return rows == 1 ? wide_kernel<Math, 1> : wide_kernel<Math, 2>;
 }
 
 template <class Math, class T = typename Math::Word>
 MicroKernel<T> outer_kernel_for(int rows, int vectors, const Tile<T>& tile) {
-  if (rows == kFullRows && vectors == kTileVectors && tile.b_step == kTileVectors * kLanes<T>) {
-    if (tile.a_step == 1) return micro_kernel<Math, kFullRows, kTileVectors, Walking::AlongRows>;
-    if (tile.a_is_packed) return micro_kernel<Math, kFullRows, kTileVectors, Walking::AlongPanel>;
+  if (vectors == kTileVectors && tile.b_step == kTileVectors * kLanes<T>) {
+    if (tile.a_step == 1) {
+      if (rows == kFullRows) return micro_kernel<Math, kFullRows, kTileVectors, Walking::AlongRows>;
+      if (rows == kFullRows - 1) return micro_kernel<Math, kFullRows - 1, kTileVectors, Walking::AlongRows>;
+      if (rows == kFullRows - 2) return micro_kernel<Math, kFullRows - 2, kTileVectors, Walking::AlongRows>;
+    } else if (rows == kFullRows && tile.a_is_packed) {
+      return micro_kernel<Math, kFullRows, kTileVectors, Walking::AlongPanel>;
+    } else if (rows == kFullRows && tile.a_step > 0) {
+      return micro_kernel<Math, kFullRows, kTileVectors, Walking::DownColumns>;
+    }
   }
+  if (rows == kMaxTileRows && vectors == 1 && tile.b_step == kLanes<T> && tile.a_step == 1)
+    return micro_kernel<Math, kMaxTileRows, 1, Walking::AlongRows>;
   return kernel_of_shape<Math, Walking::AnySteps>(rows, vectors);
 }
 

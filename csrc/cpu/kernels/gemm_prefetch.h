@@ -14,6 +14,8 @@ constexpr int64_t kCacheLine = 64;
 // About 24 cycles, which is as fast as memory gives one core a line.
 constexpr int kStepsALine = 8 / kTileVectors;
 
+constexpr int kMostBlockSpans = 2;  // Of a NextBlock, in one tile.
+
 // Runs of bytes, which a cursor walks a line at a time.
 class Prefetcher {
  public:
@@ -36,6 +38,7 @@ class Prefetcher {
   Prefetcher() { clear(), start(1, 0); }
   Prefetcher(const Prefetcher&) = delete;
 
+  int64_t lines() const { return lines_; }
   void clear() { count_ = lines_ = 0; }
 
   void add(const char* first, int64_t length) {
@@ -70,11 +73,35 @@ class Prefetcher {
   Cursor cursor;
 
  private:
-  static constexpr int kMostSpans = 2 * kMaxTileRows;  // The rows of out, and those of a or a run of b.
+  static constexpr int kMostSpans =
+      2 * kMaxTileRows + 2 * kMostBlockSpans;  // Rows of a and of out, and two next blocks.
   static constexpr int64_t kMostAtOnce = 48;
 
   Span spans_[kMostSpans + 1];
   int64_t count_, lines_, lines_between_;
+};
+
+// What has not yet been asked for of the next block of an operand: `runs` runs of bytes, `step` apart.
+class NextBlock {
+ public:
+  NextBlock() = default;
+  NextBlock(const char* start, int64_t length, int64_t runs = 1, int64_t step = 0)
+      : start_(start), length_(length), runs_(runs), step_(step) {}
+
+  // Returns how many of `bytes` are left.
+  int64_t hand_over(Prefetcher& ahead, int64_t bytes) {
+    for (int span = 0; span < kMostBlockSpans && runs_ > 0 && bytes > 0; ++span) {
+      const int64_t taken = std::min(bytes, length_ - done_);
+      ahead.add(start_ + done_, taken);
+      bytes -= taken;
+      if ((done_ += taken) == length_) done_ = 0, start_ += step_, --runs_;
+    }
+    return bytes;
+  }
+
+ private:
+  const char* start_ = nullptr;
+  int64_t length_ = 0, runs_ = 0, step_ = 0, done_ = 0;
 };
 
 }  // namespace pk::cpu::PK_ISA

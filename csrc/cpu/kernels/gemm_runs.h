@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/gemm_micro_kernel.h"
-#include "cpu/scratch.h"
+#include "cpu/kernels/gemm_strip.h"
 
 namespace pk::cpu::PK_ISA {
 
@@ -10,7 +10,11 @@ template <class T>
 class RunFinder {
  public:
   RunFinder(const Contraction& problem, const Tiling& tiling, int64_t stored_bytes)
-      : window_(problem.a.window), tiling_(tiling), bytes_(stored_bytes) {}
+      : k_(problem.k),
+        step_(problem.k.back().step[kA]),
+        window_(problem.a.window),
+        tiling_(tiling),
+        bytes_(stored_bytes) {}
 
   void allocate_from(BumpAllocator& allocator) {
     zeros_ = allocator.take<char>(zero_count() * bytes_);
@@ -19,23 +23,29 @@ class RunFinder {
     runs_ = allocator.take<Run>(tiling_.block_depth);
   }
 
-  void prepare_padding() {
-    if (tiling_.a == Fetch::InPlace && window_.clips) std::fill_n(zeros_, zero_count() * bytes_, 0);
-  }
+  void prepare_padding() { std::fill_n(zeros_, zero_count() * bytes_, 0); }
 
   // A tile at the image's edge needs a run for each tap. One inside it can run on across taps.
-  void start_depths(const Place* depths, int64_t depth, int64_t a_step) {
-    a_step_ = a_step, edge_count_ = inner_count_ = 0;
-    for (int64_t k = 0; k < depth; ++k) {
-      const Place &place = depths[k], &before = depths[k ? k - 1 : 0];
-      const bool runs_on = k > 0 && place.offset == before.offset + a_step;
-      if (!runs_on) inner_stretches_[inner_count_++] = {place, 0};
-      const bool may_share_zeros = runs_on && !is_lanewise() && place.y == before.y && place.x == before.x;
-      if (!may_share_zeros) edge_stretches_[edge_count_++] = {place, 0};
-      ++inner_stretches_[inner_count_ - 1].length;
-      ++edge_stretches_[edge_count_ - 1].length;
+  void start_depths(Range depths) {
+    edge_count_ = inner_count_ = 0;
+    const int64_t inner_size = k_.back().size;
+    int64_t length = inner_size - depths.first % inner_size, next_offset = 0;
+    for (int64_t at = depths.first; at < depths.end; at += length, length = inner_size) {
+      length = std::min(length, depths.end - at);
+      const Place start = place_at(k_, kA, {}, at);
+      if (at == depths.first || start.offset != next_offset) inner_stretches_[inner_count_++] = {start, 0};
+      inner_stretches_[inner_count_ - 1].length += length;
+      next_offset = start.offset + length * step_.offset;
+      if (!window_.clips) continue;
+      const Place ends[] = {start, start + step_ * (length - 1)};
+      const Bounds bounds = Bounds::around(ends, 2);
+      depth_bounds_ = at == depths.first ? bounds : depth_bounds_.joined(bounds);
+      if (has_long_edge_runs()) {
+        edge_stretches_[edge_count_++] = {start, length};
+      } else {
+        for (int64_t i = 0; i < length; ++i) edge_stretches_[edge_count_++] = {start + step_ * i, 1};
+      }
     }
-    if (window_.clips) depth_bounds_ = Bounds::around(depths, static_cast<int>(depth));
   }
 
   void point_at_words(Tile<T>& tile, const T* first, int64_t row_step, int count, int64_t words) {
@@ -45,48 +55,52 @@ class RunFinder {
     tile.runs = runs_, tile.runs_end = runs_ + 1;
   }
 
-  void point_at_rows(Tile<T>& tile, const char* a, const Place* rows, int count) {
+  // With `may_skip`, a run that is all padding is given no rows.
+  void point_at_rows(Tile<T>& tile, const char* a, const Place* strip, const TileRows& of, bool may_skip) {
+    const Place* const rows = strip + of.first;
     tile.runs = runs_, tile.runs_end = runs_ + 1;
-    if (inner_count_ == 1 && !window_.clips && tiling_.method == Method::Outer) {
-      for (int i = 0; i < count; ++i)
+    const bool at_edge = window_.clips && !of.bounds.inside(window_, depth_bounds_);
+    if (inner_count_ == 1 && !at_edge && tiling_.method == Method::Outer) {
+      for (int i = 0; i < of.count; ++i)
         runs_->rows[i] = a + (rows[i].offset + inner_stretches_->start.offset) * bytes_;
       runs_->length = inner_stretches_->length;
       return;
     }
     const char* starts[kMaxTileRows];
-    bool at_edge = false;
-    for (int i = 0; i < kMaxTileRows; ++i) {
-      const Place& row = rows[std::min(i, count - 1)];
-      starts[i] = a + row.offset * bytes_;
-      at_edge |= window_.clips && !depth_bounds_.inside(window_, row);
+    for (int i = 0; i < kMaxTileRows; ++i) starts[i] = a + rows[std::min(i, of.count - 1)].offset * bytes_;
+    Run* run = runs_;
+    const auto add_run = [&](const Place& start, int64_t length) {
+      const int64_t shift = start.offset * bytes_;
+      for (int i = 0; i < kMaxTileRows; ++i) run->rows[i] = starts[i] + shift;
+      run++->length = length;
+    };
+    if (!at_edge) {
+      for (int64_t i = 0; i < inner_count_; ++i)
+        add_run(inner_stretches_[i].start, inner_stretches_[i].length);
     }
-    const Stretch* stretches = at_edge ? edge_stretches_ : inner_stretches_;
-    const int64_t run_count = at_edge ? edge_count_ : inner_count_;
-    const Bounds bounds = at_edge ? Bounds::around(rows, count) : Bounds{};
-    for (int64_t r = 0; r < run_count; ++r) {
-      const Place start = stretches[r].start;
-      Run& run = runs_[r];
-      run.length = stretches[r].length;
-      for (int i = 0; i < kMaxTileRows; ++i) run.rows[i] = starts[i] + start.offset * bytes_;
-      if (!at_edge || bounds.inside(window_, start)) continue;
-      for (int i = 0; i < kMaxTileRows; ++i)
-        run.rows[i] =
-            i < count && window_.holds(rows[i].y + start.y, rows[i].x + start.x) ? run.rows[i] : zeros_;
+    for (int64_t i = 0; at_edge && i < edge_count_; ++i) {
+      Place start = edge_stretches_[i].start;
+      for (int64_t left = edge_stretches_[i].length, length; left > 0; left -= length) {
+        length = left > 1 && step_.x ? std::min(left, steps_to_an_edge(rows, of, start)) : left;
+        add_run(start, length);
+        if (!of.bounds.inside(window_, start)) pad(run[-1], rows, of, start, may_skip);
+        start = start + step_ * length;
+      }
     }
-    tile.runs_end = runs_ + run_count;
+    tile.runs_end = run;
   }
 
-  // The next tile most likely lies as far on as this one is long. Only its last run is new to the cache.
-  void prefetch_next_rows(Tile<T>& tile, const char* a, const Place* rows, int count, int64_t columns) const {
+  // Only the last run of the rows from `first` on, `step` apart, is new to the cache.
+  void prefetch_rows(Tile<T>& tile, const char* a, int64_t first, int64_t step, int count,
+                     int64_t columns) const {
     const Stretch& newest = inner_stretches_[inner_count_ - 1];
-    const int64_t step = rows[1].offset - rows[0].offset;
     const auto add = [&](int64_t from, int64_t length) {
-      tile.ahead.add(a + (rows->offset + newest.start.offset + count * step + from) * bytes_, length * bytes_,
-                     count, step * bytes_);
+      tile.ahead.add(a + (first + newest.start.offset + from) * bytes_, length * bytes_, count,
+                     step * bytes_);
     };
     if (is_lanewise()) {
-      add((newest.length - 1) * a_step_, columns);
-    } else if (a_step_ == 1) {
+      add((newest.length - 1) * step_.offset, columns);
+    } else if (step_.offset == 1) {
       add(std::max<int64_t>(0, newest.length - step), std::min(newest.length, step));
     }
   }
@@ -99,11 +113,40 @@ class RunFinder {
   };
 
   bool is_lanewise() const { return tiling_.method == Method::Lanewise; }
-  int64_t zero_count() const { return is_lanewise() ? tiling_.block_columns : tiling_.block_depth; }
+  bool has_long_edge_runs() const { return !is_lanewise() && step_.y == 0 && step_.x >= 0; }
 
+  int64_t zero_count() const {
+    if (tiling_.a != Fetch::InPlace || !window_.clips) return 0;
+    if (is_lanewise()) return tiling_.block_columns;
+    return (std::clamp<int64_t>(k_.back().size, 1, tiling_.block_depth) - 1) * step_.offset + 1;
+  }
+
+  // For a run that moves across the image: how far it goes before any of the rows enters or leaves that.
+  int64_t steps_to_an_edge(const Place* rows, const TileRows& of, const Place& start) const {
+    const auto distance = [&](int64_t x) {
+      return x < 0 ? -x : x < window_.width ? window_.width - x : INT32_MAX;
+    };
+    int64_t least = distance(of.bounds.right + start.x);
+    if (of.bounds.left != of.bounds.right && (of.bounds.left + start.x < 0 || least == INT32_MAX))
+      for (int i = 0; i < of.count; ++i) least = std::min(least, distance(rows[i].x + start.x));
+    return step_.x == 1 ? least : ceil_div(least, step_.x);
+  }
+
+  void pad(Run& run, const Place* rows, const TileRows& of, const Place& start, bool may_skip) const {
+    if (may_skip && of.bounds.outside(window_, start)) {
+      run.rows[0] = nullptr;
+      return;
+    }
+    for (int i = 0; i < kMaxTileRows; ++i)
+      run.rows[i] =
+          i < of.count && window_.holds(rows[i].y + start.y, rows[i].x + start.x) ? run.rows[i] : zeros_;
+  }
+
+  const Axis& k_;
+  const Place step_;  // Of a, along the innermost level of k.
   const Window& window_;
   const Tiling& tiling_;
-  int64_t bytes_, a_step_ = 0;
+  int64_t bytes_;
   Stretch *edge_stretches_, *inner_stretches_;
   int64_t edge_count_ = 0, inner_count_ = 0;
   Bounds depth_bounds_{};

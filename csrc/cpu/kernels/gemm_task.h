@@ -63,8 +63,8 @@ class GemmTask {
                     int64_t part_step) {
     for_each_column_block(batch, {0, size_of(problem_.n)}, [&] {
       for (int64_t row = m.first; row < m.end; ++row) {
-        const int64_t in_strip = (row - m.first) % kStripRows;
-        if (in_strip == 0) start_strip(m.piece(row, kStripRows));
+        const int64_t in_strip = (row - m.first) % tiling_.strip_rows;
+        if (in_strip == 0) start_strip(m.piece(row, tiling_.strip_rows));
         for (int64_t column = 0; column < columns_.size(); column += kLanes<T>) {
           const T* from = sums + row * row_step + columns_.first + column;
           const LaneMask lanes = out_groups_[column / kLanes<T>].lanes();
@@ -115,13 +115,13 @@ class GemmTask {
     bias_.allocate_from(allocator, columns), scale_.allocate_from(allocator, columns);
     b_columns_ = allocator.take<Place>(columns);
     out_columns_ = allocator.take<Place>(columns);
-    a_depths_ = allocator.take<Place>(depth);
+    a_depths_ = allocator.take<Place>(tiling_.a == Fetch::InPlace ? 0 : depth);
     b_depths_ = allocator.take<Place>(depth);
     out_groups_ = allocator.take<LaneGroup<T>>(columns / kLanes<T>);
     pack_groups_ =
         allocator.take<LaneGroup<T>>(std::max<int64_t>({columns, depth, kMostPackedRows}) / kLanes<T> + 1);
     sweeps_ = allocator.take<Sweep>(columns / tiling_.tile_columns);
-    runs_.allocate_from(allocator);
+    strip_.allocate_from(allocator), runs_.allocate_from(allocator);
     in_blocks_ = in_blocks;
     partial_ = allocator.take<Vec<T>>((in_blocks                       ? tiling_.block_rows
                                        : tiling_.turns_out             ? kStripRows
@@ -178,14 +178,11 @@ class GemmTask {
 
   void start_strip(Range rows, bool finishes = true) {
     if (finishes) bias_.start_rows(rows.first, rows.size()), scale_.start_rows(rows.first, rows.size());
-    if (rows == strip_) return;  // As in the last batch, or the last block of depth.
-    strip_ = finishes ? rows : Range{0, 0};
-    tabulate(problem_.m, kA, problem_.a.origin, rows.first, rows.size(), a_rows_);
-    if (finishes) tabulate(problem_.m, kOut, {}, rows.first, rows.size(), out_rows_);
+    strip_.start(rows);
   }
 
   void aim_at(int64_t row_in_strip, int64_t column) {
-    tile_.to.rows = out_rows_ + row_in_strip, tile_.to.columns = out_groups_ + column / kLanes<T>;
+    tile_.to.rows = strip_.in_out + row_in_strip, tile_.to.columns = out_groups_ + column / kLanes<T>;
     tile_.to.bias = bias_.at(row_in_strip, column), tile_.to.scale = scale_.at(row_in_strip, column);
   }
 
@@ -193,42 +190,48 @@ class GemmTask {
     start_depths(depths);
     tile_.finishes = is_last && !tiling_.turns_out;
     tile_.partial_step = ceil_div(columns_.size(), kLanes<T>);
-    for (int64_t first = rows.first; first < rows.end; first += kStripRows) {
-      const Range strip = rows.piece(first, kStripRows);
+    start_stream(is_last);
+    // An infinite weight times the padding is NaN. So padding is skipped only after one tile, which skips
+    // none, has shown that this block of b is finite.
+    tile_.probes = tiling_.skips_padding, tile_.probe = Vec<T>{}, may_skip_ = false;
+    for (int64_t first = rows.first; first < rows.end; first += tiling_.strip_rows) {
+      const Range strip = rows.piece(first, tiling_.strip_rows);
       Vec<T>* const sums = partial_ + (in_blocks_ ? first - rows.first : 0) * tile_.partial_step;
       start_strip(strip, is_last);
       if (tiling_.a != Fetch::InPlace) pack_strip(strip);
-      for (int row = 0, tile = 0, count; row < strip.size(); row += count, ++tile) {
-        count = rows_of_next_tile(strip.size() - row);
-        point_at_rows(tile, row, count);
-        if (tiling_.prefetches && count > 2) prefetch_next_tile(row, count);
-        sweep_panels(row, count, sums + row * tile_.partial_step);
+      int64_t tail_first = 0;
+      for (const TileRows& tile : strip_) {
+        point_at_rows(tile);
+        tile_.repeats = tile.repeats, tile_.repeat_step = tile.repeat_step;
+        // The processor follows repeated tiles by itself.
+        if (tiling_.prefetches && !tiling_.repeats_tiles && tile.count > 2)
+          prefetch_next_tile(tile, rows.end - first - tile.first);
+        sweep_panels(tile.first, tile.count, sums + tile.first * tile_.partial_step);
+        if (tile_.probes) tile_.probes = false, may_skip_ = sum_lanes<T>(tile_.probe) == 0;
+        const int64_t done = tile.end();
+        if (is_last && tail_ && (done == strip.size() || done - tail_first >= kStripRows)) {
+          tail_->finish_strip(tile_.to.out, strip_.in_out + tail_first, done - tail_first, columns_.first,
+                              columns_.size());
+          tail_first = done;
+        }
       }
       if (is_last && tiling_.turns_out) finish_turned(strip.size(), sums);
-      if (is_last && tail_)
-        tail_->finish_strip(tile_.to.out, out_rows_, strip.size(), columns_.first, columns_.size());
     }
-  }
-
-  // Two rows have too few sums to keep the multipliers busy, so the last two tiles share their rows.
-  int rows_of_next_tile(int64_t left) const {
-    const bool shares =
-        left > tiling_.tile_rows && left <= tiling_.tile_rows + 2 && tiling_.a == Fetch::InPlace;
-    return static_cast<int>(shares ? (left + 1) / 2 : std::min<int64_t>(tiling_.tile_rows, left));
   }
 
   // Out is contiguous along m, so squares of sums are transposed, and rows and columns change places.
   void finish_turned(int64_t rows, const Vec<T>* sums) {
     constexpr int lanes = kLanes<T>;
     LaneGroup<T> groups[kStripRows / lanes];
-    LaneGroup<T>::cover(out_rows_, rows, false, groups);
+    LaneGroup<T>::cover(strip_.in_out, rows, false, groups);
     Destination<T> to = tile_.to;
     for (int64_t column = 0; column < columns_.size(); column += lanes) {
       const int width = static_cast<int>(std::min<int64_t>(lanes, columns_.size() - column));
       to.rows = out_columns_ + column;
       for (int64_t ahead = column + lanes; ahead < std::min(columns_.size(), column + 2 * lanes); ++ahead)
         for (int64_t row = 0; row < rows; row += kCacheLine / sizeof(T))
-          __builtin_prefetch(to.out + (out_columns_[ahead].offset + out_rows_[row].offset) * out_bytes_, 1);
+          __builtin_prefetch(to.out + (out_columns_[ahead].offset + strip_.in_out[row].offset) * out_bytes_,
+                             1);
       for (int64_t row = 0; row < rows; row += lanes) {
         Vec<T> square[lanes], turned[lanes][1];
         PK_UNROLL
@@ -248,19 +251,17 @@ class GemmTask {
     depth_ = depths.size(), words_ = words_in(depth_);
     if (depth_ > 0 && !(depths == depths_)) {  // Or else as in the last batch.
       depths_ = depths;
-      tabulate(problem_.k, kA, {}, depths.first, depth_, a_depths_);
+      if (tiling_.a != Fetch::InPlace) tabulate(problem_.k, kA, {}, depths.first, depth_, a_depths_);
       if (!is_prepacked()) tabulate(problem_.k, kB, {}, depths.first, depth_, b_depths_);
       const int64_t step = problem_.k.back().step[kA].offset;
       tile_.a_step = tiling_.a != Fetch::InPlace ? kPackedRows<T> : gathers_rows() ? 1 : step;
-      if (tiling_.a == Fetch::InPlace) runs_.start_depths(a_depths_, depth_, step);
+      if (tiling_.a == Fetch::InPlace) runs_.start_depths(depths);
     }
     const int64_t width = columns_.size() - first_packed_;
-    if (is_prepacked()) {
-      if (tiling_.streams_b) aim_at_next_block();
-    } else if (is_narrow()) {
+    if (is_narrow()) {
       format_.pack_b(tiling_.b, {b_, problem_.b.window, b_depths_, depth_, b_columns_, width, width,
                                  packed_b_, static_cast<int>(round_up(depth_, kLanes<T>)), pack_groups_});
-    } else if (width > 0) {
+    } else if (width > 0 && !is_prepacked()) {
       const PackJob<T> job{b_,
                            problem_.b.window,
                            b_columns_ + first_packed_,
@@ -281,20 +282,37 @@ class GemmTask {
     return reinterpret_cast<const T*>(b_) + prepacked_offset<T>(whole_depth_, column, depth, width);
   }
 
-  void aim_at_next_block() {
-    const int64_t width = std::min<int64_t>(columns_.size(), tiling_.tile_columns);
-    const int64_t elements = depth_ * round_up(columns_.size(), kLanes<T>);
-    next_b_ = reinterpret_cast<const char*>(prepacked_at(columns_.first, depths_.first, width) + elements);
-    next_b_left_ = elements * sizeof(T);
+  void start_stream(bool is_last) {
+    if (tiling_.stream == Streaming::Weights) {
+      const int64_t column = is_last ? columns_.end : columns_.first, depth = is_last ? 0 : depths_.end;
+      const int64_t panels =
+          ceil_div(std::min(columns_.size(), size_of(problem_.n) - column), tiling_.tile_columns);
+      const char* const start =
+          reinterpret_cast<const char*>(prepacked_at(column, depth, tiling_.tile_columns));
+      const int64_t row_bytes = tiling_.tile_columns * sizeof(T);
+      const int64_t length = std::min(tiling_.block_depth, whole_depth_ - depth) * row_bytes,
+                    step = whole_depth_ * row_bytes;
+      next_b_ = length == step ? NextBlock(start, panels * step) : NextBlock(start, length, panels, step);
+    } else if (tiling_.stream == Streaming::Depth) {
+      // The next blocks most likely lie as far on as these are long. A's last row reaches furthest.
+      const Level& inner = problem_.k.back();
+      const int64_t in_a = place_at(problem_.m, kA, problem_.a.origin, size_of(problem_.m) - 1).offset +
+                           place_at(problem_.k, kA, {}, depths_.end - 1).offset;
+      const int64_t in_b = b_columns_[columns_.size() - 1].offset + b_depths_[depth_ - 1].offset;
+      next_a_ = {a_ + in_a * stored_bytes_, depth_ * inner.step[kA].offset * stored_bytes_};
+      next_b_ = {b_ + in_b * stored_bytes_, depth_ * inner.step[kB].offset * stored_bytes_};
+    }
   }
 
   const char* a_in_place() const { return a_ + (is_lanewise() ? columns_.first * stored_bytes_ : 0); }
 
-  void point_at_rows(int64_t tile, int64_t first, int count) {
+  void point_at_rows(const TileRows& rows) {
+    const int64_t tile = &rows - strip_.begin(), first = rows.first;
+    const int count = rows.count;
     if (depth_ == 0) {
       tile_.runs = tile_.runs_end = nullptr;
     } else if (tiling_.a == Fetch::InPlace) {
-      runs_.point_at_rows(tile_, a_in_place(), a_rows_ + first, count);
+      runs_.point_at_rows(tile_, a_in_place(), strip_.in_a, rows, may_skip_);
       if (!gathers_rows()) return;
       format_.gather_rows(tile_, count, depth_, packed_a_, gathered_step());
       runs_.point_at_words(tile_, packed_a_, gathered_step(), count, words_);
@@ -305,7 +323,7 @@ class GemmTask {
   }
 
   void pack_strip(Range strip) {
-    PackJob<T> job{a_,     problem_.a.window, a_rows_,        strip.size(), a_depths_, depth_,
+    PackJob<T> job{a_,     problem_.a.window, strip_.in_a,    strip.size(), a_depths_, depth_,
                    words_, packed_a_,         kPackedRows<T>, pack_groups_};
     const Level& inner = problem_.m.back();
     if (tiling_.a == Fetch::Copied && tiling_.tile_rows == kFullRows && !problem_.a.window.clips &&
@@ -330,22 +348,35 @@ class GemmTask {
     format_.pack_a(tiling_.a, job);
   }
 
-  void prefetch_next_tile(int64_t row, int count) {
+  void prefetch_next_tile(const TileRows& rows, int64_t rows_left) {
+    // Past the strip's end, the next tile most likely lies as far on as this one is long.
+    const bool is_known = &rows + 1 != strip_.end() && (&rows)[1].count > 1;
+    const TileRows& nearest = (&rows)[is_known];
+    const int count = nearest.count;
+    const auto first_and_step = [&](const Place* places) {
+      const int64_t first = places[nearest.first].offset, step = places[nearest.first + 1].offset - first;
+      return std::pair{is_known ? first : first + count * step, step};
+    };
     tile_.ahead.clear();
-    if (tiling_.streams_b) {
-      const int64_t bytes = std::min(next_b_left_, sweeps_->panels * words_ / kStepsALine * kCacheLine);
-      tile_.ahead.add(next_b_, bytes);
-      next_b_ += bytes, next_b_left_ -= bytes;
-    } else if (depth_ > 0 && tiling_.a == Fetch::InPlace) {
-      runs_.prefetch_next_rows(tile_, a_in_place(), a_rows_ + row, count, columns_.size());
+    if (depth_ > 0 && tiling_.a == Fetch::InPlace && tiling_.stream != Streaming::Depth) {
+      const auto [first, step] = first_and_step(strip_.in_a);
+      runs_.prefetch_rows(tile_, a_in_place(), first, step, count, columns_.size());
     }
     if (tile_.finishes && sweeps_->is_plain) {
-      const int64_t step = out_rows_[row + 1].offset - out_rows_[row].offset;
-      tile_.ahead.add(
-          tile_.to.out + (out_rows_[row].offset + out_columns_->offset + count * step) * out_bytes_,
-          sweeps_->panels * sweeps_->width * out_bytes_, count, step * out_bytes_);
+      const auto [first, step] = first_and_step(strip_.in_out);
+      tile_.ahead.add(tile_.to.out + (first + out_columns_->offset) * out_bytes_,
+                      sweeps_->panels * sweeps_->width * out_bytes_, count, step * out_bytes_);
     }
-    const bool asks_inside = !is_lanewise() && count == kFullRows &&
+    const int64_t asks = sweeps_->panels * words_ / kStepsALine;
+    // Weights that came early would leave the cache again, but tiles that skip taps come last and ask for
+    // little.
+    if (tiling_.stream == Streaming::Depth ||
+        (tiling_.stream == Streaming::Weights && (rows_left <= 2 * kStripRows || tiling_.skips_padding))) {
+      const int64_t bytes = std::max(asks - tile_.ahead.lines(), asks / 2) * kCacheLine;
+      next_a_.hand_over(tile_.ahead, next_b_.hand_over(tile_.ahead, bytes));
+    }
+    const bool asks_inside = !is_lanewise() &&
+                             rows.count >= (tile_.a_step == 1 ? kFullRows - 2 : kFullRows) &&
                              sweeps_->width == kTileVectors * kLanes<T> && tiling_.b != Fetch::InPlace;
     tile_.ahead.start(sweeps_->panels, asks_inside ? words_ / kStepsALine : 0);
   }
@@ -412,7 +443,7 @@ class GemmTask {
       }
       for (int64_t i = 0; i < m.size(); ++i) {
         T four[4];
-        format_.dot(a_ + (a_rows_[i].offset + k.first) * stored_bytes_, b, k.size(), four);
+        format_.dot(a_ + (strip_.in_a[i].offset + k.first) * stored_bytes_, b, k.size(), four);
         for (int j = 0; j < 4; ++j) std::memcpy(sums + i * step + columns[j], four + j, sizeof(T));
       }
     }
@@ -448,11 +479,10 @@ class GemmTask {
   int64_t depth_ = 0, words_ = 0;
   Place *a_depths_, *b_depths_;
   T *packed_b_, *starts_;
-  const char* next_b_ = nullptr;  // What has not yet been asked for of the next block.
-  int64_t next_b_left_ = 0;
+  NextBlock next_a_, next_b_;
+  bool may_skip_ = false;
   // This strip of rows.
-  Range strip_{0, 0};
-  Place a_rows_[kStripRows], out_rows_[kStripRows];
+  Strip strip_{problem_, tiling_};
   T* packed_a_;
 
   RunFinder<T> runs_{problem_, tiling_, stored_bytes_};

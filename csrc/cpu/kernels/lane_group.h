@@ -9,6 +9,13 @@
 
 namespace pk::cpu::PK_ISA {
 
+// The lanes that are in [0, end), of a vector whose first lane is at `first`.
+template <class T>
+PK_INLINE LaneMask lanes_within(int64_t first, int64_t end) {
+  const auto below = [](int64_t count) { return first_lanes(std::clamp<int64_t>(count, 0, kLanes<T>)); };
+  return below(end - first) & ~below(-first);
+}
+
 // The smallest rectangle of the image around some places.
 struct Bounds {
   int64_t top, bottom, left, right;
@@ -23,6 +30,19 @@ struct Bounds {
   }
   bool inside(const Window& window, const Place& shift) const {
     return window.holds(top + shift.y, left + shift.x) & window.holds(bottom + shift.y, right + shift.x);
+  }
+  // After any move within `shifts`.
+  bool inside(const Window& window, const Bounds& shifts) const {
+    return window.holds(top + shifts.top, left + shifts.left) &
+           window.holds(bottom + shifts.bottom, right + shifts.right);
+  }
+  bool outside(const Window& window, const Place& shift) const {
+    return bottom + shift.y < 0 || top + shift.y >= window.height || right + shift.x < 0 ||
+           left + shift.x >= window.width;
+  }
+  Bounds joined(const Bounds& other) const {
+    return {std::min(top, other.top), std::max(bottom, other.bottom), std::min(left, other.left),
+            std::max(right, other.right)};
   }
 };
 
@@ -55,8 +75,7 @@ class LaneGroup {
 
   // Whether it holds every lane, after any move within `shifts`.
   PK_INLINE bool stays_inside(const Window& window, const Bounds& shifts) const {
-    return bounds_.inside(window, {0, shifts.top, shifts.left}) &
-           bounds_.inside(window, {0, shifts.bottom, shifts.right});
+    return bounds_.inside(window, shifts);
   }
 
   // Copies all its lanes from each of `rows`, and works out each run's mask only once.
