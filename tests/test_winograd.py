@@ -128,6 +128,13 @@ def test_it_is_declined_where_it_would_be_slower(channels, filters, groups):
     assert (pk.conv2d(x, w, groups=groups, engine="winograd") == pk.conv2d(x, w, groups=groups)).all()
 
 
+def test_it_is_declined_where_turning_large_planes_would_cost_more():
+    p = scheduler.Program()
+    x, w = p.input("x", (1, 32, 512, 512), "float32"), p.input("w", (32, 32, 3, 3), "float32")
+    p.output("y", p.conv2d(x, w, padding=1, engine="winograd"))
+    assert uses_of_winograd(scheduler.compile(p, disable="layout")) == 0
+
+
 def test_constant_filters_with_a_residual_are_packed_and_saved_exactly(cpu, tile, tmp_path):
     for rng in cpu.generators(3):
         channels, groups, side = pick(rng, (24, 1, 30), (40, 2, 12), (200, 1, 6))
@@ -186,6 +193,14 @@ def test_it_is_used_only_where_it_is_allowed(engines, fast_math, uses):
     assert uses_of_winograd(plan) == uses_of_winograd(pickle.loads(pickle.dumps(plan))) == uses
     assert ("may use Winograd's algorithm" in plan.explain()) == fast_math
     assert_same_gradients(plan, scheduler.compile(two_layers(np.random.default_rng(0))[0]), given)
+
+
+def test_a_budget_that_fast_math_cannot_meet_is_met_without_it():
+    p, _ = two_layers(np.random.default_rng(0))
+    direct, fast = (scheduler.compile(p, fast_math=each).memory.total for each in (False, True))
+    assert uses_of_winograd(scheduler.compile(p, fast_math=True, memory_budget=fast)) == 5
+    tight = scheduler.compile(p, fast_math=True, memory_budget=direct)
+    assert (uses_of_winograd(tight), tight.memory.total) == (0, direct)
 
 
 def test_bad_options_are_named():

@@ -12,6 +12,10 @@ namespace {
 // Cycles for each vector, measured on a Zen 3. A transform's are for each of its points.
 constexpr double kMultiplyAdd = 0.57, kImageTransform = 5, kFilterTransform = 2.5;
 constexpr double kFromMemory = 8, kCopy = 12, kScatter = 16;
+// Turning an image takes this many times as long if it is larger than the caches, and again if its channels
+// fall in the same sets of them.
+constexpr double kSlowTurning = 2.5;
+constexpr int64_t kMostCachedBytes = 8 << 20, kCacheSetBytes = 4 << 10;
 // Cycles to start the micro-kernel on one panel, in steps of its depth; and to find one tile's pixels.
 constexpr double kKernelStart = 8, kTileStart = 250;
 // Gathering filters a small block at a time is this much slower than the direct kernel's packing.
@@ -21,18 +25,27 @@ constexpr double kMostShareOfDirect = 0.85;
 
 // Larger transformed filters would come from memory, and a plan's would take much of it.
 constexpr int64_t kMostTransformedBytes = 4 << 20;
+// Keeping smaller ones in a plan must still repay their memory.
+constexpr double kLeastGainOfKeeping = 1.03;
 // A block's tiles each use a filter once. Few are enough if the filters are ready, and then the block stays
 // in the second-level cache. Otherwise more tiles share a filter's transform.
 constexpr int64_t kTilesForReadyFilters = 48, kMostTiles = 72, kLeastTiles = 12, kMostBlockBytes = 4 << 20;
 constexpr int64_t kGradientTiles = 96, kGradientColumns = 128;
 constexpr int64_t kColumns = 64, kMostChannels = 256;
 // The filters that are transformed at once, as channels times columns.
-constexpr int64_t kFiltersAtOnce = 4096;
+constexpr int64_t kBlockFilters = 4096;
 constexpr int64_t kRunsAThread = 8;
 
 // The even size, in multiples of `unit`, that cuts `total` into the fewest blocks of at most `most`.
 int64_t even_block(int64_t total, int64_t most, int64_t unit) {
   return round_up(ceil_div(total, ceil_div(total, round_up(most, unit))), unit);
+}
+
+// The work of copying or scattering an image, in elements of a small one.
+double turning(const Tensor& image) {
+  if (image.step(1) == 1) return 1.0 * image.elements();
+  return image.elements() * (image.span() > kMostCachedBytes ? kSlowTurning : 1) *
+         (image.strides[1] % kCacheSetBytes == 0 ? kSlowTurning : 1);
 }
 
 // Lists the ways to run one convolution, and keeps the cheapest.
@@ -50,8 +63,8 @@ class Chooser {
     if (conv.kind == ConvKind::Forward) std::swap(columns_, channels_);
     double copied = 0;
     for (int i = 0; i <= for_filter_; ++i)
-      copied += is_float_channels_last(inputs[i]) ? 0 : kCopy * inputs[i].elements();
-    copied += out.step(1) == 1 ? 0 : kScatter * out.elements();
+      copied += is_float_channels_last(inputs[i]) ? 0 : kCopy * turning(inputs[i]);
+    copied += out.step(1) == 1 ? 0 : kScatter * (for_filter_ ? out.elements() : turning(out));
     threads_ = threads_worth(direct_cycles() / 2);
     copying_ = copied / lanes_ / threads_;
     least_cycles_ = conv.winograd_tile ? INFINITY : kMostShareOfDirect * direct_cycles() / threads_;
@@ -61,8 +74,12 @@ class Chooser {
     for (const int tile : {4, 2}) {
       if (conv_.winograd_tile && conv_.winograd_tile != tile) continue;
       const TileGrid grid{tile, tiled_.shape[0], {tiled_.shape[2], tiled_.shape[3]}, conv_.dilation};
-      if (for_filter_) try_filter_gradient(grid);
-      for (int way = 0; !for_filter_ && way < 4; ++way) try_forward(grid, way & 1, way & 2);
+      if (for_filter_) {
+        try_filter_gradient(grid);
+        continue;
+      }
+      for (const bool filters_first : {false, true})
+        for (const bool splits_columns : {false, true}) try_forward(grid, filters_first, splits_columns);
     }
     return best_;
   }
@@ -89,8 +106,8 @@ class Chooser {
   }
 
   void try_forward(const TileGrid& grid, bool filters_first, bool splits_columns) {
-    const double transformed = conv_.groups * points(grid) * vectors(columns_) * channels_;
-    if (filters_first && transformed * lanes_ * sizeof(float) > kMostTransformedBytes) return;
+    const double all_filters = conv_.groups * vectors(round_up(columns_, panel_)) * channels_;
+    if (filters_first && all_filters * points(grid) * lanes_ * sizeof(float) > kMostTransformedBytes) return;
     const int64_t fitting = kMostBlockBytes / (points(grid) * channels_ * sizeof(float));
     const int64_t most_tiles =
         filters_first ? kTilesForReadyFilters : std::clamp(fitting, kLeastTiles, kMostTiles);
@@ -99,7 +116,7 @@ class Chooser {
     const int64_t sharing = splits_columns ? ceil_div(threads_, conv_.groups) : 1;
     way.block_columns = even_block(columns_, std::min(kColumns, ceil_div(columns_, sharing)), panel_);
     way.block_channels =
-        even_block(channels_, filters_first ? kMostChannels : kFiltersAtOnce / way.block_columns, lanes_);
+        even_block(channels_, filters_first ? kMostChannels : kBlockFilters / way.block_columns, lanes_);
     way.column_parts = splits_columns ? way.column_blocks() : 1;
     way.tile_parts = splits_columns ? way.tile_blocks : std::min(way.tile_blocks, kRunsAThread * threads_);
     way.tile_blocks = std::min(grid.count(), round_up(way.tile_blocks, way.tile_parts));
@@ -116,10 +133,12 @@ class Chooser {
         transform_cycles(grid, tiles, width);
     const int64_t blocks = conv_.groups * way.tile_blocks,
                   rounds = ceil_div(blocks * way.column_parts, threads_);
-    const double before =
-        filters_first && !is_packed_ ? 2 * transformed / points(grid) * filter_transform / threads_ : 0;
-    offer(way, before + std::min(rounds, blocks) * transform_cycles(grid, tiles, channels_) +
-                   rounds * (way.column_blocks() / way.column_parts) * block_of_columns);
+    const double cycles = std::min(rounds, blocks) * transform_cycles(grid, tiles, channels_) +
+                          rounds * (way.column_blocks() / way.column_parts) * block_of_columns;
+    if (!filters_first) return offer(way, cycles);
+    // They go to the workspace and come back, which takes as long again as transforming them.
+    offer(way,
+          is_packed_ ? kLeastGainOfKeeping * cycles : cycles + 2 * all_filters * filter_transform / threads_);
   }
 
   void try_filter_gradient(const TileGrid& grid) {

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from scheduler.devices.base import Device, prepare_all
@@ -30,9 +31,14 @@ class Compiled(NamedTuple):
 def compile_listing(
     source: Listing, device: Device, options: Options, state_orders: Mapping[str, Order]
 ) -> Compiled:
-    """A narrow copy is alive beside its original for a moment, so this also tries without `saved_dtype`."""
+    """Also tries without the options that can cost memory.
+
+    With `saved_dtype`, a narrow copy is alive beside its original for a moment. `fast_math` needs workspace
+    and larger weights, but is given up only if a budget cannot be met with it.
+    """
     found, refusals, prepare = [], [], cache(device.prepare)
-    for saved_dtype in dict.fromkeys([options.saved_dtype, None]):
+    speeds = [options.fast_math] + [False] * (options.fast_math and options.memory_budget is not None)
+    for fast_math, saved_dtype in product(speeds, dict.fromkeys([options.saved_dtype, None])):
         context = Context(
             device,
             prepare,
@@ -40,7 +46,7 @@ def compile_listing(
             options.max_inplace_grad_add,
             saved_dtype,
             state_orders,
-            options.fast_math,
+            fast_math,
         )
         try:
             found.append(_compiled(source, options, context))

@@ -72,6 +72,8 @@ class WinogradFilterGradient final : public Launch {
   // Filters that are written together: a whole number of the epilogue's rows.
   static constexpr int kFiltersAtOnce = 4;
 
+  static_assert(kStripRows % kLanes<float> == 0, "a strip of dy is transformed in whole vectors");
+
   struct Memory {
     Tiles tiles, next_tiles;
     float* x;       // [point][panel][tile][panel width]

@@ -34,7 +34,9 @@ class Lookahead {
   }
 
  private:
-  static constexpr int64_t kMostSpans = 2048, kSpansAShare = 2 * kMaxTileRows;
+  static constexpr int64_t kMostSpans = 2048;
+  static constexpr int64_t kSpansAShare =
+      2 * kMaxTileRows;  // A Prefetcher has room for the rows of a and out.
 
   struct Span {
     const char *start, *end;

@@ -124,7 +124,7 @@ class PointProduct {
       for (int i = 0; i < kFullRows; ++i)
         run_.rows[i] =
             reinterpret_cast<const char*>(at.a + (row + std::min<int64_t>(i, count - 1)) * at.a_row_step);
-      const bool fetches_inside = count == kFullRows && (tile_.a_step == 1 || tile_.a_is_packed);
+      const bool fetches_inside = count >= kFullRows - 2 * (tile_.a_step == 1);
       ahead.give_share(tile_.ahead);
       tile_.ahead.start(std::max<int64_t>(1, panels), fetches_inside ? depth / kStepsALine : 0);
       const auto sweep = [&](int64_t first, int64_t panel_count, int64_t width) {
