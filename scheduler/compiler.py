@@ -41,7 +41,10 @@ def compile(
     that is a sum of fewer than `max_inplace_grad_add` terms is added up in place.
     """
     if not isinstance(program, Program):
-        raise TypeError(f"compile: program is a {type(program).__name__}, but must be a scheduler.Program")
+        raise TypeError(
+            f"compile: program is a {type(program).__name__}, but must be a scheduler.Program; "
+            "scheduler.from_torch makes one of a PyTorch module"
+        )
     editor, shared = editor_of(program), shared_executor("compile", share_state)
     options = checked_options(
         optimize, disable, max_inplace_grad_add, tune, memory_budget, saved_dtype, fast_math

@@ -46,7 +46,7 @@ class Cpu(Device):
             return str(error)
 
     def adopted(self, buffer: Buffer, values: NDArray[Any]) -> NDArray[np.bool_]:
-        stored = values.transpose(buffer.order or range(values.ndim))
+        stored = values.transpose(buffer.axes)
         if stored.flags.c_contiguous and stored.ctypes.data % ALIGNMENT == 0:
             return stored.reshape(-1).view(np.bool_)
         block = self.allocate(buffer.nbytes, 0)
@@ -65,7 +65,7 @@ class Cpu(Device):
             target[...] = values
 
     def part(self, block: NDArray[np.bool_], buffer: Buffer, offset: int) -> NDArray[Any]:
-        order = buffer.order or range(len(buffer.shape))
+        order = buffer.axes
         flat = block[offset : offset + buffer.nbytes].view(buffer.dtype)
         return flat.reshape([buffer.shape[axis] for axis in order]).transpose(np.argsort(order))
 

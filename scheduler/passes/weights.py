@@ -157,7 +157,7 @@ def _packing(buffer: Buffer, whole: View, commands: list[Command], device: Devic
 def _other_forms(buffer: Buffer, commands: list[Command], device: Device) -> Iterator[Packing | Buffer]:
     """Those that the commands can also read, and that a plan with other numbers of rows may have chosen."""
     yield buffer
-    order = buffer.order or tuple(range(len(buffer.shape)))
+    order = buffer.axes
     turned = replace(buffer, order=order[::-1])  # Packing by columns only transposes.
     if len(order) == 2 and all(View(turned).through(each.inputs[1].steps).placement for each in commands):
         yield turned
@@ -173,7 +173,7 @@ def _if_among(form: Packing | Buffer, held: list[Held]) -> Packing | Buffer | No
         stored = form.packed()
     else:
         assert form.initial is not None
-        stored = form.initial.transpose(form.order or range(len(form.shape)))
+        stored = form.initial.transpose(form.axes)
     for each in (each for each in held if each.nbytes == stored.nbytes):
         there = each.block[each.offset :][: each.nbytes].view(stored.dtype).reshape(stored.shape)
         if pages.have_same_bits(there, stored):
