@@ -67,3 +67,15 @@ def hold(benchmark, report, small, machine_limits):
         assert not gate.faults(ratios)
 
     return check
+
+
+@pytest.fixture
+def chart_peaks(benchmark, machine_limits):
+    """Gives what `find_peaks` does, which is each contender's bytes, and keeps that for the chart."""
+
+    def record(title, find_peaks):
+        peaks = benchmark.pedantic(find_peaks, rounds=1)
+        benchmark.extra_info.update(title=title, peaks=peaks, is_charted=True, machine=machine())
+        return peaks
+
+    return record

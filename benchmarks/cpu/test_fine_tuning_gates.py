@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks.contest import Case
+from benchmarks.contest import OURS, Case
 from benchmarks.cpu import fine_tuning
 from benchmarks.cpu.gates import Bar, Gate
 from tests.support.stock_models import without_dropout
@@ -18,6 +18,7 @@ PEAKS = {
     "in a budget": ((4, 512), BUDGET, {"eager": 0.4, "checkpoints": 0.65}),
     "short": ((2, 256), None, {"eager": 1.0}),
 }
+PEERS = {"eager": "PyTorch", "checkpoints": "PyTorch with checkpoints"}
 MOST_OVERHEAD = 200 * MIB  # Beyond the loaded model, the optimizer's state and the arena.
 MOST_A_SHAPE = 10 * MIB
 MOST_SECONDS_FOR_A_SHAPE = 2
@@ -32,7 +33,7 @@ def process(model, contender, size, *lengths, budget=None, small=False):
 
 
 @pytest.mark.parametrize("way", PEAKS)
-def test_the_process(way, report, small):
+def test_the_process(way, chart_peaks, report, small):
     (size, length), budget, shares = PEAKS[way]
     if small and budget is None:
         pytest.skip("one is enough to check the script")
@@ -42,7 +43,13 @@ def test_the_process(way, report, small):
     if small:
         assert last["peak"] > last["planned"] > 0
         return
-    peaks = {peer: process("GPT-2", peer, size, length, length)["steps"][-1]["peak"] for peer in shares}
+
+    def all_peaks():
+        theirs = {PEERS[it]: process("GPT-2", it, size, length, length)["steps"][-1]["peak"] for it in shares}
+        return {OURS: last["peak"]} | theirs
+
+    found = chart_peaks(f"GPT-2 at {size}x{length}", all_peaks)
+    peaks = {peer: found[PEERS[peer]] for peer in shares}
     report.append(
         f"GPT-2, {size}x{length}, budget {budget}: the process peaks at {last['peak'] / MIB:.0f} MiB, with "
         f"{last['planned'] / MIB:.0f} planned and {overhead / MIB:.0f} beyond the model, moments and arena; "
@@ -64,6 +71,7 @@ def test_the_speed_in_a_budget(hold, measure, small):
     hold(
         IN_A_BUDGET,
         lambda: {it.name: it.ratio for it in measure(IN_A_BUDGET.title, [case], "fma", STEP_ROUNDS)},
+        is_charted=True,
     )
 
 

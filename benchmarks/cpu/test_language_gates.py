@@ -5,7 +5,7 @@ import pytest
 from benchmarks.cpu import language_cases
 from benchmarks.cpu.gates import Bar, Gate
 
-MINILM = Gate("MiniLM", Bar(1.05, 1.05))
+MINILM = Gate("MiniLM inference", Bar(1.05, 1.05))
 TOKENS = {
     "float32": Gate("a GPT-2 token", Bar(1.0, 1.0), Bar(1.05, 1.0)),
     "bfloat16": Gate("a GPT-2 token, bfloat16 weights", Bar(1.6, 1.6), Bar(1.9, 1.6)),
@@ -24,7 +24,7 @@ def ratios(outcomes):
 
 def test_minilm(hold, measure, small):
     cases = (language_cases.minilm(*size, small) for size in ([(2, 6)] if small else [(1, 32), (8, 128)]))
-    hold(MINILM, lambda: ratios(measure(MINILM.title, cases, "fma")))
+    hold(MINILM, lambda: ratios(measure(MINILM.title, cases, "fma")), is_charted=True)
 
 
 @pytest.mark.parametrize("dtype", TOKENS)

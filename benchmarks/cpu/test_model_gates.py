@@ -20,8 +20,8 @@ ROUNDS = 5
 NAMES = ("ResNet-50", "ResNet-18")
 # Our options, whether PyTorch has a checkpoint on every block, and the gate.
 STEPS = {
-    "plain": ({}, False, Gate("training step", Bar(1.1, 1.1))),
-    "fast": ({"fast_math": True}, False, Gate("training step with fast_math", Bar(1.5, 1.5))),
+    "plain": ({}, False, Gate("ResNet step", Bar(1.1, 1.1))),
+    "fast": ({"fast_math": True}, False, Gate("ResNet step with fast_math", Bar(1.5, 1.5))),
     "budget": ({"memory_budget": "400MiB"}, True, Gate("step in 400 MiB", Bar(1.1, 1.1))),
     "tight": ({"memory_budget": "290MiB"}, True, Gate("step in 290 MiB", Bar(1.1, 1.1))),
     "narrow": (
@@ -30,7 +30,10 @@ STEPS = {
         Gate("step in 450 MiB, saving bfloat16", Bar(1.0, 1.0)),
     ),
 }
-INFERENCE = {False: Gate("inference", Bar(1.0, 0.97)), True: Gate("inference with fast_math", Bar(1.3, 1.1))}
+INFERENCE = {
+    False: Gate("ResNet inference", Bar(1.0, 0.97)),
+    True: Gate("ResNet inference with fast_math", Bar(1.3, 1.1)),
+}
 ADDTO = Gate("addto against leaving it out", Bar(1.0), Bar(0.97))
 MOST_SECONDS_TO_COMPILE, MOST_SECONDS_WITH_BUDGET, MOST_GROWTH = 10, 15, 1.1
 
@@ -111,7 +114,11 @@ def test_training(way, hold, measure, report, small):
                 name, ours, {peer: models.pytorch_step(net, inputs, has_checkpoints)}, operations(program)
             )
 
-    hold(gate, lambda: ratios(measure(gate.title, list(cases()), "fma", ROUNDS)))
+    hold(
+        gate,
+        lambda: ratios(measure(gate.title, list(cases()), "fma", ROUNDS)),
+        is_charted=way in ("plain", "fast"),
+    )
 
 
 def test_addto(hold, measure, report, small):

@@ -14,6 +14,7 @@ from benchmarks.cpu.gates import Bar, Gate
 from benchmarks.work import CONVOLUTIONS, Layer, layers, pytorch_convolution
 
 DIRECT = "our direct kernel"
+NAMES = dict(zip(CONVOLUTIONS, ("conv2d", "data gradient", "filter gradient"), strict=True))
 TARGET = Bar(1.7, 1.0)
 RESNET = [(each, 8) for each in layers() if (each.taps, each.stride, each.groups) == (3, 1, 1)]
 # Layers of other networks, with their batches: VGG, a U-Net, DenseNet, RegNet, and a ResNet for 32x32 images.
@@ -30,7 +31,7 @@ OTHERS = [
 
 @pytest.mark.parametrize("op", CONVOLUTIONS)
 def test_winograd(hold, measure, report, small, op):
-    gate = Gate(f"{op} by Winograd's algorithm", TARGET)
+    gate = Gate(f"3x3 {NAMES[op]} with fast_math", TARGET)
 
     def cases():
         for layer, batch in [(Layer(12, 48, 48, 3), 1)] if small else RESNET + OTHERS:
