@@ -343,7 +343,7 @@ class Candidate {
     int64_t most_depth = std::min(block_elements() / even_block(columns, wanted_columns(), unit),
                                   packs_a ? kMaxDepth / 4 : kMaxDepth);
     if (tiling_.b == Fetch::Copied && rows <= kFewRows)
-      most_depth = std::min(most_depth, std::max<int64_t>(kShallowDepth, block_elements() / columns));
+      most_depth = std::min(most_depth, std::max({kShallowDepth, 2 * rows, block_elements() / columns}));
     if (tiling_.stream == Streaming::Depth)
       most_depth = std::clamp<int64_t>(block_elements() / 2 / depth_step_, 32, kMaxDepth / 2);
     if (tiling_.method == Method::Lanewise) most_depth = std::min<int64_t>(most_depth, 128);

@@ -34,19 +34,6 @@ void float_dots(const Stored* a, const Stored* const (&b)[4], int64_t depth, T* 
       PK_UNROLL
       for (int j = 0; j < 4; ++j) sums[j] += upper[j];
     }
-    // Whole lines of each column in turn, since columns that share a set can push one another out of the
-    // cache.
-    for (constexpr int64_t stride = 128 / sizeof(Stored); k + stride <= end; k += stride) {
-      PK_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        Vec<T> sum = load_stored(a + k) * load_stored(b[j] + k);
-        PK_UNROLL
-        for (int64_t at = kLanes<T>; at < stride; at += kLanes<T>)
-          sum = multiply_add(load_stored(a + k + at), load_stored(b[j] + k + at), sum);
-        sums[j] += sum;
-        asm volatile("" ::: "memory");  // Or the compiler would interleave them.
-      }
-    }
     for (; k + kLanes<T> <= end; k += kLanes<T>) {
       PK_UNROLL
       for (int j = 0; j < 4; ++j) sums[j] = multiply_add(load_stored(a + k), load_stored(b[j] + k), sums[j]);

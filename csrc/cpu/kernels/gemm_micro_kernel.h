@@ -62,11 +62,10 @@ PK_INLINE void multiply_run(Tile<T>& tile, const Run& run, int64_t first, const 
   constexpr int lanes = kLanes<T>;
   using A = typename Math::A;
   const int64_t second_panel = Vectors > kTileVectors ? tile.second_panel : 0;
-  const A* a[Rows];
+  constexpr int64_t a_bytes = sizeof(A);  // Places in a count bytes, so that one index serves every load.
+  const char* a[Rows];
   PK_UNROLL
-  for (int i = 0; i < Rows; ++i)
-    a[i] = How == Walking::AlongPanel ? reinterpret_cast<const A*>(run.rows[0]) + i
-                                      : reinterpret_cast<const A*>(run.rows[i]);
+  for (int i = 0; i < Rows; ++i) a[i] = How == Walking::AlongPanel ? run.rows[0] + i * a_bytes : run.rows[i];
   const auto step = [&](int64_t at, const auto* b_line) __attribute__((always_inline)) {
     Vec<T> b_row[Vectors];
     PK_UNROLL
@@ -74,40 +73,41 @@ PK_INLINE void multiply_run(Tile<T>& tile, const Run& run, int64_t first, const 
       b_row[j] = load_stored(b_line + j / kTileVectors * second_panel + j % kTileVectors * lanes);
     for_each_sum(sums, [&](Vec<T>& sum, int i, int j) __attribute__((always_inline)) {
       if constexpr (How == Walking::Lanewise || How == Walking::LanewiseRagged) {
-        const A* from = a[i] + at + j * lanes;
+        const A* from = reinterpret_cast<const A*>(a[i] + at) + j * lanes;
         const bool is_ragged = How == Walking::LanewiseRagged && j == Vectors - 1;
         const Vec<T> a_part = is_ragged ? load_stored_lanes(from, tile.last_lanes) : load_stored(from);
         sum = Math::kIsInteger ? (Vec<T>)((Bits)sum + (Bits)a_part * (Bits)b_row[j])
                                : multiply_add(a_part, b_row[j], sum);
       } else {
-        Math::add_product(Math::spread(a[i] + at), b_row[j], sum);
+        Math::add_product(Math::spread(reinterpret_cast<const A*>(a[i] + at)), b_row[j], sum);
       }
     });
   };
   if constexpr (How <= Walking::DownColumns) {
-    const int64_t a_step = How == Walking::AlongRows    ? 1
-                           : How == Walking::AlongPanel ? kPackedRows<T>
-                                                        : tile.a_step;
-    constexpr int64_t b_step = Vectors * lanes;
-    int64_t at = first;
-    for (; at != first + static_cast<int64_t>(static_cast<uint64_t>(run.length) % kStepsALine) * a_step;
+    const int64_t a_step = a_bytes * (How == Walking::AlongRows    ? 1
+                                      : How == Walking::AlongPanel ? kPackedRows<T>
+                                                                   : tile.a_step);
+    constexpr int64_t b_step = Vectors * lanes, unrolled = kStepsALine * kLinesAtOnce;
+    int64_t at = first * a_bytes;
+    const int64_t end = at + run.length * a_step;
+    for (const int64_t whole = at + (run.length & (unrolled - 1)) * a_step; at != whole;
          at += a_step, b += b_step)
       step(at, b);
     Prefetcher::Cursor ahead = tile.ahead.cursor;
-    for (const int64_t end = first + run.length * a_step; at != end;) {
+    while (at != end) {
       PK_UNROLL
-      for (int i = 0; i < kStepsALine; ++i, at += a_step) {
+      for (int i = 0; i < unrolled; ++i, at += a_step) {
         // Or GCC wants a pointer for each load.
         if (How == Walking::DownColumns || (How == Walking::AlongRows && i == 0)) asm("" : "+r"(at));
         step(at, b + i * b_step);
       }
-      b += kStepsALine * b_step;
+      b += unrolled * b_step;
       ahead.advance();
     }
     tile.ahead.cursor = ahead;
   } else {
-    const int64_t a_step = tile.a_step, b_step = tile.b_step;
-    int64_t at = first, left = run.length;
+    const int64_t a_step = tile.a_step * a_bytes, b_step = tile.b_step;
+    int64_t at = first * a_bytes, left = run.length;
     do {
       step(at, b);
       at += a_step, b += b_step;

@@ -1,6 +1,6 @@
-// Brings the next tile's rows towards the cache while this one is multiplied. The inner loop asks for one
-// line every few steps: lines that are asked for together wait for one another, and the multipliers with
-// them.
+// Brings the next tile's rows towards the cache while this one is multiplied. The inner loop asks for two
+// lines every few steps: many lines that are asked for together wait for one another, and the multipliers
+// with them.
 #pragma once
 
 #include <algorithm>
@@ -13,10 +13,12 @@ namespace pk::cpu::PK_ISA {
 constexpr int64_t kCacheLine = 64;
 // About 24 cycles, which is as fast as memory gives one core a line.
 constexpr int kStepsALine = 8 / kTileVectors;
+// With fewer, the loop's own instructions show whenever another thread shares the core.
+constexpr int kLinesAtOnce = 2;
 
 constexpr int kMostBlockSpans = 2;  // Of a NextBlock, in one tile.
 
-// Runs of bytes, which a cursor walks a line at a time.
+// Runs of bytes, which a cursor walks in order.
 class Prefetcher {
  public:
   struct Span {
@@ -30,7 +32,7 @@ class Prefetcher {
     const Span* next;
 
     PK_INLINE void advance() {
-      __builtin_prefetch(span.at, 0, 2);
+      for (int line = 0; line < kLinesAtOnce; ++line) __builtin_prefetch(span.at + line * kCacheLine, 0, 2);
       if (__builtin_expect((span.at += span.step) >= span.end, 0)) span = *next++;
     }
   };
@@ -42,11 +44,12 @@ class Prefetcher {
   void clear() { count_ = lines_ = 0; }
 
   void add(const char* first, int64_t length) {
+    constexpr int64_t step = kLinesAtOnce * kCacheLine;
     if (length <= 0) return;
     const char* const end = first + length;
     const char* const at = reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(first) & -kCacheLine);
-    spans_[count_++] = {at, end, kCacheLine};
-    lines_ += (end - at + kCacheLine - 1) / kCacheLine;
+    spans_[count_++] = {at, end, step};
+    lines_ += (end - at + step - 1) / step * kLinesAtOnce;
   }
 
   // `rows` runs of `length` bytes, `step` apart.
@@ -67,7 +70,8 @@ class Prefetcher {
   }
 
   PK_INLINE void advance_between_panels() {
-    for (int64_t left = lines_between_; left > 0 && cursor.span.step != 0; --left) cursor.advance();
+    for (int64_t left = lines_between_; left > 0 && cursor.span.step != 0; left -= kLinesAtOnce)
+      cursor.advance();
   }
 
   Cursor cursor;
