@@ -88,28 +88,25 @@ class Strip {
   void cut_into_tiles(int first, int end) {
     const int height = tiling_.tile_rows;
     const int too_few = tiling_.a != Fetch::InPlace ? 0 : tiling_.method == Method::Outer ? 3 : 2;
-    bool last_may_repeat = false;
-    for (int count; first < end; first += count) {
+    for (; first < end; first = tiles_end_++->end()) {
       const int left = end - first;
-      count = left < 3 * height && left % height <= too_few ? ceil_div(left, ceil_div(left, height))
-                                                            : std::min(height, left);
-      const Window& window = problem_.a.window;
-      const Bounds bounds = window.clips ? Bounds::around(in_a + first, count) : Bounds{};
-      const bool may_repeat =
-          tiling_.repeats_tiles && count == height && (!window.clips || bounds.inside(window, taps_));
-      if (!may_repeat || !last_may_repeat || !repeat_last_at(first)) *tiles_end_++ = {first, count, bounds};
-      last_may_repeat = may_repeat;
+      const int count = left < 3 * height && left % height <= too_few ? ceil_div(left, ceil_div(left, height))
+                                                                      : std::min(height, left);
+      *tiles_end_ = {first, count, problem_.a.window.clips ? Bounds::around(in_a + first, count) : Bounds{}};
+      if (tiling_.repeats_tiles && count == height) repeat(*tiles_end_, end);
     }
   }
 
-  bool repeat_last_at(int first) {
-    TileRows& last = tiles_end_[-1];
-    const Place* const before = in_a + first - last.count;
-    const int64_t step = last.repeats ? last.repeat_step : in_a[first].offset - before->offset;
-    int64_t differences = 0;
-    for (int i = 0; i < last.count; ++i) differences |= in_a[first + i].offset - before[i].offset - step;
-    if (differences == 0) ++last.repeats, last.repeat_step = step;
-    return differences == 0;
+  // As far as the innermost level of m goes, and stays clear of the padding.
+  void repeat(TileRows& tile, int end) const {
+    const Level& inner = problem_.m.back();
+    const Window& window = problem_.a.window;
+    if (window.clips && !tile.bounds.inside(window, taps_)) return;
+    const int64_t level_end = tile.first + inner.size - (rows_.first + tile.first) % inner.size;
+    tile.repeat_step = tile.count * inner.step[kA].offset;
+    while (tile.end() + tile.count <= std::min<int64_t>(end, level_end) &&
+           (!window.clips || taps_.inside(window, in_a[tile.end() + tile.count - 1])))
+      ++tile.repeats;
   }
 
   const Contraction& problem_;
