@@ -20,7 +20,7 @@ def _hopper_state(device: int) -> str:
 
 def _gpu_rows() -> Iterator[tuple[str, str]]:
     if _native.CUDA_VERSION is None:
-        yield "CUDA kernels", "not built (PYKERNELS_CUDA=0)"
+        yield "CUDA kernels", "not built (left out by `make demo`, or with PYKERNELS_CUDA=0)"
         return
     yield (
         "CUDA kernels",

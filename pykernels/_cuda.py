@@ -16,7 +16,10 @@ _CUDNN = "libcudnn.so.9"
 
 def require_cuda(op: str) -> None:
     if _native.CUDA_VERSION is None:
-        raise RuntimeError(f"{op}: this needs a GPU, but pykernels was built without CUDA (PYKERNELS_CUDA=0)")
+        raise RuntimeError(
+            f"{op}: this needs a GPU, but pykernels was built without CUDA "
+            "(by `make demo`, or with PYKERNELS_CUDA=0)"
+        )
 
 
 def context_for(op: str, device: object) -> "_native.Context | None":
