@@ -38,6 +38,9 @@ function(add_instruction_set name)
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
+# Its many loops are unrolled by hand. At -O3 the compiler makes several copies of each, to no gain.
+set_source_files_properties(csrc/cpu/kernels/spmv_block.cpp PROPERTIES COMPILE_OPTIONS -O2)
+
 # Oldest first. Of an inline function that several of these compile, the linker keeps the first copy, and
 # that must be one that every caller's processor can run.
 add_instruction_set(generic -O2 -ftree-vectorize)  # It is seldom chosen, and compiles much sooner so.

@@ -24,9 +24,18 @@ def backend(request):
     _native.select_isa(before)
 
 
+@pytest.fixture(params=_native.usable_isas())
+def cpu(request):
+    """The same, without the GPU."""
+    before = _native.current_isa()
+    _native.select_isa(request.param)
+    yield backends.Cpu()
+    _native.select_isa(before)
+
+
 @pytest.fixture(params=["cpu", ON_GPU])
 def device(request):
-    """The same, with only the best instruction set."""
+    """Only the best instruction set, and the GPU."""
     return backends.Gpu() if request.param == "cuda" else backends.Cpu()
 
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "core/errors.h"
 
@@ -32,6 +33,25 @@ void check_indices(int64_t rows, int64_t columns, int64_t entries, const int64_t
                        columns, ")");
 }
 
+// Plays the columns through a small direct-mapped cache.
+bool are_scattered(const int64_t* indices, int64_t entries) {
+  constexpr int64_t kRuns = 8, kLongestRun = 2048, kLineColumns = 8;
+  constexpr double kMostMisses =
+      0.25;  // For each entry. Meshes have a tenth, and power-law graphs three quarters.
+  constexpr int kSlotBits = 9;
+  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;  // Spreads lines that are a power of two apart.
+  const int64_t run = std::min(entries / kRuns, kLongestRun);
+  int64_t misses = 0, lines[1 << kSlotBits] = {};
+  for (int64_t i = 0; i < kRuns; ++i) {
+    const int64_t* const first = indices + entries / kRuns * i + (entries / kRuns - run) / 2;
+    for (const int64_t* index = first; index != first + run; ++index) {
+      const int64_t line = *index / kLineColumns;
+      misses += std::exchange(lines[line * kGoldenRatio >> (64 - kSlotBits)], line) != line;
+    }
+  }
+  return misses > kMostMisses * kRuns * run;
+}
+
 }  // namespace
 
 void check_csr_sizes(int64_t rows, int64_t row_starts, int64_t indices, int64_t values) {
@@ -45,6 +65,7 @@ HostCsr::HostCsr(int64_t rows, int64_t columns, DType dtype, int64_t entries, co
                  const int64_t* indices, const void* values)
     : Sparse(rows, columns, entries, dtype) {
   check_indices(rows, columns, entries, row_starts, indices);
+  is_scattered_ = are_scattered(indices, entries);
   const auto store = index_dtype() == DType::Int32 ? stored_as<int32_t> : stored_as<int64_t>;
   row_starts_ = store(row_starts, rows + 1);
   indices_ = store(indices, entries);

@@ -35,6 +35,9 @@ class HostCsr final : public Sparse {
     return function(static_cast<const int64_t*>(row_starts()), static_cast<const int64_t*>(indices()));
   }
   int64_t longest_row() const;
+  // Whether many entries' columns are beside no recent one, as random columns are, and those of a grid or a
+  // well-numbered mesh are not. It is judged from a few runs of entries.
+  bool is_scattered() const { return is_scattered_; }
 
   std::shared_ptr<const HostCsr> to_csr() const override {
     return std::static_pointer_cast<const HostCsr>(shared_from_this());
@@ -43,6 +46,7 @@ class HostCsr final : public Sparse {
   std::string form() const override { return "compressed rows"; }
 
  private:
+  bool is_scattered_;
   LargeVector<float> widened_;
   LargeVector<char> row_starts_, indices_, values_;
 };

@@ -11,11 +11,11 @@ namespace pk {
 namespace {
 
 constexpr int64_t kShortestBand = 16;  // Fewer rows do not repay a piece's set-up.
-// Rows are sorted by length only among this many neighbours, which tend to want the same part of x.
-constexpr int64_t kWindowRows = 4096;
 // A pattern's values are read out of order within a window, so it ends as soon as its pieces are worth their
 // set-up: at about 300 rows for a mesh, which is then a fifth faster than with the most.
 constexpr int64_t kMostPatternRows = 1024, kLeastPatternRows = 256, kRowsForEachLength = 32;
+// Where columns are near, a window ends early too, so that its part of a block of vectors stays in the cache.
+constexpr int64_t kLeastNearRows = 1024, kNearRowsForEachLength = 64;
 // A longer row is cut into parts, which bounds the rounding error and lets threads share it.
 constexpr int64_t kLongestRow = 2048;
 // Longer rows are read along their length, where a slice would have eight places in x on the go.
@@ -71,8 +71,13 @@ class Cutter {
     return std::clamp(lengths_ * kRowsForEachLength, kLeastPatternRows, kMostPatternRows);
   }
 
+  bool has_enough_near_rows() const {
+    return !matrix_.is_scattered && static_cast<int64_t>(window_.size()) >=
+                                        std::max(kLeastNearRows, lengths_ * kNearRowsForEachLength);
+  }
+
   void set_aside(int64_t row) {
-    if (row - window_start_ >= window_rows()) add_window();
+    if (row - window_start_ >= window_rows() || has_enough_near_rows()) add_window();
     const int64_t length = std::min(length_of(row), kLongestRow);
     lengths_ += !has_length_[length], has_length_[length] = true;
     if (window_.empty()) window_start_ = row;
@@ -202,7 +207,9 @@ struct Bits {
 }  // namespace
 
 Structured::Structured(const HostCsr& csr, bool is_pattern)
-    : Sparse(csr.rows(), csr.columns(), csr.entries(), csr.dtype()), is_pattern(is_pattern) {
+    : Sparse(csr.rows(), csr.columns(), csr.entries(), csr.dtype()),
+      is_pattern(is_pattern),
+      is_scattered(csr.is_scattered()) {
   csr.with_indices([&](const auto* starts, const auto* columns) {
     const auto cut = [&](auto bits) {
       Cutter(*this, starts, columns, static_cast<const decltype(bits)*>(csr.wide_values())).cut();

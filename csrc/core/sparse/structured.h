@@ -14,6 +14,9 @@
 
 namespace pk {
 
+// Rows are sorted by length only among this many neighbours, which tend to want the same part of x.
+constexpr int64_t kWindowRows = 4096;
+
 class Structured final : public Sparse {
  public:
   // A row whose sum is that of `parts` pieces.
@@ -37,6 +40,7 @@ class Structured final : public Sparse {
   }
 
   const bool is_pattern;
+  const bool is_scattered;          // As HostCsr judges it.
   std::vector<Piece> pieces;        // Nearly in the order of their rows.
   std::vector<double> cycles{0.0};  // What the pieces before each one cost, and then all of them.
   std::vector<LongRow> long_rows;

@@ -1,4 +1,4 @@
-// What the sparse kernels share: their operands, finishing a row, and multiplying one by a block of vectors.
+// What the sparse kernels share: their operands, and finishing a row.
 #pragma once
 
 #include "core/operation.h"
@@ -6,6 +6,8 @@
 #include "cpu/kernels/block_dot.h"
 
 namespace pk::cpu::PK_ISA {
+
+constexpr int kPrefetchBytes = 64;  // A cache line.
 
 template <class T>
 struct RowEpilogue {
@@ -76,19 +78,5 @@ struct Vectors {
   // Then each index and value is loaded once for all of them.
   bool go_together() const { return count > 1 && x_next == 1; }
 };
-
-// The entries of one row. Steps are in items.
-template <class T>
-struct RowEntries {
-  const void* indices;  // Unsigned, or else not negative.
-  const T* values;
-  int64_t length, index_step, value_step;
-  int index_bytes;
-};
-
-// Gives the row's sum in each vector to the epilogue, at out[0], out[out_next], ...
-template <class T>
-void multiply_block_row(const RowEntries<T>& row, const T* x, const Vectors& vectors,
-                        const RowEpilogue<T>& epilogue, T* out, int64_t out_next);
 
 }  // namespace pk::cpu::PK_ISA

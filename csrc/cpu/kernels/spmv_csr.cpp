@@ -6,7 +6,7 @@
 // order afterwards.
 #include "core/sparse/csr.h"
 #include "cpu/kernels/kernels.h"
-#include "cpu/kernels/sparse_rows.h"
+#include "cpu/kernels/spmv_block.h"
 #include "cpu/thread_pool.h"
 
 namespace pk::cpu::PK_ISA {
@@ -34,7 +34,7 @@ class SpmvLaunch final : public Launch {
 
   void run(char* const* pointers, char* workspace, const Stream&) const override {
     Operands job = pointers_.operands<T>(pointers, matrix_->wide_values());
-    if (vectors_.go_together()) return multiply_block(job);
+    if (vectors_.go_together()) return multiply_together(job);
     for (int64_t left = vectors_.count; left > 0;
          --left, job.x += vectors_.x_next, job.out += vectors_.out_next) {
       job.store_dot(tasks_ == 1 ? multiply_rows(job, 0, matrix_->rows())
@@ -155,14 +155,9 @@ class SpmvLaunch final : public Launch {
     return dot;
   }
 
-  void multiply_block(const Operands& job) const {
+  void multiply_together(const Operands& job) const {
     parallel_for(tasks_, threads_, [&](int64_t task) {
-      const Entries all = entries(job);
-      for (int64_t row = cut_before(task).row, end = cut_before(task + 1).row; row < end; ++row) {
-        const int64_t start = row_starts()[row], length = row_starts()[row + 1] - start;
-        multiply_block_row<T>({all.indices + start, all.values + start, length, 1, 1, sizeof(Index)}, job.x,
-                              vectors_, epilogue_, job.out + row * vectors_.out_step, vectors_.out_next);
-      }
+      multiply_block(*matrix_, cut_before(task).row, cut_before(task + 1).row, job, vectors_, epilogue_);
     });
   }
 

@@ -17,9 +17,8 @@ struct ValuesAhead {
   uintptr_t address;
 
   PK_INLINE void fetch(int64_t count) {
-    constexpr int kLineBytes = 64;
     const int64_t bytes = count * sizeof(T);
-    for (int64_t at = 0; at < bytes; at += kLineBytes)
+    for (int64_t at = 0; at < bytes; at += kPrefetchBytes)
       __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, 2);
     address += bytes;
   }

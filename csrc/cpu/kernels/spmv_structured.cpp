@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "cpu/kernels/kernels.h"
-#include "cpu/kernels/sparse_rows.h"
+#include "cpu/kernels/spmv_block.h"
 #include "cpu/kernels/spmv_pattern.h"
 #include "cpu/thread_pool.h"
 
@@ -36,9 +36,12 @@ class StructuredLaunch final : public Launch {
     for (int64_t done = 0; done < vectors_.count;
          done += width_, job.x += vectors_.x_next, job.out += vectors_.out_next) {
       parallel_for(tasks_, threads_, [&](int64_t task) {
+        if (width_ > 1)
+          return multiply_block(*matrix_, first_of(task), first_of(task + 1), job, vectors_, epilogue_,
+                                parts);
         double dot = 0;
         for (const Piece *piece = first_of(task), *end = first_of(task + 1); piece != end; ++piece) {
-          width_ == 1 ? multiply(*piece, job, parts) : multiply_block(*piece, job, parts);
+          multiply(*piece, job, parts);
           if (job.partner) dot += dot_of(*piece, job);
         }
         if (job.partner) dots[task] = dot;
@@ -149,25 +152,6 @@ class StructuredLaunch final : public Launch {
                           all_values + piece.values_at,
                           {reinterpret_cast<uintptr_t>(all_values) + ahead * sizeof(T)}, x,
                           [=](int row, T sum) { to[numbers[row]] = sum; });
-  }
-
-  void multiply_block(const Piece piece, const Operands& job, T* parts) const {
-    const bool is_band = piece.kind == PieceKind::Band;
-    RowEntries<T> entries{nullptr,
-                          nullptr,
-                          piece.length,
-                          is_band ? 1 : piece.place(0, 1),
-                          piece.value_place(0, 1) - piece.value_place(0, 0),
-                          piece.has_short_indices ? 2 : 4};
-    for (int row = 0; row < piece.rows; ++row) {
-      entries.indices = indices_of<char>(piece) + (is_band ? 0 : piece.place(row, 0) * entries.index_bytes);
-      entries.values = job.values + piece.value_place(row, 0);
-      const T* const from = job.x + (piece.first_column + (is_band ? row : 0)) * vectors_.x_step;
-      T* const to = job.out + piece.row_number(matrix_->row_numbers.data(), row) * vectors_.out_step;
-      piece.part == Piece::kWholeRows
-          ? multiply_block_row(entries, from, vectors_, epilogue_, to, vectors_.out_next)
-          : multiply_block_row(entries, from, vectors_, RowEpilogue<T>(), parts + piece.part * width_, 1);
-    }
   }
 
   void finish_long_rows(T* out, const T* parts) const {
