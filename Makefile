@@ -76,7 +76,7 @@ gpu-estimate: $(VENV)/test.installed build
 BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OPENBLAS_THREAD_TIMEOUT=24 PYTHONPATH=.
 BENCH_TESTS = $(BIN)/python -m pytest -q --benchmark-quiet $(MATRIX_OPTION)
 
-bench: $(VENV)/test.installed build
+bench: $(VENV)/test.installed $(VENV)/peers.installed build
 	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_gates.py --benchmark-json=build/speed.json
 	grep -q test_avx2 build/speed.json || ! grep -q avx2 /proc/cpuinfo || \
 	  $(BENCH) PYKERNELS_ISA=avx2 OPENBLAS_CORETYPE=Haswell $(BENCH_TESTS) benchmarks/cpu/test_gates.py::test_avx2

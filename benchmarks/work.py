@@ -9,7 +9,7 @@ import scipy.io
 import scipy.sparse
 import torch
 from scipy.sparse.csgraph import reverse_cuthill_mckee
-from scipy.spatial import Delaunay
+from scipy.spatial import Delaunay, KDTree
 
 from examples.conjugate_gradients import laplacian
 
@@ -114,15 +114,62 @@ def large_matrices(small: bool) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
     yield "power-law graph", prepared(power_law_graph(1000 if small else 1_000_000))
 
 
+def linked(pairs: np.ndarray, nodes: int) -> scipy.sparse.csr_array:
+    links = scipy.sparse.csr_array((np.ones(pairs.shape[1], np.float32), pairs), shape=(nodes, nodes))
+    return links + links.T + scipy.sparse.eye_array(nodes, dtype=np.float32)
+
+
+def triangles(side: int) -> scipy.sparse.csr_array:
+    """Which nodes are neighbours, where each square of a grid is cut along either diagonal at random."""
+    rng = np.random.default_rng(0)
+    node = rng.permutation(side * side).reshape(side, side)
+    rises = rng.random((side - 1, side - 1)) < 0.5
+    cuts = np.where(rises, node[1:, :-1], node[:-1, :-1]), np.where(rises, node[:-1, 1:], node[1:, 1:])
+    pairs = (node[:-1], node[1:]), (node[:, :-1], node[:, 1:]), cuts
+    return linked(np.hstack([np.reshape(pair, (2, -1)) for pair in pairs]), side * side)
+
+
+def point_cloud(nodes: int) -> scipy.sparse.csr_array:
+    """Random points in a cube, each with about as many neighbours as a node has among tetrahedra."""
+    radius = (14 / nodes / (4 / 3 * np.pi)) ** (1 / 3)
+    pairs = KDTree(np.random.default_rng(0).random((nodes, 3))).query_pairs(radius, output_type="ndarray")
+    return linked(pairs.T, nodes)
+
+
+def in_a_narrow_band(links: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+    order = reverse_cuthill_mckee(links, symmetric_mode=True)
+    return links[order][:, order]
+
+
 def meshes(small: bool) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
     """Which nodes are neighbours, in a 3-D grid and among triangles that are numbered for a narrow band."""
     side, nodes = (10, 1000) if small else (100, 500_000)
     line = scipy.sparse.eye_array(side, k=1)
     yield "3-D grid", prepared(scipy.sparse.kronsum(scipy.sparse.kronsum(line, line), line))
     starts, others = Delaunay(np.random.default_rng(0).random((nodes, 2))).vertex_neighbor_vertices
-    links = scipy.sparse.csr_array((np.ones(len(others)), others, starts))
-    order = reverse_cuthill_mckee(links, symmetric_mode=True)
-    yield "triangles", prepared(links[order][:, order])
+    yield (
+        "triangles",
+        prepared(in_a_narrow_band(scipy.sparse.csr_array((np.ones(len(others)), others, starts)))),
+    )
+
+
+def unstructured_matrices(small: bool) -> Iterator[tuple[str, scipy.sparse.csr_array]]:
+    """A million rows, with random values. A shuffled mesh's numbers say nothing of where its nodes lie."""
+    rng, side = np.random.default_rng(0), 30 if small else 1000
+    nodes = side * side
+
+    def with_values(pattern: object) -> scipy.sparse.csr_array:
+        matrix = prepared(pattern)
+        matrix.sort_indices()
+        matrix.data = rng.standard_normal(matrix.nnz, np.float32)
+        return matrix
+
+    ends = rng.integers(nodes, size=(2, 10 * nodes))
+    yield "uniform", with_values(scipy.sparse.coo_array((np.ones(10 * nodes), ends), shape=(nodes, nodes)))
+    yield "power-law graph", with_values(power_law_graph(nodes))
+    for name, links in (("2-D mesh", triangles(side)), ("3-D mesh", point_cloud(nodes))):
+        yield f"{name}, shuffled", with_values(links)
+        yield f"{name}, banded", with_values(in_a_narrow_band(links))
 
 
 def matrices(small: bool, folder: Path | None) -> Iterator[tuple[str, scipy.sparse.csr_array]]:

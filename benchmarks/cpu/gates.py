@@ -53,6 +53,7 @@ CONVOLUTIONS = {
 FEW_CHANNELS = Gate("filter gradients of few channels", Bar(1.0, 1.0))
 ONE_CHANNEL = Gate("convolutions of one channel", Bar(1.0, 1.0))
 SPMV = Gate("spmv", Bar(1.5, 1.0))
+UNSTRUCTURED_SPMV = Gate("unstructured spmv, 1 to 64 vectors", Bar(1.25, 1.0))
 ONE_CALL = Gate("one 8x8 call", Bar(1.0))
 
 # Their targets are on the mean. The bar for each case only catches one that has fallen off its fast path.
@@ -63,7 +64,7 @@ INT8 = Gate("other int8 products", Bar(1.0, 0.45))
 # These compare with something other than the fastest peer.
 AVX2 = Gate("AVX2 matmul against OpenBLAS's Haswell kernels", Bar(0.95, 0.95), Bar(0.95, 0.75))
 FMA_PEAK = Gate("large matmul's share of the FMA peak", Bar(0.9, 0.9), Bar(0.7, 0.55))
-COPY_BANDWIDTH = Gate("large spmv's share of copy bandwidth", Bar(0.85, 0.85), Bar(0.45, 0.3))
+COPY_BANDWIDTH = Gate("a large band's share of copy bandwidth", Bar(0.85, 0.85))
 BETA = Gate("beta=1 against beta=0 on 3x3 layers", Bar(0.952, 0.952), Bar(0.952, 0.85))
 BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0, 1.0), Bar(0.95, 0.6))
 

@@ -80,7 +80,13 @@ def test_spmv(hold, measure, small, pytestconfig):
     hold(gates.SPMV, lambda: ratios_of(measure("spmv", cases, "copy")), is_charted=True)
 
 
-def test_large_spmv_nears_copy_bandwidth(hold, measure, small, machine_limits):
+def test_unstructured_spmv(hold, measure, small):
+    assert small or not spmv_cases.missing_peers(), "the gate needs the peers that `make bench` installs"
+    gate, cases = gates.UNSTRUCTURED_SPMV, spmv_cases.unstructured(small)
+    hold(gate, lambda: ratios_of(measure(gate.title, cases, "copy", rounds=3)), is_charted=True)
+
+
+def test_a_large_band_nears_copy_bandwidth(hold, measure, small, machine_limits):
     def shares():
         outcomes = measure("spmv beyond the caches", spmv_cases.beyond_the_caches(small), "copy")
         return {each.name: each.rate / machine_limits["copy"] for each in outcomes}
