@@ -64,7 +64,7 @@ INT8 = Gate("other int8 products", Bar(1.0, 0.45))
 # These compare with something other than the fastest peer.
 AVX2 = Gate("AVX2 matmul against OpenBLAS's Haswell kernels", Bar(0.95, 0.95), Bar(0.95, 0.75))
 FMA_PEAK = Gate("large matmul's share of the FMA peak", Bar(0.9, 0.9), Bar(0.7, 0.55))
-COPY_BANDWIDTH = Gate("a large band's share of copy bandwidth", Bar(0.85, 0.85))
+COPY_BANDWIDTH = Gate("a large band's share of copy bandwidth", Bar(0.85, 0.85), Bar(0.65, 0.65))
 BETA = Gate("beta=1 against beta=0 on 3x3 layers", Bar(0.952, 0.952), Bar(0.952, 0.85))
 BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0, 1.0), Bar(0.95, 0.6))
 

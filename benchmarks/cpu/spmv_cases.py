@@ -71,7 +71,7 @@ def unstructured(small: bool) -> Iterator[Case]:
 
 
 def beyond_the_caches(small: bool) -> Iterator[Case]:
-    """Only a band streams all that it reads. A Laplacian's values would not be stored, so these are random."""
+    """Only a band streams all that it reads. A Laplacian's values are not stored, so these are random."""
     grid = prepared(laplacian(30 if small else 2500))
     grid.data[:] = np.random.default_rng(0).random(grid.nnz)
     yield case("five diagonals", grid)
