@@ -84,9 +84,11 @@ def train(
     """Returns the last step's inputs."""
     usable = len(images) // BATCH * BATCH
     batches = np.concatenate([rng.permutation(len(images))[:usable] for _ in range(epochs)])
-    with tqdm(batches.reshape(-1, BATCH), desc=f"training on {plan.device}", unit="step") as progress:
+    steps = batches.reshape(-1, BATCH)
+    # With disable=None the bar is drawn only on a terminal.
+    with tqdm(steps, desc=f"training on {plan.device}", unit="step", disable=None) as progress:
         for step, chosen in enumerate(progress):
-            done = step / len(progress)
+            done = step / len(steps)
             rate = LEARNING_RATE * min(10 * done, 1 - done)  # A short warm-up, then a linear decay.
             inputs = {"images": images[chosen], "labels": labels[chosen], "rate": rate}
             loss = scheduler.run(plan, inputs)["loss"]
@@ -131,7 +133,7 @@ def main() -> None:
 
     inputs = train(training, images, labels, options.epochs, rng)
     right = scheduler.run(evaluation, {"images": test_images})["logits"].argmax(axis=1) == test_labels
-    print(f"held-out accuracy: {right.mean():.2%} ({right.sum()} of {len(right)})\n")
+    print(f"held-out accuracy: {right.mean():.2%} ({right.sum()} of {len(right)}), on {training.device}\n")
     plain = scheduler.compile(program, device, optimize=False)
     print(f"{'':16}{'time a step':>12}{'commands':>10}{'working memory':>16}")
     for title, plan, nbytes, meaning in (
