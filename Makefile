@@ -3,6 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 RUN := PYTHONPATH=. $(BIN)/python
+# Python compiles a module when it is first imported, and most of these never are.
+INSTALL := $(BIN)/python -m pip install -q --no-compile
+BUILD := $(BIN)/python setup.py -q build_ext --inplace
+MAKEFLAGS += --no-print-directory
 # A folder of Matrix Market files, for `make test` and `make bench`.
 MATRICES ?=
 MATRIX_OPTION := $(if $(MATRICES),--matrices=$(MATRICES))
@@ -19,28 +23,35 @@ ESTIMATE_OPTIONS ?=
 OPINFO_OPTIONS ?=
 # Empty where there is a real GPU. It is worked out when a recipe runs, after the build.
 EMULATOR = $$($(RUN) -c 'import pykernels as pk; print("tests/emulator/run --arch sm_90" * (pk.devices() == ["cpu"]))')
-# The idle threads of NumPy and PyTorch would spin on the core that the other test process needs.
-QUIET_THREADS = OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive
+# Further threads of NumPy and PyTorch would only wait for the core that the other test process has.
+QUIET_THREADS = OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 WAIT_FOR_BOTH = status=$$?; wait $$! && exit $$status
 CPP_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 
 # The tests start many processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-release test-install test-sanitize test-arm test-large test-opinfo test-oldest-torch test-random-modules gpu-check gpu-estimate bench bench-loops bench-elementwise bench-precision bench-attention bench-models bench-compile bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
+.PHONY: demo test test-release test-compatibility test-install test-sanitize test-arm test-large test-opinfo test-oldest-torch test-random-modules gpu-check gpu-estimate bench bench-loops bench-elementwise bench-precision bench-attention bench-models bench-compile bench-growth chart bench-scheduler bench-check lint format build toolchain browser emulator report-picture clean
 .PRECIOUS: $(VENV)/%.installed
 
-demo: $(VENV)/examples.installed build
+# With no GPU to use, it builds only what this processor needs, while pip installs the example's packages.
+demo: $(VENV)/build.installed
+	@$(MAKE) -s $(VENV)/examples.installed & \
+	  if $(BIN)/python build_support/nvidia_driver.py; then wait $$! && $(MAKE) build; \
+	  else $(BUILD) --minimal; $(WAIT_FOR_BOTH); fi
 	$(RUN) examples/train_digits.py
 
 # pip, and PyCUDA's build, each take minutes on one core, so the other builds fill the time beside them.
 test: toolchain
-	nice $(MAKE) -o toolchain browser emulator build & \
-	  $(MAKE) $(VENV)/test.installed $(VENV)/cute.installed && $(RUN) tests/emulator/install_pycuda.py; $(WAIT_FOR_BOTH)
+	@nice $(MAKE) -o toolchain emulator build & \
+	  $(MAKE) -s $(VENV)/test.installed $(VENV)/cute.installed browser && $(RUN) tests/emulator/install_pycuda.py; $(WAIT_FOR_BOTH)
 	$(EMULATOR) env $(QUIET_THREADS) $(RUN) -m pytest -q -n 2 --dist worksteal $(MATRIX_OPTION)
 
 # These take too long for every change.
-test-release: test-install test-sanitize test-arm test-large test-opinfo test-oldest-torch test-random-modules
+test-release: test-compatibility test-install test-sanitize test-arm test-large test-opinfo test-oldest-torch test-random-modules
+
+test-compatibility: $(VENV)/test.installed build
+	BIN=$(BIN) tests/builds/compatibility.sh
 
 test-install: | $(VENV)/pyvenv.cfg
 	BIN=$(BIN) tests/builds/install.sh
@@ -114,7 +125,7 @@ bench-scheduler: $(VENV)/test.installed build
 
 # Runs every benchmark once on small data, and times nothing.
 bench-check: $(VENV)/test.installed build
-	tests/emulator/run --arch sm_90 env $(RUN) -m pytest -q -n 2 --dist worksteal benchmarks --benchmark-disable
+	tests/emulator/run --arch sm_90 env $(QUIET_THREADS) $(RUN) -m pytest -q -n 2 --dist worksteal benchmarks --benchmark-disable
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
@@ -128,10 +139,10 @@ format: $(VENV)/lint.installed
 	@$(BIN)/clang-format -i $(CPP_FILES)
 
 build: toolchain
-	$(BIN)/python setup.py -q build_ext --inplace
+	@$(BUILD)
 
 toolchain: $(VENV)/build.installed
-	wheels=$$($(BIN)/python build_support/cuda_toolchain.py) && { [ -z "$$wheels" ] || $(BIN)/python -m pip install -q $$wheels; }
+	@wheels=$$($(BIN)/python build_support/cuda_toolchain.py) && { [ -z "$$wheels" ] || $(INSTALL) $$wheels; }
 
 emulator:
 	tests/emulator/run true
@@ -151,11 +162,12 @@ $(VENV)/pyvenv.cfg:
 
 # Only its headers are wanted, as a second witness for the emulator.
 $(VENV)/cute.installed: | $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install -q --no-deps nvidia-cutlass==4.2.0.0
-	touch $@
+	$(INSTALL) --no-deps nvidia-cutlass==4.2.0.0
+	@touch $@
 
 # The dependency groups are in pyproject.toml.
 $(VENV)/%.installed: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install -q "pip>=25.1"
-	$(BIN)/python -m pip install -q --group $*
-	touch $@
+	@echo "Installing the '$*' group of packages into $(VENV)"
+	@$(INSTALL) "pip>=25.1"
+	@$(INSTALL) --group $*
+	@touch $@

@@ -17,11 +17,12 @@
 
 namespace pk::cpu {
 
-// kernels/ is compiled once into each of these namespaces.
-#define PK_DECLARE(isa)                            \
-  namespace isa {                                  \
-  const Backend& backend();                        \
-  std::string llvm_of(Opcode opcode, DType dtype); \
+// kernels/ is compiled once into each of these namespaces. `make demo` links only one, and leaves the rest
+// null.
+#define PK_DECLARE(isa)                                          \
+  namespace isa {                                                \
+  [[gnu::weak]] const Backend& backend();                        \
+  [[gnu::weak]] std::string llvm_of(Opcode opcode, DType dtype); \
   }
 PK_DECLARE(avx512)
 PK_DECLARE(avx2)
@@ -103,7 +104,8 @@ bool multiplies_int8_quads() { return false; }
 
 std::vector<std::string> usable_isas() {
   std::vector<std::string> names;
-  for (const Isa& isa : isas()) names.push_back(isa.name);
+  for (const Isa& isa : isas())
+    if (isa.backend) names.push_back(isa.name);
   return names;
 }
 
@@ -113,6 +115,8 @@ void select_isa(const std::string& name) {
   std::string known;
   for (const Isa& isa : isas()) {
     if (name == isa.name) {
+      if (!isa.backend)
+        throw ValueError("the ", name, " kernels were left out by `make demo`; `make build` builds them all");
       selected = &isa;
       return;
     }

@@ -7,12 +7,17 @@ set(NVCC_FLAGS -fatbin --no-compress ${LANGUAGE_FLAGS})
 # sm_80 code also runs on sm_86 and sm_89, and the driver compiles its PTX for cards after sm_90.
 set(ANY_CARD "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
 set(EACH_CARD "-gencode=arch=compute_80,code=[sm_80,compute_80]" "-gencode=arch=compute_90,code=[sm_90,compute_90]")
+if(IS_QUICK)
+  set(ANY_CARD "-gencode=arch=compute_80,code=[sm_90,compute_80]")
+endif()
 set(HOPPER "-gencode=arch=compute_90a,code=[sm_90a,compute_90a]")
 
 function(add_image name source)
   set(path ${PROJECT_SOURCE_DIR}/csrc/cuda/kernels/${source}.cu)
+  # What ptxas reports of each kernel is kept in NAME.log for the tests. Any other message is shown.
   add_custom_command(OUTPUT ${name}.fatbin DEPENDS ${path} DEPFILE ${name}.d VERBATIM
-    COMMAND ${NVCC} ${NVCC_FLAGS} ${ARGN} -MD -MF ${name}.d ${path} -o ${name}.fatbin)
+    COMMAND sh ${PROJECT_SOURCE_DIR}/build_support/keep_report.sh ${name}.log
+      ${NVCC} ${NVCC_FLAGS} -Xptxas=-v ${ARGN} -MD -MF ${name}.d ${path} -o ${name}.fatbin)
   set(FATBINS ${FATBINS} ${PROJECT_BINARY_DIR}/${name}.fatbin PARENT_SCOPE)
   set(PK_IMAGES "${PK_IMAGES} IMAGE(${name})" PARENT_SCOPE)
 endfunction()
@@ -29,8 +34,9 @@ foreach(source attention attention_backward)
     add_image(${source}_${variant} ${source} ${ANY_CARD} -DPK_VARIANT_${variant})
   endforeach()
 endforeach()
-foreach(source thin parts map copy reduce moments pool uniform softmax row_norm scan sort scatter indices loop csr spmv
-    spmv_block spmv_gradient add_rows radix_sort direct stack)
+# The slowest come first, so that no core is left idle at the end of a build.
+foreach(source direct softmax map row_norm pool spmv spmv_block thin parts copy reduce moments scan sort scatter
+    spmv_gradient add_rows radix_sort stack uniform indices loop csr)
   add_image(${source} ${source} ${ANY_CARD})
 endforeach()
 
@@ -41,11 +47,15 @@ add_custom_command(OUTPUT opcode_library.ptx DEPENDS ${library} DEPFILE opcode_l
 set_source_files_properties(csrc/cuda/staged_map.cpp PROPERTIES OBJECT_DEPENDS ${PROJECT_BINARY_DIR}/opcode_library.ptx)
 
 configure_file(csrc/cuda/runtime/images.cpp.in images.cpp @ONLY)
-set_source_files_properties(${PROJECT_BINARY_DIR}/images.cpp PROPERTIES OBJECT_DEPENDS "${FATBINS}" SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(${PROJECT_BINARY_DIR}/images.cpp PROPERTIES OBJECT_DEPENDS "${FATBINS}")
 
 file(GLOB_RECURSE CUDA_HOST_SOURCES CONFIGURE_DEPENDS csrc/cuda/*.cpp)
 file(GLOB CUDA_BINDING_SOURCES CONFIGURE_DEPENDS csrc/bindings/cuda/*.cpp)
-target_sources(portable PRIVATE ${CUDA_HOST_SOURCES})
-target_sources(_native PRIVATE ${CUDA_BINDING_SOURCES} ${PROJECT_BINARY_DIR}/images.cpp)
-target_include_directories(portable SYSTEM PUBLIC ${CUDA_INCLUDE})
-target_compile_definitions(_native PRIVATE "PK_CUDA_VERSION=\"${CUDA_VERSION}\"")
+add_library(cuda_host OBJECT ${CUDA_HOST_SOURCES})
+target_precompile_headers(cuda_host PRIVATE ${COMMON_HEADERS} csrc/cuda/launches/launches.h)
+target_include_directories(cuda_host SYSTEM PRIVATE ${CUDA_INCLUDE})
+target_link_libraries(_native PRIVATE cuda_host)
+target_sources(_native PRIVATE ${PROJECT_BINARY_DIR}/images.cpp)
+target_sources(bindings_native PRIVATE ${CUDA_BINDING_SOURCES})
+target_include_directories(bindings_native SYSTEM PRIVATE ${CUDA_INCLUDE})
+target_compile_definitions(bindings_native PRIVATE "PK_CUDA_VERSION=\"${CUDA_VERSION}\"")
