@@ -40,8 +40,8 @@ class Gate(NamedTuple):
         )
 
 
-MATMUL = Gate("matmul", Bar(1.15, 0.95), Bar(1.05, 0.75))
-THIN_MATMUL = Gate("thin matmul", Bar(1.3, 0.95), Bar(1.12, 0.75))
+MATMUL = Gate("matmul", Bar(1.15, 0.95), Bar(1.15, 0.92))
+THIN_MATMUL = Gate("thin matmul", Bar(1.3, 0.95), Bar(1.15, 0.92))
 CONVOLUTIONS = {
     ("conv2d", 0): Gate("conv2d", Bar(1.0, 0.85), Bar(1.0, 0.7)),
     ("conv2d", 1): Gate("conv2d, beta=1", Bar(1.0, 0.85), Bar(1.0, 0.7)),
@@ -50,8 +50,8 @@ CONVOLUTIONS = {
     ("conv2d_backward_filter", 0): Gate("filter gradient", Bar(1.0, 0.85), Bar(1.0, 0.7)),
     ("conv2d_backward_filter", 1): Gate("filter gradient, beta=1", Bar(1.0, 0.85), Bar(1.0, 0.7)),
 }
-FEW_CHANNELS = Gate("filter gradients of few channels", Bar(1.0, 1.0))
-ONE_CHANNEL = Gate("convolutions of one channel", Bar(1.0, 1.0))
+FEW_CHANNELS = Gate("filter gradients of few channels", Bar(1.0, 1.0), Bar(1.08, 0.92))
+ONE_CHANNEL = Gate("convolutions of one channel", Bar(1.0, 1.0), Bar(1.5, 0.7))
 SPMV = Gate("spmv", Bar(1.5, 1.0))
 UNSTRUCTURED_SPMV = Gate("unstructured spmv, 1 to 64 vectors", Bar(1.25, 1.0))
 ONE_CALL = Gate("one 8x8 call", Bar(1.0))
@@ -62,8 +62,8 @@ INT8_WITH_VNNI = Gate("int8 matmul", Bar(2.0, 0.45))
 INT8 = Gate("other int8 products", Bar(1.0, 0.45))
 
 # These compare with something other than the fastest peer.
-AVX2 = Gate("AVX2 matmul against OpenBLAS's Haswell kernels", Bar(0.95, 0.95), Bar(0.95, 0.75))
-FMA_PEAK = Gate("large matmul's share of the FMA peak", Bar(0.9, 0.9), Bar(0.7, 0.55))
+AVX2 = Gate("AVX2 matmul against OpenBLAS's Haswell kernels", Bar(0.95, 0.95), Bar(1.1, 0.85))
+FMA_PEAK = Gate("large matmul's share of the FMA peak", Bar(0.9, 0.9), Bar(0.73, 0.65))
 COPY_BANDWIDTH = Gate("a large band's share of copy bandwidth", Bar(0.85, 0.85), Bar(0.65, 0.65))
 BETA = Gate("beta=1 against beta=0 on 3x3 layers", Bar(0.952, 0.952), Bar(0.952, 0.85))
 BUSY_CORE = Gate("two threads against one, beside a busy process", Bar(1.0, 1.0), Bar(0.95, 0.6))

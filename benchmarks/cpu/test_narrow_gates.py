@@ -11,8 +11,8 @@ from benchmarks.contest import Case
 from benchmarks.cpu import models, runtimes
 from benchmarks.cpu.gates import Bar, Gate
 
-POOLING = Gate("channels-first max pooling", Bar(1.0, 1.0))
-U_NET = Gate("small U-Net", Bar(1.0, 1.0))
+POOLING = Gate("channels-first max pooling", Bar(1.0, 1.0), Bar(1.3, 0.9))
+U_NET = Gate("small U-Net", Bar(1.0, 1.0), Bar(1.05, 0.95))
 
 
 class UNet(nn.Module):
@@ -30,8 +30,8 @@ class UNet(nn.Module):
         self.up = nn.ModuleList(block(2 * each, each) for each in (2 * width, width))
         self.last = nn.Conv2d(width, 1, 1)
 
-    def forward(self, x):
-        skips = []
+    def forward(self, input):
+        x, skips = input, []
         for block in self.down:
             skips.append(block(x))
             x = functional.max_pool2d(skips[-1], 2)
@@ -41,22 +41,17 @@ class UNet(nn.Module):
         return self.last(x)
 
 
-class Pool(nn.MaxPool2d):
-    def forward(self, x):
-        return super().forward(x)
-
-
 def case(name, module, shape, small):
     """Exporting takes seconds, so a small case has only PyTorch to agree with."""
-    inputs = {"x": torch.randn((1, shape[1], 8, 8) if small else shape)}
+    inputs = {"input": torch.randn((1, shape[1], 8, 8) if small else shape)}
     module.eval().requires_grad_(False)
-    peers = {"PyTorch": lambda: module(inputs["x"])}
+    peers = {"PyTorch": lambda: module(inputs["input"])}
     if not small:
         with tempfile.TemporaryDirectory() as folder:
             path = runtimes.exported(module, inputs, f"{folder}/net.onnx")
             peers["ONNX Runtime"] = runtimes.onnx_runtime(path, inputs)
     ours = models.runner(scheduler.from_torch(module, inputs), inputs)
-    return Case(f"{name} of {'x'.join(map(str, shape))}", ours, peers, inputs["x"].nbytes)
+    return Case(f"{name} of {'x'.join(map(str, shape))}", ours, peers, inputs["input"].nbytes)
 
 
 def ratios(outcomes):
@@ -64,7 +59,7 @@ def ratios(outcomes):
 
 
 def test_pooling(hold, measure, small):
-    pools = {"2x2": Pool(2), "3x3 stride 2": Pool(3, 2, 1), "3x3": Pool(3, 1, 1)}
+    pools = {"2x2": nn.MaxPool2d(2), "3x3 stride 2": nn.MaxPool2d(3, 2, 1), "3x3": nn.MaxPool2d(3, 1, 1)}
     shapes = [(1, 3, 512, 512), (1, 16, 128, 128), (8, 64, 56, 56)]
     cases = (case(*pool, shape, small) for pool in pools.items() for shape in shapes[: 1 if small else None])
     hold(POOLING, lambda: ratios(measure(POOLING.title, cases, "copy")))

@@ -119,7 +119,9 @@ def test_max_pooling_of_long_channels_first_rows(backend):
             "ceil_mode": pick(rng, False, True),
         }
         dtype, p = pick(rng, *FLOATS), scheduler.Program()
-        x = rng.choice([-1, -0.0, 0.0, 1], (2, 3, 9, rng.integers(12, 90)), p=[0.5, 0.2, 0.2, 0.1])
+        x = rng.choice(
+            [-1, -0.0, 0.0, 1], (2, 3, pick(rng, 9, 35), rng.integers(12, 90)), p=[0.5, 0.2, 0.2, 0.1]
+        )
         x.flat[rng.integers(x.size, size=6)] = [np.nan, np.inf, -np.inf] * 2
         expected = functional.max_pool2d(torch.tensor(x), window, **geometry).numpy()
         p.output("y", emit(p, "max_pool2d", p.input("x", x.shape, dtype), window=window, **geometry))

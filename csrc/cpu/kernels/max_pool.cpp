@@ -166,8 +166,16 @@ class MaxPoolLaunch final : public Launch {
   int threads_;
 };
 
-// Forward, on images whose columns are neighbours.
-template <class T, int Stride>
+constexpr int kBandRows = 8, kMostBandSpan = 64;
+
+// The rows of x that a band of pooled rows reaches.
+int64_t band_span(const Sliding& down) {
+  return down.pixel(kBandRows - 1, down.taps - 1) - down.pixel(0, 0) + 1;
+}
+
+// Forward, on images whose columns are neighbours. A tile is one vector by a band of rows. It pools each row
+// of x across, once, and then pools those down. Taps is the window's width, or 0 for any.
+template <class T, int Stride, int Taps>
 class PoolAlongRows final : public Launch {
  public:
   PoolAlongRows(const MaxPool& pool, const Tensor& x, const Tensor& y)
@@ -182,13 +190,14 @@ class PoolAlongRows final : public Launch {
         threads_(threads_worth(x.elements() / 2.0)) {}
 
   void run(char* const* pointers, char*, const Stream&) const override {
-    parallel_ranges(planes_ * y_.rows, threads_, [&](int64_t first, int64_t end) {
-      for (int64_t plane = first / y_.rows, row = first % y_.rows; first < end; ++plane, row = 0) {
+    const int64_t bands = ceil_div(y_.rows, kBandRows);
+    parallel_ranges(planes_ * bands, threads_, [&](int64_t first, int64_t end) {
+      for (int64_t plane = first / bands, band = first % bands; first < end; ++plane, band = 0) {
         const int64_t image = plane / channels_, channel = plane % channels_;
         const T* const x =
             reinterpret_cast<const T*>(pointers[0]) + x_.at(image, 0, 0) + channel * x_channel_step_;
         T* const y = reinterpret_cast<T*>(pointers[1]) + y_.at(image, 0, 0) + channel * y_channel_step_;
-        for (; row < y_.rows && first < end; ++row, ++first) pool_row(x, y + row * y_.row_step, row);
+        for (; band < bands && first < end; ++band, ++first) pool_band(x, y, band * kBandRows);
       }
     });
   }
@@ -203,39 +212,60 @@ class PoolAlongRows final : public Launch {
     return shuffle<T, (Lane < kLanes<T> / 2 ? 2 * Lane : 2 * Lane + 1)...>(low, high);
   }
 
+  // Of equals it keeps `most`. A NaN sets every bit, and so stays.
+  static PK_INLINE Vec<T> larger(Vec<T> value, Vec<T> most) {
+    return (Vec<T>)((IntVec<T>)(value > most ? value : most) | (value != value));
+  }
+
   // `read` gives the vector that starts at a column of a row. With a stride, the second of two starts one
   // early, and so ends on the last element that is needed.
   template <class Read>
-  PK_INLINE Vec<T> largest(const T* x, int64_t rows, int64_t first_column, const Read& read) const {
-    Vec<T> most = splat(kLeast);
-    for (int64_t i = 0; i < rows; ++i, x += down_.dilation * x_.row_step) {
-      for (int64_t j = 0, column = first_column; j < across_.taps; ++j, column += across_.dilation) {
-        Vec<T> value = read(x, column);
-        if constexpr (Stride == 2)
-          value = even_lanes(value, read(x, column + kLanes<T> - 1),
-                             std::make_integer_sequence<int, kLanes<T>>{});
-        most = wins<T>(value, most) ? value : most;
-      }
+  PK_INLINE void pool_across(const T* x, int64_t rows, int64_t first, Vec<T>* to, const Read& read) const {
+    const int64_t taps = Taps ? Taps : across_.taps, dilation = across_.dilation, row_step = x_.row_step;
+    for (int64_t row = 0; row < rows; ++row, x += row_step) {
+      const auto tap = [&](int64_t column) __attribute__((always_inline)) {
+        if constexpr (Stride == 1) return read(x, column);
+        return even_lanes(read(x, column), read(x, column + kLanes<T> - 1),
+                          std::make_integer_sequence<int, kLanes<T>>{});
+      };
+      Vec<T> most = tap(first);
+      for (int64_t j = 1; j < taps; ++j) most = larger(tap(first + j * dilation), most);
+      to[row] = most;
     }
-    return most;
   }
 
-  void pool_row(const T* x, T* y, int64_t row) const {
-    const Sliding::Span taps = down_.taps_inside(row, x_.rows);
-    const T* const top = x + down_.pixel(row, taps.first) * x_.row_step;
-    const int64_t rows = taps.end - taps.first;
+  void pool_band(const T* x, T* y, int64_t first_row) const {
+    const Sliding down = down_;
+    const int64_t span = band_span(down), top = down.pixel(first_row, 0), width = x_.columns;
+    const int64_t above = std::clamp<int64_t>(-top, 0, span),
+                  inside = std::clamp(x_.rows - top, above, span) - above;
+    const int64_t rows = std::min<int64_t>(kBandRows, y_.rows - first_row), y_step = y_.row_step;
+    Vec<T> across[kMostBandSpan];
+    std::fill_n(across, above, splat(kLeast)),
+        std::fill(across + above + inside, across + span, splat(kLeast));
+    x += (top + above) * x_.row_step, y += first_row * y_step;
     for (int64_t next = 0; next < y_.columns; next += kLanes<T>) {
       // The last vector overlaps the one before, which keeps it whole.
       const int64_t at = std::max<int64_t>(0, std::min(next, y_.columns - kLanes<T>)),
                     first = across_.pixel(at, 0);
-      const bool is_inside = first >= 0 && across_.pixel(at + kLanes<T> - 1, across_.taps - 1) < x_.columns;
-      const Vec<T> most =
-          is_inside
-              ? largest(top, rows, first, [](const T* from, int64_t column) { return load(from + column); })
-              : largest(top, rows, first, [&](const T* from, int64_t column) {
-                  return load_lanes(from + column, lanes_within<T>(column, x_.columns), splat(kLeast));
-                });
-      store_lanes(y + at, lanes_within<T>(at, y_.columns), most);
+      if (first >= 0 && across_.pixel(at + kLanes<T> - 1, across_.taps - 1) < width) {
+        pool_across(x, inside, first, across + above,
+                    [](const T* from, int64_t column) { return load(from + column); });
+      } else {
+        pool_across(x, inside, first, across + above, [width](const T* from, int64_t column) {
+          return load_lanes(from + column, lanes_within<T>(column, width), splat(kLeast));
+        });
+      }
+      Vec<T> most[kBandRows];
+      PK_UNROLL
+      for (int i = 0; i < kBandRows; ++i) most[i] = across[i * down.stride];
+      for (int64_t tap = 1; tap < down.taps; ++tap) {
+        PK_UNROLL
+        for (int i = 0; i < kBandRows; ++i)
+          most[i] = larger(across[i * down.stride + tap * down.dilation], most[i]);
+      }
+      const LaneMask lanes = lanes_within<T>(at, y_.columns);
+      for (int64_t i = 0; i < rows; ++i) store_lanes(y + i * y_step + at, lanes, most[i]);
     }
   }
 
@@ -245,19 +275,25 @@ class PoolAlongRows final : public Launch {
   int threads_;
 };
 
+template <class T, int Stride>
+LaunchPtr along_rows(const MaxPool& pool, const Tensor& x, const Tensor& y) {
+  if (pool.sides[1].taps == 2) return std::make_unique<PoolAlongRows<T, Stride, 2>>(pool, x, y);
+  if (pool.sides[1].taps == 3) return std::make_unique<PoolAlongRows<T, Stride, 3>>(pool, x, y);
+  return std::make_unique<PoolAlongRows<T, Stride, 0>>(pool, x, y);
+}
+
 template <class T>
 LaunchPtr launch_for(const MaxPool& pool, const Tensors& inputs, const Tensor& out, bool goes_along_rows) {
   if (!goes_along_rows) return std::make_unique<MaxPoolLaunch<T>>(pool, inputs, out);
-  if (pool.sides[1].stride == 1) return std::make_unique<PoolAlongRows<T, 1>>(pool, inputs[0], out);
-  return std::make_unique<PoolAlongRows<T, 2>>(pool, inputs[0], out);
+  return (pool.sides[1].stride == 1 ? along_rows<T, 1> : along_rows<T, 2>)(pool, inputs[0], out);
 }
 
 }  // namespace
 
 LaunchPtr prepare(const MaxPool& pool, const Tensors& inputs, const Tensor& out) {
   // Shorter rows would leave most lanes idle.
-  const bool goes_along_rows =
-      !pool.backward && inputs[0].step(3) == 1 && pool.sides[1].stride <= 2 && out.shape[3] >= 4;
+  const bool goes_along_rows = !pool.backward && inputs[0].step(3) == 1 && pool.sides[1].stride <= 2 &&
+                               out.shape[3] >= 4 && band_span(pool.sides[0]) <= kMostBandSpan;
   const int inner = goes_along_rows ? 3 : 1;
   const Axes order = goes_along_rows ? Axes{0, 1, 2, 3} : Axes{0, 2, 3, 1};
   std::vector<StandIn> stand_ins;
