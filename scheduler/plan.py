@@ -18,7 +18,7 @@ from scheduler.ir import Command
 from scheduler.planner import Compiled
 from scheduler.planner.assembly import Memory, PlannedBuffer
 from scheduler.planner.options import Options
-from scheduler.report import explain, report_page
+from scheduler.report import explain, notebook_html, report_page
 from scheduler.runtime.executor import Executor
 from scheduler.runtime.handover import BOTH_PARTS, Part
 from scheduler.runtime.profiling import Profile, profile
@@ -79,16 +79,25 @@ class Plan(WarnsOfAssignment):
         return self._state
 
     def explain(self) -> str:
-        """The commands and their kernels, the memory, and what each pass did or refused to do."""
+        """The plan as text: its memory, its commands, and what each pass did or refused to do.
+
+        Each command has its kernel, its layer's name and its source line. The wording may change.
+        """
         return explain(self._compiled)
 
     def report(self, path: FilePath) -> None:
-        """Writes one self-contained HTML page that shows the plan's memory, and why it needs that much."""
+        """Writes one self-contained HTML page that shows where the memory goes, and what a budget cost.
+
+        A notebook shows the same page for a cell whose result is the plan.
+        """
         with replacing("report", path) as file:
             file.write(report_page(self._compiled, self.device).encode())
 
     def profile(self, inputs: Mapping[str, Array] | None = None) -> Profile:
-        """The seconds that each command takes, in a list that prints as a table. It changes no state."""
+        """Runs the plan three times on `inputs`, and gives the best time of each command, in seconds.
+
+        The result prints as a table, and has totals `by_layer()` and `by_op()`. No state changes.
+        """
         return profile(self.commands, self._compiled.assembly, self._executor, inputs)
 
     def synchronize(self) -> None:
@@ -119,6 +128,9 @@ class Plan(WarnsOfAssignment):
 
     def __repr__(self) -> str:
         return f"<Plan on {self.device}: {len(self.commands)} commands, {self.memory.total} bytes>"
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self._compiled, self.device, repr(self))
 
 
 def executor_of(plan: Plan) -> Executor:

@@ -220,6 +220,7 @@ class Converter:
     def _convert_command(self, original: Command, types: _Types) -> Counterpart:
         editor, self.original = editor_of(self.program), original
         editor.scope, editor.phase, editor.source = original.scope, original.phase, original.source
+        editor.name = original.name
         first = len(editor.commands)
         views = enumerate(zip(original.inputs, types.inputs, strict=True))
         inputs = tuple(self._as_type(self.view(view), dtype, index) for index, (view, dtype) in views)
@@ -240,6 +241,7 @@ class Converter:
         if original.row.flow.bracket in ("open", "close"):
             is_open = original.row.flow.bracket == "open"
             editor.scope = (*original.scope, original.attributes["loop"]) if is_open else original.scope[:-1]
+        editor.name = None
         self.after_command(command)
         return became
 

@@ -100,10 +100,13 @@ class _LossScaler(Converter):
         number = self._number_of.get(self.original)
         if number is None or self.original is not self._derivatives[number].commands[-1]:
             return
-        p, totals = self.program, []
-        for result in map(self.view, self._derivatives[number].results):
-            totals.append(p.cast(p.sum(result), "float32"))
-            result /= p.cast(self._scale, result.dtype)
+        p, totals, derivative = self.program, [], self._derivatives[number]
+        writers = {out.buffer: each for each in derivative.commands for out in each.outs}
+        for original in derivative.results:
+            result = self.view(original)
+            with editor_of(p).on_behalf_of(writers.get(original.buffer)):
+                totals.append(p.cast(p.sum(result), "float32"))
+                result /= p.cast(self._scale, result.dtype)
         is_finite = p.isfinite(sum(totals[1:], totals[0]) / self._scale)
         for scope in _prefixes(command.scope):
             p.where(is_finite, self._all_finite[scope], False, out=self._all_finite[scope])

@@ -11,7 +11,7 @@ from pykernels._internal import DType, wide_type
 from scheduler.frontends.graph import Refusal
 from scheduler.frontends.tracing import is_pytorchs_own
 from scheduler.ir import View, as_type
-from scheduler.program import Program
+from scheduler.program import Program, editor_of
 
 _BETWEEN_RUNS = (
     "a plan cannot call it; remove it, and do its work between runs, or between a step's two parts"
@@ -102,13 +102,16 @@ class Update:
             first += len(group["params"])
 
     def add_commands(self, gradients: Mapping[int, View]) -> None:
+        editor = editor_of(self._p)
         if self._counts is not None:
             self._p.copy(self._counts, out=self._state.steps)
         for group, rule in zip(self._optimizer.param_groups, self._rules, strict=True):
             for place, parameter in enumerate(group["params"]):
                 if (gradient := gradients.get(id(parameter))) is not None:
                     weights, moments = self._weights[id(parameter)], self._state.moments[id(parameter)]
+                    editor.name = weights.buffer.name.rpartition(".")[0] or None  # "fc" for "fc.weight".
                     rule(place, weights, -gradient if group["maximize"] else gradient, moments)
+        editor.name = None
 
     def _by_type(self, factor: Any) -> dict[DType, Any]:
         is_view = isinstance(factor, View)

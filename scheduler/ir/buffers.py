@@ -59,6 +59,10 @@ class Buffer:
         assert self.initial is not None
         return digest_of(self.initial)
 
+    def rename(self, name: str) -> None:
+        """For a temporary that has just been made."""
+        object.__setattr__(self, "name", name)
+
     def detach(self) -> None:
         """For a buffer of a program that will not be used again."""
         object.__setattr__(self, "program", None)

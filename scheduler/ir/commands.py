@@ -181,9 +181,15 @@ class Command:
         settled = self.residual_factor, self.packed_from, self.indices_checked, self.tail
         return Command(self.op, inputs, out, attributes, *origin, other_outs, self.keeps_types, *settled)
 
+    def credited_to(self, first: Command, second: Command) -> Command:
+        """For one that does the work of two. It takes the name and the line of the first that has a name."""
+        named = first if first.name else second
+        is_same = (named.name, named.source) == (self.name, self.source)
+        return self if is_same or not named.name else replace(self, name=named.name, source=named.source)
+
     def copy_beside(self, source: View, target: View) -> Command:
         """A copy that a pass adds on this command's behalf."""
-        origin = self.scope, self.phase, None, self.source
+        origin = self.scope, self.phase, self.name, self.source
         return Command("copy", (source,), target, {"alpha": 1}, *origin, (), self.keeps_types)
 
     def scratch_like(self, view: View) -> View:
@@ -191,7 +197,7 @@ class Command:
         return View(Buffer(f"{view.buffer.name}'", view.shape, view.dtype, scope=self.scope))
 
     def fill_beside(self, target: View, value: complex) -> Command:
-        return Command("fill", (), target, {"value": value}, self.scope, self.phase, None, self.source)
+        return Command("fill", (), target, {"value": value}, self.scope, self.phase, self.name, self.source)
 
     @property
     def label(self) -> str:
@@ -231,6 +237,8 @@ class Record(NamedTuple):
     refusal: str | None = None
     buffers: tuple[str, ...] = ()  # The names of those that it concerns.
     figures: Mapping[str, int] | None = None  # The numbers in `change`, by name.
+    layer: str | None = None  # The name of the command at `source`, where there are figures for it.
+    merged: tuple[tuple[str, str], ...] = ()  # Each value that lost its buffer, with the one that it went to.
 
 
 class Saving(NamedTuple):

@@ -93,7 +93,8 @@ def bundled(jobs: Sequence[Command]) -> Command:
     """Its inputs are those of each job in turn, and so are its results."""
     inputs, outs = ([view for job in jobs for view in getattr(job, side)] for side in ("inputs", "outs"))
     command = jobs[0].replacement("bundle", tuple(inputs), outs[0], {"jobs": tuple(jobs)})
-    return replace(command, other_outs=tuple(outs[1:]), name=None)
+    is_one_layer = all(job.name == command.name for job in jobs)
+    return replace(command, other_outs=tuple(outs[1:]), name=command.name if is_one_layer else None)
 
 
 def jobs_of(command: Command) -> Sequence[Command]:

@@ -142,7 +142,7 @@ def joined(first: Command, second: Command, is_seen: Callable[[View], bool]) -> 
     outs = [*(out for out, _ in builder.stored), *sums]
     members = {"members": (*members_of(first), second)}
     command = first.replacement("staged", tuple(builder.inputs), outs[0], members)
-    return replace(command, other_outs=tuple(outs[1:]), name=first.name or second.name, staging=staging)
+    return replace(command.credited_to(first, second), other_outs=tuple(outs[1:]), staging=staging)
 
 
 def loop_nest(command: Command) -> tuple[dataflow.LoopNest, tuple[DType, float] | None]:

@@ -72,9 +72,16 @@ def _first_legal_fold(
             return None, [Record("addto", change, source, limit)]
         refusal = first_refusal(CONDITIONS, fold, timeline)
         if refusal is None:
-            return fold, [Record("addto", change, source)]
+            return fold, [Record("addto", change, source, merged=_merged(fold, timeline[at].out))]
         refused.append(Record("addto", change, source, refusal, (fold.term.view.buffer.name,)))
     return None, refused
+
+
+def _merged(fold: Fold, total: View) -> tuple[tuple[str, str], ...]:
+    """After the last fold, the accumulator and the total may become one buffer, under either's name."""
+    term, accumulator = fold.term.view.buffer.name, fold.accumulator.view.buffer.name
+    last = ((total.buffer.name, accumulator), (accumulator, total.buffer.name))
+    return ((term, accumulator), *(last if len(fold.terms) == 2 else ()))
 
 
 def _candidates(timeline: Timeline, at: Position, terms: list[Term]) -> Iterator[Fold]:

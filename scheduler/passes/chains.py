@@ -1,7 +1,6 @@
 """Joins an elementwise command to the one elementwise command that reads it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from pykernels._internal import wide_type
 from scheduler.analysis import Position, Timeline
@@ -65,5 +64,4 @@ def _joined(first: Command, second: Command, link: View) -> Command | str:
         joined = second.on(tuple(first.inputs[0] if is_link(v) else v for v in second.inputs), second.out)
     else:
         joined = chained(first, second, is_link)
-    name = first.name or second.name
-    return replace(joined, name=name) if isinstance(joined, Command) and joined.name != name else joined
+    return joined.credited_to(first, second) if isinstance(joined, Command) else joined

@@ -85,7 +85,8 @@ class _Merger:
                 self._groups[kept.buffer].append(at)
             if refusal is None:
                 _apply(candidate, timeline)
-                self.done.append(Record("merge", f"{dropped} lives in {kept}", command.source))
+                merged = ((dropped.buffer.name, kept.buffer.name),)
+                self.done.append(Record("merge", f"{dropped} lives in {kept}", command.source, merged=merged))
                 return None
             refusals.append(refusal)
         if not refusals:

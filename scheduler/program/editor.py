@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -63,6 +64,16 @@ class Editor:
         self.name: str | None = None
         self.keeps_types = False  # `convert` leaves them as they are, as it does those named in `keep=`.
 
+    @contextmanager
+    def on_behalf_of(self, command: Command | None) -> Iterator[None]:
+        """Meanwhile, new commands get that one's name and source line."""
+        before = self.name, self.source
+        self.name, self.source = (command.name, command.source) if command else before
+        try:
+            yield
+        finally:
+            self.name, self.source = before
+
     def continue_names_of(self, other: Editor) -> None:
         """So that new buffers and loops will not clash with copies of the other's."""
         self.name_counts = other.name_counts.copy()
@@ -88,12 +99,21 @@ class Editor:
 
     def declare(self, op: str, name: str, shape: Any, dtype: Any, **properties: Any) -> View:
         shape, dtype = checked_type(op, shape, dtype)
-        self.name_counts[name] += 1
-        if self.name_counts[name] > 1 and properties.get("role") not in ("input", "state"):
-            name = f"{name}#{self.name_counts[name]}"
+        numbered = self._numbered(name)
+        name = name if properties.get("role") in ("input", "state") else numbered
         return View(Buffer(str(name), shape, dtype, program=self.program, **properties))
 
+    def _numbered(self, name: str) -> str:
+        self.name_counts[name] += 1
+        return name if self.name_counts[name] == 1 else f"{name}#{self.name_counts[name]}"
+
+    def name_as_gradient(self, gradient: View, of: View) -> None:
+        """Which of its temporaries a gradient's rule returns is known only once it has made them."""
+        gradient.buffer.rename(self._numbered(f"{of.buffer.name}.grad"))
+
     def temporary(self, shape: Any, dtype: Any, name: str | None = None, contiguous: bool = False) -> View:
+        if not name and self.name:
+            name = f"{self.name}:backward" if self.phase == "backward" else self.name
         name = name or f"t{next(self.numbers)}"
         return self.declare("buffer", name, shape, dtype, scope=self.scope, contiguous=contiguous)
 
@@ -155,13 +175,13 @@ class Editor:
     ) -> tuple[View, ...]:
         """Adds a command, and gives all its results. Without `outs`, each gets a new buffer."""
         out = outs[0] if outs else None
-        inputs, name = self.operands(op, operands, out), name or self.name
+        inputs = self.operands(op, operands, out)
         found = OPS[op].result(Call(op, inputs, attributes, out))
         results = found if isinstance(found, list) else [found]
         if outs:
             self.check_outs(op, outs, results, OPS[op].operands.elementwise)
         outs = tuple(outs) or tuple([self.temporary(*result, name) for result in results])
-        source = self.source or user_line()
+        name, source = name or self.name, self.source or user_line()
         command = Command(op, inputs, outs[0], attributes, self.scope, self.phase, name, source, outs[1:])
         self.snapshots.note(command)
         if self.indices:

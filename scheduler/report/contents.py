@@ -1,97 +1,72 @@
 """What the report says about a plan, as JSON for its scripts to draw."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from scheduler.ir import Buffer, Command, Listing
+from scheduler.ir import Command, Record
 from scheduler.planner import Compiled
-from scheduler.planner.assembly import PlannedBuffer, aligned, lifetimes
-from scheduler.report.explanation import explain
+from scheduler.report.totals import KINDS, peak_as_written, totals_of
+from scheduler.report.values import Holder, holders_of
 
 Json: TypeAlias = dict[str, Any]
 
 
 def contents(compiled: Compiled, device: str) -> Json:
     source, options, listing, assembly = compiled
-    unshared = list(_unshared(source))
-    arena = max((b.offset + b.nbytes for b in unshared if b.offset is not None), default=0)
+    holders = holders_of(compiled)
+    live, peak, by_kind = totals_of(compiled, holders)
+    makers = {out.buffer.name: each for each in reversed(source.commands) for out in each.outs}
     return {
         "device": device,
         "optimize": options.optimize,
         "disabled": options.disable,
         "total": assembly.memory.total,
-        "before": _side(source, unshared, [""] * len(source.commands), arena),
-        "after": _side(listing, assembly.buffers, assembly.kernels, assembly.memory.arena),
-        "records": [
-            {
-                "pass": r.pass_name,
-                "change": r.change,
-                "source": r.source,
-                "refusal": r.refusal,
-                "buffers": r.buffers,
-            }
-            for r in listing.records
+        "arena": assembly.memory.arena,
+        "asWritten": peak_as_written(source),
+        "budget": next((each.figures for each in listing.records if each.pass_name == "budget"), None),
+        "live": live,
+        "peak": peak,
+        "parts": [
+            {"kind": kind, "title": KINDS[kind][0], "note": KINDS[kind][1], "nbytes": nbytes}
+            for kind, nbytes in by_kind.items()
         ],
-        "explanation": explain(compiled),
-    }
-
-
-def _unshared(listing: Listing) -> Iterator[PlannedBuffer]:
-    """Each temporary in memory of its own. There is no workspace, since no kernel has been chosen."""
-    top = 0
-    for buffer, life in lifetimes(listing).items():
-        is_in_arena = buffer.role == "temporary"
-        yield PlannedBuffer(buffer.name, buffer.role, buffer.nbytes, *life, top if is_in_arena else None)
-        top += aligned(buffer.nbytes) if is_in_arena else 0
-
-
-def _side(listing: Listing, buffers: Sequence[PlannedBuffer], kernels: Sequence[str], arena: int) -> Json:
-    return {
-        "arena": arena,
-        "live": _live_bytes(buffers, len(listing.commands)),
-        "buffers": list(_described(buffers, listing)),
-        "loops": list(_loops(listing.commands)),
+        "buffers": [_buffer(holder, peak, makers) for holder in holders],
         "commands": [
-            {"text": repr(command), "source": command.source, "phase": command.phase, "kernel": kernel}
-            for command, kernel in zip(listing.commands, kernels, strict=True)
+            {"text": repr(command), "kernel": kernel, **_place(command)}
+            for command, kernel in zip(listing.commands, assembly.kernels, strict=True)
         ],
+        "loops": list(_loops(listing.commands)),
+        "records": [_record(each) for each in listing.records if each.pass_name != "budget"],
     }
 
 
-def _live_bytes(buffers: Sequence[PlannedBuffer], commands: int) -> list[int]:
-    """In the arena, at each command."""
-    changes = [0] * (commands + 1)
-    for buffer in buffers:
-        if buffer.offset is not None:
-            changes[buffer.start] += buffer.nbytes
-            changes[buffer.end] -= buffer.nbytes
-    return list(accumulate(changes[:-1]))
+def _place(command: Command | None) -> Json:
+    return {"layer": str(command.name or ""), "source": command.source} if command else {}
 
 
-def _described(buffers: Sequence[PlannedBuffer], listing: Listing) -> Iterator[Json]:
-    first_write: dict[Buffer, int] = {}
-    last_use: dict[Buffer, int] = {}
-    for at, command in enumerate(listing.commands):
-        for out in command.outs:
-            first_write.setdefault(out.buffer, at)
-        last_use |= {view.buffer: at for view in command.views}
-    # Names can repeat, and namesakes are planned in the listing's order.
-    namesakes: dict[tuple[str, str], deque[Buffer]] = defaultdict(deque)
-    for buffer in listing.buffers():
-        namesakes[buffer.name, buffer.role].append(buffer)
+def _buffer(holder: Holder, peak: int, makers: Mapping[str, Command]) -> Json:
+    buffer = holder.buffer
+    return vars(holder.planned) | {
+        "type": buffer and f"{buffer.shape} {buffer.dtype}",
+        "isAtPeak": holder.is_live(peak),
+        "values": [each._asdict() for each in holder.values],
+        "shown": holder.values.index(holder.value_at(peak)),
+        "merged": [{"name": name, **_place(makers.get(name))} for name in holder.merged],
+        "lastUse": holder.last_use,
+    }
 
-    for planned in buffers:
-        if planned.role == "workspace":
-            yield vars(planned) | {"type": None, "firstWrite": planned.start, "lastUse": planned.start}
-        else:
-            buffer = namesakes[planned.name, planned.role].popleft()
-            yield vars(planned) | {
-                "type": f"{buffer.shape} {buffer.dtype}",
-                "firstWrite": first_write.get(buffer),
-                "lastUse": last_use.get(buffer),
-            }
+
+def _record(record: Record) -> Json:
+    fields = {
+        "pass": record.pass_name,
+        "change": record.change,
+        "layer": str(record.layer or ""),
+        "source": record.source,
+        "refusal": record.refusal,
+        "buffers": record.buffers,
+        "figures": record.figures,
+    }
+    return {key: value for key, value in fields.items() if value}
 
 
 def _loops(commands: Sequence[Command]) -> Iterator[Json]:

@@ -1,5 +1,6 @@
 """`plan.report`: what it says, and how the page behaves in a real browser."""
 
+import html
 import json
 import os
 import re
@@ -12,9 +13,11 @@ import scheduler
 from examples import train_digits
 from scheduler.ir import Record
 from scheduler.report import contents as report
+from scheduler.report import notebook
 from tests.support import browser
 
-ESCAPE, END, RIGHT, TAB = "\ue00c", "\ue010", "\ue014", "\ue004"  # WebDriver's codes for keys.
+# WebDriver's codes for keys.
+TAB, ENTER, ESCAPE, PAGE_DOWN, END, RIGHT = "\ue004", "\ue007", "\ue00c", "\ue00f", "\ue010", "\ue014"
 AWKWARD_NAMES = [
     "</script><img src=x onerror=document.title=1>",
     "<!--<script>",
@@ -61,6 +64,35 @@ def digits():
     return train_digits.training_program(train_digits.initial_weights(np.random.default_rng(0)))
 
 
+def deep_network():
+    p = scheduler.Program()
+    x = p.input("x", (512, 16), "float32")
+    weights = [p.state(f"fc{n}.weight", np.eye(16, dtype=np.float32)) for n in range(12)]
+    for number, w in enumerate(weights):
+        x = p.matmul(x, w, activation="relu", name=f"fc{number}")
+    p.output("loss", loss := p.sum(x * x))
+    for w, gradient in zip(weights, p.gradients(loss, weights), strict=True):
+        velocity = p.state(f"{w}.velocity", np.zeros((16, 16), np.float32))
+        w -= p.add(gradient, velocity, alpha=0.9, out=velocity)
+    return p
+
+
+def budgeted():
+    """With the plan that has no budget."""
+    plain = scheduler.compile(deep_network())
+    return scheduler.compile(deep_network(), memory_budget=plain.memory.total * 2 // 3), plain
+
+
+def with_merges():
+    """The softmax works in the product's buffer, and the last product is added onto that."""
+    p = scheduler.Program()
+    x = p.input("x", (32, 32), "float32")
+    shares = p.softmax(p.matmul(x, x, name="scores"), name="shares")
+    total = p.add(shares, p.matmul(x, x.T, name="term"), name="total")
+    p.output("y", p.matmul(total, x, name="last"))
+    return p
+
+
 def in_arena(plan):
     return [buffer for buffer in plan.buffers if buffer.offset is not None]
 
@@ -73,23 +105,54 @@ def with_records(plan, *records):
 # Without a browser.
 
 
-@pytest.mark.parametrize("program", [lambda: chain(20), nested_loops])
-def test_before_is_the_unoptimised_plan_less_its_workspace(program):
-    before = contents(scheduler.compile(program()))["before"]
-    plain = [b for b in scheduler.compile(program(), optimize=False).buffers if b.role != "workspace"]
-    assert [{key: b[key] for key in vars(plain[0])} for b in before["buffers"]] == list(map(vars, plain))
+@pytest.mark.parametrize("program", [lambda: chain(20), nested_loops, digits])
+def test_the_arena_is_compared_with_what_is_live_as_written(program):
+    plain = scheduler.compile(program(), disable="layout", optimize=False)
+    temporaries = [b for b in plain.buffers if b.role == "temporary"]
+    live = [sum(b.nbytes for b in temporaries if b.start <= at < b.end) for at in range(len(plain.commands))]
+    assert contents(scheduler.compile(program()))["asWritten"] == max(live) < plain.memory.arena
 
 
+@pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize("program", [digits, nested_loops])
-def test_the_peak_is_the_lower_bound(program, device):
-    plan = device.compile(program())
-    assert max(contents(plan)["after"]["live"]) == plan.memory.lower_bound
+def test_the_peak_is_the_lower_bound_and_all_memory_is_accounted_for(program, optimize, device):
+    plan = device.compile(program(), optimize=optimize)
+    found = contents(plan)
+    assert found["live"][found["peak"]] == max(found["live"]) == plan.memory.lower_bound
+    assert sum(part["nbytes"] for part in found["parts"]) == plan.memory.total
+    gaps = plan.memory.arena - plan.memory.lower_bound
+    assert sum(b["nbytes"] for b in found["buffers"] if b["isAtPeak"]) + gaps == plan.memory.total
+
+
+def test_state_and_gradients_belong_to_their_layers(device):
+    found = contents(device.compile(deep_network()))
+    (line,) = {each["source"] for each in found["commands"] if each["layer"]}
+    held = {b["name"]: b["values"][b["shown"]] for b in found["buffers"]}
+    for name, kind in (
+        ("fc3.weight", "state"),
+        ("fc3.weight.velocity", "optimizer"),
+        ("fc2.grad", "backward"),
+    ):
+        assert (held[name]["kind"], held[name]["layer"], held[name]["source"]) == (kind, "fc3", line)
+
+
+def test_a_value_is_not_called_recomputed_for_what_later_takes_its_buffer():
+    p = scheduler.Program()
+    x, w = p.input("x", (256, 256), "float32"), p.state("w", np.eye(256, dtype=np.float32))
+    for number in range(8):
+        x = p.gelu(p.matmul(x, w, name=f"fc{number}"), name=f"act{number}")
+    p.output("y", p.gradients(p.sum(x), [w])[0])
+    plan = scheduler.compile(p, memory_budget=scheduler.compile(p).memory.total * 3 // 4)
+    found = contents(plan)
+    marked = [value["at"] for b in found["buffers"] for value in b["values"] if value["kind"] == "recomputed"]
+    layers = [each.name if each.phase == "forward" else None for each in plan.commands]
+    assert sorted(marked) == [at for at, name in enumerate(layers) if name and name in layers[:at]] != []
 
 
 def test_a_loop_shows_its_exits():
     plan = scheduler.compile(nested_loops())
     at = [command.op for command in plan.commands].index("exit_if")
-    assert [(each["rounds"], each["exits"]) for each in contents(plan)["after"]["loops"]] == [
+    assert [(each["rounds"], each["exits"]) for each in contents(plan)["loops"]] == [
         (3, [at]),
         (100, []),
     ]
@@ -98,9 +161,20 @@ def test_a_loop_shows_its_exits():
 def test_namesakes_keep_their_own_shapes():
     p = scheduler.Program()
     p.output("x", p.sum(p.input("x", (3, 5), "float32"), axis=0))
-    buffers = contents(scheduler.compile(p))["after"]["buffers"]
+    buffers = contents(scheduler.compile(p))["buffers"]
     types = {b["role"]: b["type"] for b in buffers if b["name"] == "x"}
     assert types == {"input": "(3, 5) float32", "output": "(5,) float32"}
+
+
+def test_a_notebook_gets_a_table_when_the_page_is_too_large(monkeypatch):
+    plan = scheduler.compile(digits())
+    whole = plan._repr_html_()
+    assert html.escape(repr(plan)) in whole
+    for limit in (len(whole) // 2, 100):
+        monkeypatch.setattr(notebook, "_MOST_BYTES", limit)
+        short = plan._repr_html_()
+        assert ("<iframe" in whole, "<iframe" in short, "plan.report(path)" in short) == (True, False, True)
+        assert f"{plan.memory.total:,} bytes" in short
 
 
 def test_the_page_is_one_file_and_always_the_same(tmp_path):
@@ -154,16 +228,16 @@ class Page:
         if not self.find("#details").is_displayed():
             return None
         facts = dict(zip(self.texts("#details dt"), self.texts("#details dd"), strict=True))
-        return facts | {"name": self.texts("#details h3")[0], "records": self.texts("#details p")}
+        return facts | {"name": self.texts("#details h3")[0], "records": self.texts("#details .records li")}
 
     def ticks(self, axis):
-        """The value of each label of the planned chart, and where on the screen its middle is."""
+        """The value of each label of the chart, and where on the screen its middle is."""
         browser.wait_for_paint(self.chromium)
         script = """return [...document.querySelectorAll(arguments[0])].map(label => {
             const box = label.getBoundingClientRect();
             return [label.textContent, box.x + box.width / 2, box.y + box.height / 2] })"""
         units = {"": 1, "B": 1, "KiB": 2**10, "MiB": 2**20}
-        for text, x, y in self.chromium.execute_script(script, f"#after .{axis} span"):
+        for text, x, y in self.chromium.execute_script(script, f"#chart .{axis} span"):
             number, _, unit = text.partition(" ")
             yield float(number) * units[unit], x if axis == "time" else y
 
@@ -190,7 +264,28 @@ class Page:
     def colour(self, x, y):
         script = """const [canvas, x, y] = arguments, box = canvas.getBoundingClientRect();
             return [...canvas.getContext("2d").getImageData(x - box.x, y - box.y, 1, 1).data]"""
-        return self.chromium.execute_script(script, self.find("#after .plot"), x, y)
+        return self.chromium.execute_script(script, self.find(".plot"), x, y)
+
+    def press(self, *keys):
+        """They go to whatever has the focus."""
+        for key in keys:
+            self.chromium.switch_to.active_element.send_keys(key)
+        browser.wait_for_paint(self.chromium)
+
+    def search(self, text):
+        """Gives the names of the buffers that match."""
+        self.find("#search").clear()
+        self.find("#search").send_keys(text)
+        return self.texts("#matches .link")
+
+    def card_covers(self):
+        """The chart, controls and cells that the card overlaps."""
+        script = """const card = document.querySelector("#details"), a = card.getBoundingClientRect();
+            return [...document.querySelectorAll("canvas, button, input, summary, td")].filter(each => {
+                const b = each.getBoundingClientRect(), isOwn = card.contains(each) || each.contains(card);
+                const overlaps = a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+                return overlaps && !isOwn && each.checkVisibility() })"""
+        return self.chromium.execute_script(script)
 
     def scrolls_sideways(self):
         root = self.find("html")
@@ -215,17 +310,19 @@ def page(chromium, tmp_path):
     assert [entry for entry in chromium.get_log("browser") if entry["level"] == "SEVERE"] == []
 
 
-def test_hovering_describes_each_buffer(page):
-    page.open(scheduler.compile(chain(5)))
+def test_hovering_describes_each_buffer(page, device):
+    page.open(device.compile(chain(5)))
+    assert page.texts("#summary")[0].startswith(f"Compiled for {page.plan.device}.")
     for buffer in (b for b in in_arena(page.plan) if b.role == "temporary"):
         card = page.hover(buffer)
         first, last = page.plan.commands[buffer.start], page.plan.commands[buffer.end - 1]
-        assert (card["name"], card["role"]) == (buffer.name, "temporary")
+        assert (card["name"], card["kind"]) == (buffer.name, "forward value")
+        assert (card["layer"], card["line"]) == (first.name, first.source)
         assert card["shape, type"] == f"{first.out.buffer.shape} float32"
         assert card["bytes"].startswith(f"{buffer.nbytes:,}")
         assert card["offset"] == f"{buffer.offset:,}"
         assert card["lifetime"] == f"commands {buffer.start} to {buffer.end - 1}"
-        assert card["first written"] == f"{first} (command {buffer.start}, {first.source})"
+        assert card["first written"] == f"{first} (command {buffer.start}, {first.name}, {first.source})"
         assert card["last used"].startswith(repr(last))
     page.mouse("mouseMoved", 5, 5)
     assert page.card() is None
@@ -237,16 +334,22 @@ def test_the_peak_is_marked_and_listed(page):
     peak = max(range(len(live)), key=lambda at: sum(b.nbytes for b in live[at]))
     red, green, _, _ = page.colour(*page.place(peak, 1.05 * plan.memory.arena))
     assert red > green + 10
-    if (more := page.find("#peak button")).is_displayed():
+    if (more := page.find("#peak .table > button")).is_displayed():
         more.click()
-    assert sorted(page.texts("#peak td:first-child")) == sorted(b.name for b in live[peak])
+    outside = [b for b in plan.buffers if b.role in ("state", "constant", "output")]
+    assert sorted(page.texts("#peak .link")) == sorted(b.name for b in live[peak] + outside)
+    page.find("#layers .link").click()
+    assert page.find("#search").get_property("value") == page.texts("#layers .link")[0] == "block0.first"
+    assert "block0.first.velocity" in page.texts("#matches .link")
     assert repr(plan.commands[peak]) in page.texts("#peak p")[1]
 
 
 def test_what_is_outside_the_arena_and_the_explanation(page):
     page.open(plan := scheduler.compile(digits()))
-    assert page.texts("#outside summary b") == ["Inputs", "Outputs", "State", "Constants"]
-    assert page.texts("#outside details:first-of-type td:first-child") == ["images", "labels", "rate"]
+    assert page.texts("#parts td:first-child")[:2] == ["Weights and other state", "Optimizer state"]
+    assert "outputs 4 B" in page.texts("#parts p")[0]
+    assert page.search("input") == ["images", "labels", "rate"]
+    assert not page.find("#budget").is_displayed()
     assert not page.find("#explanation pre").is_displayed()
     page.find("#explanation summary").click()
     assert page.find("#explanation pre").is_displayed()
@@ -258,8 +361,8 @@ def test_records_are_listed_and_a_buffer_shows_its_own(page):
     refused = Record("merge", "v2 lives in v1", "net.py:7", "v1 is still needed", ("v1", "v2"))
     page.open(with_records(scheduler.compile(chain(5)), done, refused))
     assert page.texts("#passes summary") == ["fuse: 1 done, 0 refused", "merge: 0 done, 1 refused"]
-    assert page.texts("#passes td:first-child") == ["done", "refused"]
-    assert page.texts("#passes td div > *") == [
+    assert page.texts("#passes td:first-child div div") == ["done", "fuse", "refused", "merge"]
+    assert page.texts("#passes .change > *") == [
         *("two became one", "net.py:3", ""),
         *("v2 lives in v1", "net.py:7", "v1 is still needed"),
     ]
@@ -273,14 +376,116 @@ def test_the_keyboard_reaches_every_buffer(page):
     page.open(scheduler.compile(chain(5)))
     ordered = sorted(in_arena(page.plan), key=lambda b: (b.start, b.offset))
     for buffer in ordered:
-        page.find("#after .plot").send_keys(RIGHT)
+        page.find(".plot").send_keys(RIGHT)
         assert page.card()["name"] == buffer.name
-    page.find("#after .plot").send_keys(ESCAPE)
+    page.find(".plot").send_keys(ESCAPE)
     assert page.card() is None
-    page.find("#before .plot").send_keys(END)
-    assert page.card()["name"] == "v4"
-    page.find("#same-scale").send_keys(TAB)
-    assert page.card()["name"] == page.texts("#peak td")[0]
+    page.find(".plot").send_keys(END)
+    assert page.card()["name"] == ordered[-1].name
+
+
+def test_tab_reaches_and_leaves_every_control(page):
+    page.open(scheduler.compile(with_merges()))
+    script = """window.controls = [...document.querySelectorAll("input, button, summary, [tabindex='0']")]
+        .filter(each => each.checkVisibility());
+        window.visited = [];
+        addEventListener("focusin", event => visited.push(controls.indexOf(event.target)));
+        return controls.length"""
+    count = page.chromium.execute_script(script)
+    page.press(TAB * count)
+    assert page.chromium.execute_script("return visited") == list(range(count))
+
+
+def test_a_row_is_opened_and_left_by_keys(page):
+    page.open(scheduler.compile(digits()))
+    (row := page.find("#peak .link")).send_keys(ENTER)
+    assert page.card()["name"] == row.text
+    before = page.chromium.execute_script("return scrollY")
+    page.press(PAGE_DOWN)
+    assert page.chromium.execute_script("return scrollY") > before
+    page.press(TAB, ESCAPE)
+    assert (page.card(), page.chromium.switch_to.active_element) == (None, row)
+    page.press(ENTER, TAB, ENTER)  # Show in the chart.
+    assert (page.card()["name"], page.chromium.switch_to.active_element) == (row.text, page.find(".plot"))
+    page.press("/", "shrink.bias.velocity")
+    assert page.texts("#matches .link") == ["shrink.bias.velocity"]
+
+
+def test_the_chosen_buffer_fits_the_view(page):
+    p = scheduler.Program()
+    small = p.exp(p.input("x", (1, 4), "float32"), name="small")
+    large = p.matmul(p.input("y", (2**14, 1), "float32"), small, name="large")
+    p.output("z", p.matmul(large.T, large))
+    page.open(scheduler.compile(p, optimize=False))
+    plot = page.find(".plot").rect
+    for buffer in sorted(in_arena(page.plan), key=lambda b: (b.start, b.offset))[:2]:
+        page.find(".plot").send_keys(RIGHT)
+        bottom, top = (page.place(0, buffer.offset + edge)[1] for edge in (0, buffer.nbytes))
+        assert plot["y"] - 2 <= top < bottom - 1 <= plot["y"] + plot["height"] + 1
+    assert page.card()["name"] == "large"
+
+
+@pytest.mark.parametrize("width", [1280, 700])
+def test_the_card_covers_nothing(page, width):
+    page.open(scheduler.compile(with_merges()), width=width)
+    page.find("#peak td").click()
+    assert (page.card()["name"], page.card_covers()) == (page.texts("#peak .link")[0], [])
+    page.find(".plot").send_keys(RIGHT)
+    assert (page.card()["name"], page.card_covers()) == ("scores", [])
+
+
+def test_the_budget_and_its_cost(page):
+    plan, plain = budgeted()
+    page.open(plan)
+    before, after = (sum(c.row.cost(c) for c in each.commands) for each in (plain, plan))
+    *_, budget, without, cost, _ = page.texts("#figures dd")
+    assert float(budget.removesuffix(" KiB")) == pytest.approx(plain.memory.total * 2 // 3 / 1024, abs=0.1)
+    assert float(without.split()[0]) == pytest.approx(plain.memory.total / 1024, abs=0.1)
+    assert float(cost.removesuffix("% more")) == pytest.approx(100 * (after / before - 1), abs=0.1)
+    repeated = {c.name for c in plan.commands if c.phase == "forward" and "@" in c.out.buffer.name}
+    assert set(page.texts("#budget .link")) == repeated != set()
+    _, place, nbytes, _, operations = page.texts("#budget tbody tr:last-child td")
+    assert re.fullmatch(r"fc\d+test_report.py:\d+", place)
+    assert (nbytes, operations) == ("32 KiB", "262 thousand")  # 2 * 512 * 16 * 16.
+    assert "recomputed value" in page.texts("#legend span")
+
+
+def test_a_buffer_knows_every_value_that_it_holds(page):
+    page.open(scheduler.compile(with_merges()))
+    assert [b.name for b in in_arena(page.plan) if b.role == "temporary"] == ["scores"]
+    for name in ("shares", "term", "total"):
+        assert page.search(name) == ["scores"]
+    page.press(ENTER)
+    assert sorted(page.texts("#details .merged code")) == ["shares", "term", "total"]
+    assert page.texts("#details .values code") == ["matmul", "softmax", "matmul"]
+
+
+def test_a_search_matches_what_is_shown_and_marks_the_chart(page):
+    page.open(scheduler.compile(deep_network()))
+    assert 0 < page.find(".plot").rect["y"] - page.find("#search").rect["y"] < 60
+    points = [page.middle(next(b for b in page.plan.buffers if b.name == name)) for name in ("fc3", "fc4")]
+    assert [page.colour(*point)[3] for point in points] == [255, 255]
+    assert page.search(" RELU  fc3 forward ") == ["fc3"]
+    browser.wait_for_paint(page.chromium)
+    assert [page.colour(*point)[3] > 128 for point in points] == [True, False]
+    assert (page.search("absent"), page.texts("#count")) == ([], ["Nothing matches."])
+
+
+def test_a_notebook_shows_the_page_in_a_sandbox(page):
+    p = scheduler.Program()
+    x = p.input("x", (16, 16), "float32")
+    for name in AWKWARD_NAMES:
+        x = p.matmul(x, x, name=name)
+    p.output("y", x)
+    page.path.write_text(f"<meta charset=utf-8>{scheduler.compile(p)._repr_html_()}", encoding="utf-8")
+    browser.show(page.chromium, page.path)
+    assert (page.find("iframe").get_attribute("sandbox"), page.texts("img, script")) == ("allow-scripts", [])
+    page.chromium.switch_to.frame(0)
+    try:
+        assert set(AWKWARD_NAMES[:-1]) <= set(page.texts("#all .link"))
+        assert not page.find("#explanation").is_displayed()
+    finally:
+        page.chromium.switch_to.default_content()
 
 
 def test_a_thousand_buffers_can_be_zoomed_panned_and_found(page):
@@ -297,16 +502,15 @@ def test_a_thousand_buffers_can_be_zoomed_panned_and_found(page):
     page.drag((x, y), (x - 100, y))
     assert page.middle(buffer) == pytest.approx((x - 100, y), abs=2)
     assert page.hover(buffer)["name"] == "v500"
-    page.find("#after .reset").click()
+    page.find(".reset").click()
     assert list(page.ticks("time")) == whole
 
-    page.find("#buffers summary").click()
-    page.find("#buffers input").send_keys("v777")
-    assert page.texts("#buffers td:first-child") == ["v777"]
-    page.find("#buffers td").click()
+    assert page.search("v777 forward") == ["v777"]
+    page.find("#matches td").click()
     assert page.card()["name"] == "v777"
     found = next(b for b in page.plan.buffers if b.name == "v777")
-    page.find("#details button").click()
+    page.find("#details .buttons button").click()  # Show in the chart.
+    page.press(ESCAPE)
     assert page.hover(found)["name"] == "v777"
 
 
@@ -318,7 +522,7 @@ def test_ten_thousand_buffers_make_a_small_document(page):
     p.output("y", x)
     page.open(scheduler.compile(p, optimize=False))
     assert len(page.texts("main *")) < 1000
-    page.find("#before .plot").send_keys(END)
+    page.find(".plot").send_keys(END)
     assert page.card()["name"] == "v9999"
 
 
@@ -335,7 +539,7 @@ def test_an_empty_arena(page, commands):
         x = p.input("x", (0, 4), "float32")
         p.output("y", p.exp(x if commands == 1 else p.tanh(x)))
     page.open(scheduler.compile(p, optimize=False))
-    assert page.texts("#peak p") == ["Nothing: the arena is empty."]
+    assert page.texts("#peak p")[-1] == "The arena is empty."
     assert not re.search("NaN|undefined|Infinity|null", page.texts("main")[0])
 
 
@@ -349,7 +553,7 @@ def test_names_stay_text(page):
     page.open(plan := with_records(scheduler.compile(p), *records), width=360)
     page.unfold()
     for buffer in sorted(in_arena(plan), key=lambda b: (b.start, b.offset)):
-        page.find("#after .plot").send_keys(RIGHT)
+        page.find(".plot").send_keys(RIGHT)
         card = page.card()
         assert card["name"] == buffer.name
         assert buffer.name not in AWKWARD_NAMES or card["records"][0].count(buffer.name) == 4
@@ -362,7 +566,7 @@ def test_names_stay_text(page):
 def test_a_phone_can_tap_a_buffer(page):
     page.open(scheduler.compile(digits()), width=360, height=740)
     page.unfold()
-    page.chromium.execute_script("arguments[0].scrollIntoView()", page.find("#after"))
+    page.chromium.execute_script("arguments[0].scrollIntoView()", page.find("#chart"))
     buffer = max(in_arena(page.plan), key=lambda b: b.nbytes * (b.end - b.start))
     x, y = page.middle(buffer)
     for kind, points in (("touchStart", [{"x": x, "y": y}]), ("touchEnd", [])):
@@ -372,7 +576,7 @@ def test_a_phone_can_tap_a_buffer(page):
     card = page.find("#details").rect
     assert 0 <= card["x"] < card["x"] + card["width"] <= 360
     assert not page.scrolls_sideways()
-    page.find("#details button").click()
+    page.find("#details .buttons button").click()
     assert page.card() is None
 
 

@@ -95,4 +95,4 @@ def _records(values: Values, steps: list[Step]) -> Iterator[Record]:
             f"for {operations:,} operations"
         )
         figures = {"bytes": nbytes, "repeats": repeats, "operations": operations}
-        yield Record("recompute", change, command.source, None, names, figures)
+        yield Record("recompute", change, command.source, None, names, figures, command.name)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from scheduler.ir import View
+from scheduler.ir import Buffer, View
 from scheduler.ir.backward import zeros_like
 from scheduler.ir.regions import is_whole
 from scheduler.program.autodiff.adjoint import Adjoint
 from scheduler.program.autodiff.dependence import trace
 from scheduler.program.autodiff.loops import reverse_all
-from scheduler.program.autodiff.sweep import Sweep
+from scheduler.program.autodiff.sweep import Sweep, name_gradients
 from scheduler.program.autodiff.units import units_of
 from scheduler.program.autodiff.versions import Forward, Versions
 from scheduler.program.editor import Editor
@@ -19,22 +19,23 @@ def differentiate(editor: Editor, y: View, wrt: Sequence[View], seed: View) -> l
     sweep = Sweep(Versions(forward, units), [Adjoint(editor) for _ in wrt])
     sweep.send(trace(units, y, wrt), seed)
     reverse_all(sweep, units)
-    totals = [result.total(view) for result, view in zip(sweep.results, wrt, strict=True)]
-    gradients = _separate(editor, totals, wrt, seed)
+    first_readers = {view.buffer: each for each in reversed(forward.commands) for view in each.inputs}
+    gradients, taken = [], {seed.buffer}
+    for result, view in zip(sweep.results, wrt, strict=True):
+        start = len(editor.commands)
+        with editor.on_behalf_of(first_readers.get(view.buffer)):
+            gradients.append(total := _separate(editor, result.total(view), view, taken))
+        name_gradients(editor, start, [(view, total)])
+        taken.add(total.buffer)
     forward.insert_added()
     return gradients
 
 
-def _separate(editor: Editor, totals: Sequence[View | None], wrt: Sequence[View], seed: View) -> list[View]:
-    """Gives each result a buffer of its own, so that the user may write it."""
-    p, taken, results = editor.program, {seed.buffer}, []
-    for total, view in zip(totals, wrt, strict=True):
-        # Converters add commands after a gradient's last, which therefore must not lie in a backward loop.
-        ends_in_a_loop = bool(editor.commands) and editor.commands[-1].scope != editor.scope
-        if total is None:
-            total = zeros_like(p, view)
-        elif total.buffer in taken or not is_whole(total) or ends_in_a_loop:
-            total = p.copy(total)
-        taken.add(total.buffer)
-        results.append(total)
-    return results
+def _separate(editor: Editor, total: View | None, view: View, taken: set[Buffer]) -> View:
+    """Gives a result a buffer of its own, so that the user may write it."""
+    if total is None:
+        return zeros_like(editor.program, view)
+    # Converters add commands after a gradient's last, which therefore must not lie in a backward loop.
+    ends_in_a_loop = bool(editor.commands) and editor.commands[-1].scope != editor.scope
+    is_own = total.buffer not in taken and is_whole(total) and not ends_in_a_loop
+    return total if is_own else editor.program.copy(total)

@@ -21,13 +21,14 @@ from scheduler.program.loop import open_loop
 
 def reverse_all(sweep: Sweep, units: Sequence[Unit]) -> None:
     for unit in reversed(units):
-        if not unit.body:
-            sweep.reverse(unit)
-        elif _has_gradient(sweep, unit):
-            _Reversal(sweep, unit).add()
-        else:
-            for view in unit.writes:
-                sweep.adjoints[view.buffer].overwritten(view)
+        with sweep.editor.on_behalf_of(unit.command):
+            if not unit.body:
+                sweep.reverse(unit)
+            elif _has_gradient(sweep, unit):
+                _Reversal(sweep, unit).add()
+            else:
+                for view in unit.writes:
+                    sweep.adjoints[view.buffer].overwritten(view)
 
 
 def _has_gradient(sweep: Sweep, loop: Unit) -> bool:

@@ -67,6 +67,7 @@ class RoundSweep(Sweep):
             return
         total = outer.total(whole)
         self.carried[buffer] = stored = zeros_like(p, whole) if total is None else p.copy(total)
+        self.editor.name_as_gradient(stored, whole)
         # A round that uses little of the buffer must not pay for all of it.
         used = {read.view.identity(): read.view.size for _, read in uses}
         if any(_is_table(*use) for use in uses) or 2 * sum(used.values()) < buffer.size:
@@ -132,6 +133,7 @@ class RoundSweep(Sweep):
                 return each.total
         with self.hoisted():
             total = self.editor.program.fill(self.editor.temporary(view.shape, wide_type(view.dtype)), 0)
+        self.editor.name_as_gradient(total, view)
         self._sums.append(_Sum(target, view, holes, total))
         return total
 

@@ -1,7 +1,7 @@
 """The reverse sweep over single commands, which appends their gradients to a program."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from pykernels._internal import kind_of
@@ -10,6 +10,7 @@ from scheduler.ir.backward import zeros_like
 from scheduler.program.autodiff.adjoint import Adjoint
 from scheduler.program.autodiff.units import Read, Unit
 from scheduler.program.autodiff.versions import Versions
+from scheduler.program.editor import Editor
 
 
 class Sweep:
@@ -33,6 +34,7 @@ class Sweep:
     def reverse(self, unit: Unit) -> None:
         """A loop may be given too, if no gradient goes through it."""
         editor, command, dys = self.editor, unit.command, []
+        start = len(editor.commands)
         if unit.is_active:
             _check_differentiable(command)
             dys = [self.adjoints[out.buffer].total(out) for out in command.outs]
@@ -41,6 +43,8 @@ class Sweep:
             pairs = zip(dys, command.outs, strict=True)
             given = tuple(zeros_like(editor.program, out) if dy is None else dy for dy, out in pairs)
             gradients = self._gradients(unit, given)
+        of_operands = ((read.view, gradient) for read, gradient in gradients)
+        name_gradients(editor, start, [*zip(command.outs, dys, strict=False), *of_operands])
         self._pass_back(unit, dys, gradients)
         if len(editor.commands) > first:
             editor.provenance.note_gradient(command, editor.commands[first:])
@@ -66,6 +70,15 @@ class Sweep:
             self.adjoints[view.buffer].overwritten(view)
         for read, gradient in gradients:
             self.send(read, gradient)
+
+
+def name_gradients(editor: Editor, start: int, pairs: Iterable[tuple[View, View | None]]) -> None:
+    """Calls the gradient of `x` "x.grad", if a command from number `start` on has made its buffer."""
+    new = {out.buffer for command in editor.commands[start:] for out in command.outs}
+    for view, gradient in pairs:
+        if gradient is not None and gradient.buffer in new:
+            editor.name_as_gradient(gradient, view)
+            new.remove(gradient.buffer)
 
 
 class _Mask:

@@ -25,7 +25,7 @@ class Forward:
     def add_before(self, at: int, op: str, inputs: tuple[View, ...], out: View, **attributes: object) -> None:
         beside = self.commands[at]
         self._added[at].append(
-            Command(op, inputs, out, attributes, beside.scope, beside.phase, None, beside.source)
+            Command(op, inputs, out, attributes, beside.scope, beside.phase, beside.name, beside.source)
         )
 
     def is_all_written(self, buffer: Buffer, at: int) -> bool:
@@ -72,9 +72,7 @@ class Versions:
         for original, copy in self._saved[overwrite]:
             if steps_between(original, view) is not None:
                 return moved(view, original, copy)
-        copy = self.forward.buffer_beside(
-            overwrite, f"t{next(self.forward.editor.numbers)}", view.shape, view
-        )
+        copy = self.forward.buffer_beside(overwrite, f"{view.buffer.name}:saved", view.shape, view)
         self.forward.add_before(overwrite, "copy", (view,), copy, alpha=1)
         self._saved[overwrite].append((view, copy))
         return copy

@@ -7,7 +7,7 @@ class Axis {
   }
 
   reset(whole = this.whole) {
-    this.whole = this.span = Math.max(whole, 1);
+    this.whole = this.span = this.wanted = Math.max(whole, 1); // `wanted` is the span that the user chose.
     this.low = 0;
   }
 
@@ -35,8 +35,12 @@ class Axis {
   // The value at `share` stays where it is.
   zoom(factor, share) {
     const anchor = this.valueAt(share);
-    this.span = Math.min(Math.max(this.span / factor, this.narrowest), this.whole);
+    this.span = this.wanted = this.allowed(this.span / factor);
     this.moveTo(anchor - share * this.span);
+  }
+
+  allowed(span) {
+    return Math.min(Math.max(span, this.narrowest), this.whole);
   }
 
   zoomAbout(factor, value) {
@@ -46,12 +50,14 @@ class Axis {
     if (isInView) this.moveTo(value - this.span / 2);
   }
 
-  // Moves no more than it must for [low, high] to be in view, and large enough to see.
+  // Leaves the user's zoom no more than it must for all of [low, high] to be in view, and large enough to see.
   reveal(low, high) {
-    const SMALLEST_SHARE = 1 / 100;
-    const widest = (high - low) / SMALLEST_SHARE;
-    if (this.span > widest) this.zoom(this.span / widest, 0.5);
-    if (low < this.low || high > this.low + this.span) this.moveTo((low + high - this.span) / 2);
+    const [SMALLEST_SHARE, LARGEST_SHARE, length] = [1 / 200, 0.8, high - low];
+    this.span = this.allowed(
+      Math.max(Math.min(this.wanted, length / SMALLEST_SHARE), length / LARGEST_SHARE),
+    );
+    const isInView = low >= this.low && high <= this.low + this.span;
+    this.moveTo(isInView ? this.low : (low + high - this.span) / 2);
   }
 
   // At most about `count` round values, which are multiples of one of `steps` times a power of `base`.

@@ -1,4 +1,4 @@
-// One side's buffers by time and address: what is in view, and the pointer and keys that change it.
+// The arena's buffers by time and address: what is in view, and the pointer and keys that change it.
 
 const HEADROOM = 1.14; // Leaves space above the arena for labels.
 const FEWEST_COMMANDS = 8;
@@ -8,15 +8,13 @@ const LEGIBLE_SHARE = 1 / 30; // Of a chart: about the room for a name.
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 
 class Chart {
-  constructor(figure, side, details) {
-    figure.append(document.querySelector("#chart").content.cloneNode(true));
-    Object.assign(this, { figure, side, details, plot: figure.querySelector(".plot"), stepped: -1 });
-    const smallest = side.drawn.reduce((least, buffer) => Math.min(least, buffer.nbytes), Infinity);
-    this.time = new Axis(side.commands.length, FEWEST_COMMANDS);
-    this.address = new Axis(side.arena * HEADROOM, 8 * smallest);
-    this.centre = side.atPeak.at(-1);
-    this.plot.ariaLabel = `${figure.id}: ${counted(side.drawn.length, "buffer")} by time and address`;
-    figure.querySelector(".controls").hidden = !side.drawn.length;
+  constructor(figure, details) {
+    Object.assign(this, { figure, details, plot: figure.querySelector(".plot"), matches: null });
+    const smallest = drawn.reduce((least, buffer) => Math.min(least, buffer.nbytes), Infinity);
+    this.time = new Axis(plan.commands.length, FEWEST_COMMANDS);
+    this.address = new Axis(plan.arena * HEADROOM, 8 * smallest);
+    this.chosen = null;
+    this.plot.ariaLabel = `${counted(drawn.length, "buffer")} by time and address`;
     this.listenToButtons();
     this.listenToPointer();
     this.listenToKeys();
@@ -24,9 +22,10 @@ class Chart {
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.draw());
   }
 
-  showAddressesUpTo(bytes) {
-    this.address.reset(bytes * HEADROOM);
-    this.draw();
+  // Dims the others, and steps only through these. Null stands for all.
+  mark(buffers) {
+    this.matches = buffers && new Set(buffers.filter((buffer) => buffer.isDrawn));
+    this.reset();
   }
 
   reset() {
@@ -37,33 +36,36 @@ class Chart {
 
   // A long program's buffers are slivers in one direction only, so that one is magnified first.
   axesFor(factor) {
-    const { time, address, side } = this;
-    const width = mean(side.drawn.map(({ start, end }) => end - start)) / time.span;
-    const height = mean(side.drawn.map(({ nbytes }) => nbytes)) / address.span;
+    const { time, address } = this;
+    const width = mean(drawn.map(({ start, end }) => end - start)) / time.span;
+    const height = mean(drawn.map(({ nbytes }) => nbytes)) / address.span;
     const tooFine = [width < LEGIBLE_SHARE && time, height < LEGIBLE_SHARE && address].filter(Boolean);
     return factor > 1 && tooFine.some((axis) => axis.canZoomIn) ? tooFine : [time, address];
   }
 
   // Keeps in view the buffer that was last chosen, or else the peak.
   zoom(axes, factor) {
-    if (!this.centre) return;
-    const { start, end, offset, nbytes } = this.centre;
-    const command =
-      start <= this.side.peak && this.side.peak < end ? this.side.peak + 0.5 : (start + end) / 2;
+    const { start, end, offset, nbytes, isAtPeak } = this.chosen ?? drawn.findLast((each) => each.isAtPeak);
+    const command = isAtPeak ? plan.peak + 0.5 : (start + end) / 2;
     for (const axis of axes) axis.zoomAbout(factor, axis === this.time ? command : offset + nbytes / 2);
     this.draw();
   }
 
-  choose(buffer) {
-    this.centre = buffer;
-    this.stepped = this.side.drawn.indexOf(buffer);
+  reveal(buffer) {
+    this.chosen = buffer;
     this.time.reveal(buffer.start, buffer.end);
     this.address.reveal(buffer.offset, buffer.offset + buffer.nbytes);
-    this.plot.scrollIntoView({ block: "nearest" });
-    const { left, top, width, height } = this.plot.getBoundingClientRect();
-    const x = left + width * Math.min(this.time.shareOf(buffer.end), 1);
-    this.details.keep(buffer, x, top + height * Math.min(1 - this.address.shareOf(buffer.offset), 1));
     this.draw();
+  }
+
+  // `next` gives the new place from the present one, which is -1 at first.
+  step(next) {
+    const buffers = this.matches ? drawn.filter((buffer) => this.matches.has(buffer)) : drawn;
+    const buffer =
+      buffers[Math.max(0, Math.min(next(buffers.indexOf(this.chosen), buffers.length), buffers.length - 1))];
+    if (!buffer) return;
+    this.reveal(buffer);
+    this.details.keep(buffer, this.figure);
   }
 
   sharesAt({ clientX, clientY }) {
@@ -81,7 +83,7 @@ class Chart {
     const miss = (axis, share, low, high) =>
       Math.max(axis.shareOf(low) - share, share - axis.shareOf(high), 0);
     let [nearest, least] = [null, REACH];
-    for (const buffer of this.side.drawn) {
+    for (const buffer of drawn) {
       const across = clientWidth * miss(time, x, buffer.start, buffer.end);
       const distance = across + clientHeight * miss(address, y, buffer.offset, buffer.offset + buffer.nbytes);
       if (distance < least) [nearest, least] = [buffer, distance];
@@ -103,7 +105,6 @@ class Chart {
       event.preventDefault();
       const [x, y] = this.sharesAt(event);
       for (const axis of this.axesFor(factor)) axis.zoom(factor, axis === time ? x : y);
-      details.close();
       this.draw();
     };
     plot.onpointerdown = (event) => {
@@ -112,7 +113,7 @@ class Chart {
       plot.setPointerCapture(event.pointerId);
     };
     plot.onpointermove = (event) => {
-      if (!press) return details.point(this.bufferAt(event), event.clientX, event.clientY);
+      if (!press) return details.point(this.bufferAt(event));
       const [right, down] = [event.clientX - press.x, event.clientY - press.y];
       press.isDrag ||= Math.hypot(right, down) > REACH;
       if (!press.isDrag) return;
@@ -124,8 +125,8 @@ class Chart {
       const buffer = press && !press.isDrag ? this.bufferAt(event) : null;
       press = null;
       if (!buffer) return;
-      [this.centre, this.stepped] = [buffer, this.side.drawn.indexOf(buffer)];
-      details.keep(buffer, event.clientX, event.clientY);
+      this.chosen = buffer;
+      details.keep(buffer, this.figure);
     };
     plot.onpointercancel = () => (press = null);
     plot.onpointerleave = () => details.point(null);
@@ -137,27 +138,22 @@ class Chart {
   }
 
   listenToKeys() {
-    const { drawn } = this.side;
-    const stepTo = (index) => this.choose(drawn[Math.max(0, Math.min(index, drawn.length - 1))]);
     const zoomBy = (factor) => this.zoom(this.axesFor(factor), factor);
     const actions = {
-      ArrowRight: () => stepTo(this.stepped + 1),
-      ArrowLeft: () => stepTo(this.stepped - 1),
-      ArrowUp: () => stepTo(this.stepped + 1),
-      ArrowDown: () => stepTo(this.stepped - 1),
-      Home: () => stepTo(0),
-      End: () => stepTo(Infinity),
+      ArrowRight: () => this.step((place) => place + 1),
+      ArrowLeft: () => this.step((place) => place - 1),
+      Home: () => this.step(() => 0),
+      End: () => this.step(() => Infinity),
       "+": () => zoomBy(2),
       "=": () => zoomBy(2),
       "-": () => zoomBy(0.5),
       0: () => this.reset(),
     };
     this.plot.onkeydown = (event) => {
-      if (!drawn.length || !actions[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
+      if (!actions[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
       event.preventDefault();
       actions[event.key]();
     };
-    this.plot.onblur = (event) => this.details.closeIfFocusLeft(event);
   }
 
   // At most once a frame.
@@ -169,11 +165,11 @@ class Chart {
   }
 
   paint() {
-    const { figure, plot, side, time, address } = this;
+    const { figure, plot, time, address } = this;
     const commands = time
       .ticks(plot.clientWidth / 60, 10, [1, 2, 5])
-      .values.filter((at) => at < side.commands.length);
-    const { step, values: addresses } = side.drawn.length ? address.ticks(7, 2, [1]) : { values: [] };
+      .values.filter((at) => at < plan.commands.length);
+    const { step, values: addresses } = address.ticks(7, 2, [1]);
     this.label(
       ".time",
       "left",
@@ -186,11 +182,9 @@ class Chart {
     );
     plot.classList.toggle("zoomed", time.isZoomed || address.isZoomed);
 
-    const shown = this.details.buffer;
-    const isShown = (buffer) => (buffer.side === shown.side ? buffer === shown : buffer.name === shown.name);
-    paintPlot(new Surface(plot, time, address), side, addresses, shown ? side.drawn.filter(isShown) : []);
-    const liveBytes = new Axis((side.live[side.peak] ?? 0) * HEADROOM, 0);
-    paintLiveBytes(new Surface(figure.querySelector(".live"), time, liveBytes), side);
+    paintPlot(new Surface(plot, time, address), addresses, this.matches, this.details.buffer);
+    const liveBytes = new Axis(plan.live[plan.peak] * HEADROOM, 0);
+    paintLiveBytes(new Surface(figure.querySelector(".live"), time, liveBytes));
   }
 
   label(selector, edge, ticks) {

@@ -1,86 +1,114 @@
-// The card that describes one buffer. A click keeps it open, and then pointing elsewhere does not change it.
+// The card that describes one buffer. It lies in a margin of its own, so it covers nothing.
+// Where the screen has no room for that, it opens under the chart or the row that it was chosen in.
 
-const MOST_RECORDS_ON_CARD = 4;
+const MOST_ON_CARD = 6; // Of each list.
+const hasMargin = () => getComputedStyle(find("#details")).position === "fixed";
 
 class Details {
-  constructor(card, onChange) {
-    Object.assign(this, { card, onChange, buffer: null, isKept: false });
+  constructor(card, onChange, showInChart) {
+    Object.assign(this, { card, onChange, showInChart, buffer: null, kept: null, slot: null, opener: null });
     addEventListener("keydown", (event) => event.key === "Escape" && this.close());
-    addEventListener("pointerdown", (event) => card.contains(event.target) || this.close());
   }
 
-  point(buffer, x, y) {
-    if (!this.isKept) this.show(buffer, x, y, false);
+  // Shows a buffer for as long as it is pointed at, and then the kept one again.
+  point(buffer) {
+    if (hasMargin() && (buffer ?? this.kept) !== this.buffer) this.show(buffer ?? this.kept);
   }
 
-  keep(buffer, x, y) {
-    this.show(buffer, x, y, buffer !== null);
+  // The card follows `anchor` in the document, so that Tab reaches its buttons next.
+  keep(buffer, anchor) {
+    this.slot?.remove();
+    Object.assign(this, { kept: buffer, slot: null, opener: anchor.querySelector("[tabindex], button") });
+    if (anchor.cells) {
+      const cell = element("td", "", this.card);
+      cell.colSpan = [...anchor.cells].filter((each) => each.offsetWidth).length;
+      this.slot = element("tr", "slot", cell);
+    }
+    anchor.after(this.slot ?? this.card);
+    this.show(buffer);
   }
 
   close() {
-    this.keep(null);
+    if (this.card.contains(document.activeElement)) this.opener.focus({ preventScroll: true });
+    this.slot?.remove();
+    find("main").append(this.card);
+    this.kept = this.slot = null;
+    this.show(null);
   }
 
-  closeIfFocusLeft({ relatedTarget }) {
-    if (relatedTarget && !this.card.contains(relatedTarget)) this.close();
+  show(buffer) {
+    this.buffer = buffer;
+    this.card.hidden = !buffer;
+    const buttons = buffer && buffer === this.kept ? [this.buttons()] : [];
+    this.card.replaceChildren(...(buffer ? describe(buffer) : []), ...buttons);
+    this.onChange();
   }
 
-  show(buffer, x, y, isKept) {
-    if (buffer !== this.buffer || isKept !== this.isKept) {
-      Object.assign(this, { buffer, isKept });
-      this.card.hidden = !buffer;
-      this.card.classList.toggle("kept", isKept);
-      this.card.replaceChildren(...(isKept ? [this.closeButton()] : []), ...(buffer ? describe(buffer) : []));
-      this.onChange();
-    }
-    if (buffer) this.placeBeside(x, y);
-  }
-
-  closeButton() {
-    const button = element("button", "", "Close");
-    button.onclick = () => this.close();
-    return button;
-  }
-
-  placeBeside(x, y) {
-    const beside = (at, length, room) =>
-      Math.max(8, at + 16 + length <= room - 8 ? at + 16 : at - 16 - length);
-    const { clientWidth, clientHeight } = document.documentElement;
-    this.card.style.left = `${beside(x, this.card.offsetWidth, clientWidth)}px`;
-    this.card.style.top = `${beside(Math.min(y, clientHeight), this.card.offsetHeight, clientHeight)}px`;
+  buttons() {
+    const inChart = this.slot && this.kept.isDrawn ? [button("Show in the chart", this.showInChart)] : [];
+    return element(
+      "div",
+      "buttons",
+      ...inChart,
+      button("Close", () => this.close()),
+    );
   }
 }
 
 function describe(buffer) {
-  const { side, firstWrite, lastUse } = buffer;
+  const { values, lastUse, merged, records } = buffer;
+  const first = values[0].at;
   const isHeldByLoop = buffer.offset !== null && lastUse !== null && lastUse + 1 < buffer.end;
   const facts = [
-    ["role", buffer.role],
+    ["kind", KIND_NAMES[buffer.value.kind]],
+    ["layer", buffer.value.layer],
+    ["line", buffer.value.source],
     ["shape, type", buffer.type],
     ["bytes", `${digits(buffer.nbytes)}${buffer.nbytes >= 1024 ? ` (${size(buffer.nbytes)})` : ""}`],
     ["offset", buffer.offset === null ? "outside the arena" : digits(buffer.offset)],
     ["lifetime", lifetime(buffer) + (isHeldByLoop ? ", to last through every round of a loop" : "")],
-    ["first written", firstWrite === null ? "before the run" : commandText(side, firstWrite)],
-    ["kernel", firstWrite !== null && side.commands[firstWrite].kernel],
-    ["last used", lastUse !== null && commandText(side, lastUse)],
+    ["first written", first === null ? "before the run" : commandText(first)],
+    ["kernel", first !== null && plan.commands[first].kernel],
+    ["last used", lastUse !== null && commandText(lastUse)],
   ].filter(([, value]) => value);
-  const unshown = buffer.records.length - MOST_RECORDS_ON_CARD;
+  const written = values.filter(({ at }) => at !== null);
   return [
-    element("h3", "", bufferName(buffer)),
+    element("h3", "", swatch(buffer.value.kind), nameCode(buffer.name)),
     element(
       "dl",
       "",
       ...facts.flatMap(([term, value]) => [element("dt", "", term), element("dd", "", value)]),
     ),
-    ...buffer.records.slice(0, MOST_RECORDS_ON_CARD).map(describeRecord),
-    ...(unshown > 0
-      ? [element("p", "note", `And ${digits(unshown)} more, in the lists of the passes.`)]
-      : []),
+    ...cardList("values", "Holds in turn", values.length > 1 ? written : [], describeValue),
+    ...cardList("merged", "Merged into it", merged, (each) => [
+      nameCode(each.name),
+      " ",
+      note(placeOf(each)),
+    ]),
+    ...cardList("records", "What the passes did", records, describeRecord),
   ];
 }
 
+function cardList(className, heading, items, partsOf) {
+  if (!items.length) return [];
+  const entries = (some) => some.map((item) => element("li", "", ...partsOf(item)));
+  const list = element("ul", className, ...entries(items.slice(0, MOST_ON_CARD)));
+  const more = button(`Show ${digits(items.length - MOST_ON_CARD)} more`, () => {
+    list.append(...entries(items.slice(MOST_ON_CARD)));
+    retire(more, list);
+  });
+  return [element("h4", "", heading), list, ...(items.length > MOST_ON_CARD ? [more] : [])];
+}
+
+const describeValue = (value) => [
+  swatch(value.kind),
+  `${KIND_NAMES[value.kind]}, by `,
+  code(value.ops.join(" ")),
+  " ",
+  note(`(command ${value.at}, ${placeOf(value)})`),
+];
+
 function describeRecord({ pass, change, source, refusal }) {
   const verdict = refusal ? element("b", "refused", `${pass} refused`) : element("b", "", `${pass} did`);
-  const reason = refusal ? [element("br", ""), `because ${refusal}`] : [];
-  return element("p", "", verdict, " ", code(change), " ", element("span", "note", source), ...reason);
+  return [verdict, " ", code(change), " ", note(source), ...(refusal ? [` because ${refusal}`] : [])];
 }

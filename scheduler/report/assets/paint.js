@@ -1,9 +1,14 @@
 // Draws a chart's canvases. Tens of thousands of elements would be too slow to zoom.
 
+const DIMMED = 0.16; // The opacity of a buffer that a search leaves out.
+const FEWEST_LETTERS = 8; // Of a name that is cut short.
+
 function palette() {
   const style = getComputedStyle(document.documentElement);
-  const names =
-    "panel rule ink faint live forward backward update workspace on-buffer peak refusal mono".split(" ");
+  const names = [
+    ...Object.keys(KIND_NAMES),
+    ..."panel rule ink faint live on-buffer peak refusal mono".split(" "),
+  ];
   return Object.fromEntries(names.map((name) => [name, style.getPropertyValue(`--${name}`)]));
 }
 
@@ -17,6 +22,7 @@ class Surface {
     this.colours = palette();
     this.pen.font = `11px ${this.colours.mono}`;
     this.pen.textBaseline = "middle";
+    this.letterWidth = this.pen.measureText("m").width;
   }
 
   x(command) {
@@ -52,6 +58,12 @@ class Surface {
     this.pen.fillText(text, x, y);
   }
 
+  outline(box, width) {
+    this.pen.strokeStyle = this.colours.ink;
+    this.pen.lineWidth = width;
+    this.pen.strokeRect(...box);
+  }
+
   // Text on a patch of background, to the right of `x` if it fits there, and else to the left of `otherwise`.
   tag(colour, text, x, otherwise, y) {
     const width = this.pen.measureText(text).width + 8;
@@ -61,41 +73,46 @@ class Surface {
   }
 }
 
-function paintPlot(surface, side, gridLines, chosen) {
+function paintPlot(surface, gridLines, matches, chosen) {
   for (const bytes of gridLines) surface.fill("rule", [0, surface.y(bytes), surface.width, 1], 0.6);
-  if (!side.drawn.length) {
-    surface.pen.textAlign = "center";
-    surface.write("faint", "Nothing needs the arena", surface.width / 2, surface.height / 2);
-    return;
-  }
-  for (const loop of side.loops) paintLoop(surface, loop);
-  for (const buffer of side.drawn) paintBuffer(surface, buffer);
-  paintArenaTop(surface, side);
-  const [left, right] = paintPeak(surface, side);
+  for (const loop of plan.loops) paintLoop(surface, loop);
+  for (const buffer of drawn) paintBuffer(surface, buffer, matches && !matches.has(buffer));
+  // The outline shows even a match that is thinner than a pixel.
+  for (const box of [...(matches ?? [])].map((buffer) => surface.box(buffer)))
+    if (box) surface.outline(box, 1);
+  paintArenaTop(surface);
+  const [left, right] = paintPeak(surface);
   if (right >= 0 && left <= surface.width) {
-    surface.tag("peak", `peak: ${size(side.live[side.peak])} live`, right + 2, left - 2, 10);
+    surface.tag("peak", `peak: ${size(plan.live[plan.peak])} live`, right + 2, left - 2, 10);
   }
-  for (const box of chosen.map((buffer) => surface.box(buffer)).filter(Boolean)) {
-    surface.pen.strokeStyle = surface.colours.ink;
-    surface.pen.lineWidth = 2;
-    surface.pen.strokeRect(...box);
+  const box = chosen?.isDrawn && surface.box(chosen);
+  if (box) surface.outline(box, 2.5);
+}
+
+function paintBuffer(surface, buffer, isDimmed) {
+  const box = surface.box(buffer);
+  if (!box) return;
+  const [left, y, whole, height] = box;
+  const [right, gap] = [left + whole - Number(whole > 3), Number(height > 3)];
+  for (const { start, end, kind, label } of buffer.stretches) {
+    const x = Math.min(Math.max(surface.x(start), left), right - 1);
+    const width = Math.min(Math.max(surface.x(end), x + 1), right) - x;
+    if (surface.x(end) < 0 || surface.x(start) > surface.width) continue;
+    surface.fill(kind, [x, y + gap, width, height - gap], isDimmed ? DIMMED : 1);
+    const text = height >= 12 && !isDimmed && shortened(label, Math.floor((width - 8) / surface.letterWidth));
+    if (text) surface.write("on-buffer", text, x + 4, y + height / 2 + 1);
+  }
+  const corner = Math.min(7, right - left, height - gap);
+  if (buffer.isRefused && !isDimmed && corner >= 3) {
+    surface.pen.fillStyle = surface.colours.refusal;
+    surface.pen.fill(new Path2D(`M${left} ${y + gap}h${corner}l${-corner} ${corner}z`));
   }
 }
 
-function paintBuffer(surface, buffer) {
-  const box = surface.box(buffer);
-  if (!box) return;
-  const [x, y, width, height] = box;
-  const [gapX, gapY] = [Number(width > 3), Number(height > 3)];
-  surface.fill(buffer.colour, [x, y + gapY, width - gapX, height - gapY]);
-  const corner = Math.min(7, width - gapX, height - gapY);
-  if (buffer.isRefused && corner >= 3) {
-    surface.pen.fillStyle = surface.colours.refusal;
-    surface.pen.fill(new Path2D(`M${x} ${y + gapY}h${corner}l${-corner} ${corner}z`));
-  }
-  if (height >= 12 && width >= 24 && surface.pen.measureText(buffer.name).width <= width - 8) {
-    surface.write("on-buffer", buffer.name, x + 4, y + height / 2 + 1);
-  }
+// Layers' names differ at the end, so that is the part that stays.
+function shortened(name, letters) {
+  if (name.length <= letters) return name;
+  return letters < FEWEST_LETTERS ? "" : `…${name.slice(1 - letters)}`;
 }
 
 function paintLoop(surface, { start, end, rounds, depth, exits }) {
@@ -105,36 +122,36 @@ function paintLoop(surface, { start, end, rounds, depth, exits }) {
   surface.fill("ink", [left, y, right - left, surface.height], 0.06);
   surface.fill("faint", [left, y, right - left, 1]);
   for (const at of exits) {
-    for (let dash = y; dash < surface.height; dash += 8) surface.fill("faint", [surface.x(at + 0.5), dash, 1, 4]);
+    for (let dash = y; dash < surface.height; dash += 8)
+      surface.fill("faint", [surface.x(at + 0.5), dash, 1, 4]);
   }
   if (surface.pen.measureText(text).width + 8 <= right - left) surface.write("faint", text, left + 4, y + 8);
 }
 
-function paintArenaTop(surface, side) {
-  const y = surface.y(side.arena);
+function paintArenaTop(surface) {
+  const y = surface.y(plan.arena);
   for (let x = 0; x < surface.width; x += 8) surface.fill("faint", [x, y, 4, 1]);
-  const isPeakOnLeft = surface.x(side.peak) < surface.width / 2;
-  surface.tag("faint", `arena: ${size(side.arena)}`, isPeakOnLeft ? Infinity : 0, surface.width, y - 9);
+  const isPeakOnLeft = surface.x(plan.peak) < surface.width / 2;
+  surface.tag("faint", `arena: ${size(plan.arena)}`, isPeakOnLeft ? Infinity : 0, surface.width, y - 9);
 }
 
-function paintPeak(surface, side) {
-  const left = Math.min(surface.x(side.peak), surface.x(side.commands.length) - 1);
-  const right = Math.max(surface.x(side.peak + 1), left + 1);
+function paintPeak(surface) {
+  const left = Math.min(surface.x(plan.peak), surface.x(plan.commands.length) - 1);
+  const right = Math.max(surface.x(plan.peak + 1), left + 1);
   surface.fill("peak", [left, 0, right - left, surface.height], 0.14);
   for (const x of [left, right - 1]) surface.fill("peak", [x, 0, 1, surface.height]);
   return [left, right];
 }
 
 // Each column of pixels shows the most that is live at any of its commands.
-function paintLiveBytes(surface, side) {
-  if (!side.drawn.length) return;
+function paintLiveBytes(surface) {
   const columns = new Path2D(); // One shape, or they would show seams between device pixels.
   for (let x = 0; x < surface.width; x++) {
     const [from, to] = [x, x + 1].map((edge) => surface.time.valueAt(edge / surface.width));
-    const most = side.live.slice(Math.floor(from), Math.ceil(to)).reduce((a, b) => Math.max(a, b), 0);
+    const most = plan.live.slice(Math.floor(from), Math.ceil(to)).reduce((a, b) => Math.max(a, b), 0);
     columns.rect(x, surface.y(most), 1, surface.height);
   }
   surface.pen.fillStyle = surface.colours.live;
   surface.pen.fill(columns);
-  paintPeak(surface, side);
+  paintPeak(surface);
 }

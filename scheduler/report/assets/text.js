@@ -7,11 +7,25 @@ function element(tag, className, ...children) {
   return made;
 }
 
+const find = (selector) => document.querySelector(selector);
+const note = (...children) => element("span", "note", ...children);
+const paragraph = (...children) => element("p", "", ...children);
 const code = (text) => element("code", "", text);
+// A long name then wraps after a dot, and not inside a word.
+const wrappable = (name) => name.split(/(?<=[.:])/).flatMap((part) => [part, element("wbr", "")]);
+const nameCode = (name) => element("code", "", ...wrappable(name));
 const digits = (number) => number.toLocaleString("en-US");
 const counted = (number, noun) => `${digits(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (share) =>
   share > 0 && share < 0.001 ? "under 0.1%" : `${Number((100 * share).toFixed(1))}%`;
+
+// Such as "1.9 billion".
+const rounded = (number) =>
+  number.toLocaleString("en-US", {
+    notation: "compact",
+    compactDisplay: "long",
+    maximumSignificantDigits: 3,
+  });
 
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 
@@ -28,9 +42,20 @@ function lifetime({ start, end }) {
   return end - start === 1 ? `command ${start}` : `commands ${start} to ${end - 1}`;
 }
 
-const bufferName = (buffer) => element("span", "", element("i", buffer.colour), code(buffer.name));
+const swatch = (kind) => element("i", kind);
+const placeOf = ({ layer, source }) => [layer, source].filter(Boolean).join(", ");
 
-function commandText(side, at) {
-  const { text, source } = side.commands[at];
-  return element("span", "", code(text), " ", element("span", "note", `(command ${at}, ${source})`));
+function commandText(at) {
+  const command = plan.commands[at];
+  return element("span", "", code(command.text), " ", note(`(command ${at}, ${placeOf(command)})`));
+}
+
+function button(label, onclick, className = "") {
+  return Object.assign(element("button", className, label), { onclick });
+}
+
+// Hides a button that has done its work. A hidden one would lose the keyboard's place, so `heir` takes that.
+function retire(used, heir) {
+  if (document.activeElement === used) Object.assign(heir, { tabIndex: -1 }).focus({ preventScroll: true });
+  used.hidden = true;
 }
