@@ -88,7 +88,7 @@ BENCH = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OPENBLAS_THREAD_TIMEOUT=24 
 BENCH_TESTS = $(BIN)/python -m pytest -q --benchmark-quiet $(MATRIX_OPTION)
 
 bench: $(VENV)/test.installed $(VENV)/peers.installed build
-	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_gates.py --benchmark-json=build/speed.json
+	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_gates.py benchmarks/cpu/test_winograd_gates.py --benchmark-json=build/speed.json
 	grep -q test_avx2 build/speed.json || ! grep -q avx2 /proc/cpuinfo || \
 	  $(BENCH) PYKERNELS_ISA=avx2 OPENBLAS_CORETYPE=Haswell $(BENCH_TESTS) benchmarks/cpu/test_gates.py::test_avx2
 
@@ -107,7 +107,7 @@ bench-attention: $(VENV)/test.installed build
 
 # It downloads pretrained models from the Hugging Face hub.
 bench-models: $(VENV)/test.installed $(VENV)/models.installed build
-	$(BENCH) $(BENCH_TESTS) $(MODELS:%=benchmarks/cpu/test_%.py)
+	$(BENCH) $(BENCH_TESTS) $(MODELS:%=benchmarks/cpu/test_%.py) --benchmark-json=build/models.json
 
 bench-compile: $(VENV)/test.installed build
 	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_compile_gates.py
@@ -115,8 +115,8 @@ bench-compile: $(VENV)/test.installed build
 bench-growth: $(VENV)/test.installed build
 	$(BENCH) $(BENCH_TESTS) benchmarks/cpu/test_growth_gates.py
 
-# Redraws the README's chart from the last `make bench`, or from the medians of several.
-RUNS ?= build/speed.json
+# Redraws the README's chart from the last `make bench` and `make bench-models`, or from the medians of several.
+RUNS ?= build/speed.json build/models.json
 chart: $(VENV)/test.installed
 	$(RUN) benchmarks/chart.py $(RUNS) docs/speed.svg
 

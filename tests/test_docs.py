@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.arrays import SCALE
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.MULTILINE | re.DOTALL)
+DOWNLOAD = re.compile(r"^[^#\n]*from_pretrained", re.MULTILINE)  # Such a block is too slow for every run.
 
 
 def with_code():
@@ -21,6 +24,8 @@ def test_the_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, cap
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {"__name__": "manual"}
     for block in BLOCK.finditer(text):
+        if DOWNLOAD.search(block[1]) and SCALE < 2:
+            continue
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], page, "exec"), names)
         printed = capsys.readouterr().out
         assert block[2] is None or printed.strip() == block[2].strip()

@@ -17,14 +17,6 @@ SAME = {"stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
 SLACK = 12  # The transforms' rounding, in those of the direct kernel's tolerance.
 
 
-@pytest.fixture(params=_native.usable_isas())
-def cpu(request):
-    before = _native.current_isa()
-    _native.select_isa(request.param)
-    yield backends.Cpu()
-    _native.select_isa(before)
-
-
 @pytest.fixture(params=[2, 4])
 def tile(request, monkeypatch):
     """Takes that tile wherever the algorithm applies, even if it does not pay."""
