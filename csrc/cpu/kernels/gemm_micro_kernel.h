@@ -31,11 +31,13 @@ struct Tile {
   int64_t b_step;
   const T* starts;  // What each column's sums start from, for the arithmetic that needs it.
   int64_t panels, panel_step;
-  int64_t repeats, repeat_step;  // So many more tiles follow, each with its rows this much further on in a.
-  int64_t second_panel;          // From the first, for a kernel that takes two as one.
-  int64_t column;                // Lanewise only: where the first panel starts in each row of a.
-  LaneMask last_lanes;           // The lanes of the last vector that exist.
-  Vec<T>* partial;               // The sums of earlier blocks of k.
+  // So many more tiles follow, each with its rows this much further on in a. They must finish in one block
+  // of k, and have no bias by rows.
+  int64_t repeats, repeat_step;
+  int64_t second_panel;  // From the first, for a kernel that takes two as one.
+  int64_t column;        // Lanewise only: where the first panel starts in each row of a.
+  LaneMask last_lanes;   // The lanes of the last vector that exist.
+  Vec<T>* partial;       // The sums of earlier blocks of k.
   int64_t partial_step;
   bool is_first_block, finishes;  // Unless it finishes, its own sums go there too.
   bool probes;                    // Then `probe` gains a NaN if b holds anything that is not finite.

@@ -105,7 +105,11 @@ void TailWork::finish_as(Stored* start, const Place* rows, int64_t row_count, in
 
 void TailWork::finish_strip(char* start, const Place* rows, int64_t row_count, int64_t first_channel,
                             int64_t channels) const {
-  const auto finish = [&](auto* typed) { finish_as(typed, rows, row_count, first_channel, channels); };
+  const auto finish = [&](auto* typed) {
+    // Rows are summed in float32, so taking more at once would lose digits.
+    for (int64_t row = 0; row < row_count; row += kStripRows)
+      finish_as(typed, rows + row, std::min<int64_t>(kStripRows, row_count - row), first_channel, channels);
+  };
   if (dtype_ == DType::Float16) return finish(reinterpret_cast<Float16*>(start));
   if (dtype_ == DType::BFloat16) return finish(reinterpret_cast<BFloat16*>(start));
   finish(reinterpret_cast<float*>(start));

@@ -2,12 +2,11 @@
 //
 // - Scattered columns: the misses that one core can have in flight. The processor looks only a few entries
 //   ahead, so x is prefetched from the indices that follow.
-// - A narrow block: instructions. A slice's rows go together, so that no row's end is mispredicted. Sorted
-// rows
-//   hide from the processor that out and x are streams, so the next window's parts of them are prefetched.
-// - A wide block: memory. Sorted rows are first put back in their own order, a window at a time, so that x
-// and
-//   out pass through the cache once.
+// - A narrow block: instructions. A slice's rows go together, so that no row's end is mispredicted.
+//   Sorted rows hide from the processor that out and x are streams, so the next window's parts of them
+//   are prefetched.
+// - A wide block: memory. Sorted rows are first put back in their own order, a window at a time, so that
+//   x and out pass through the cache once.
 #include "cpu/kernels/spmv_block.h"
 
 #include "cpu/kernels/spmv_strip.h"
@@ -18,8 +17,8 @@ namespace pk::cpu::PK_ISA {
 namespace {
 
 constexpr int kLinesAhead = 80;  // A few times what a core can have in flight.
-constexpr int64_t kMatrixLead =
-    512;  // Entries. With so many other streams, the processor loses the matrix's.
+// In entries. With so many other streams, the processor loses the matrix's.
+constexpr int64_t kMatrixLead = 512;
 // These are sizes of a row of x. Up to the first, a window's part of x and out stays in the cache. Past the
 // others, prefetching each entry repays its instructions even where columns are near.
 constexpr int64_t kNarrowBytes = 64, kUnfetchedInSlices = 32, kUnfetchedInOrder = 96;

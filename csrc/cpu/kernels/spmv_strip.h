@@ -19,7 +19,7 @@ struct LanesOf<T, 1> {
 
 // `Count` registers of `Each` lanes. Several hold any width from half of kMost to all of it.
 template <class T, int Each, int Count>
-struct Strip {
+struct ColumnStrip {
   using Sums = typename LanesOf<T, Each>::Type[Count];
   using InMemory = typename LanesOf<T, Each>::InMemory;
   static constexpr int kMost = Each * Count, kRegisters = Count, kBytes = kMost * sizeof(T);
@@ -75,7 +75,7 @@ struct Strip {
                                                T* out, int64_t step, bool is_empty) {
     if constexpr (Each > 1) {
       if (step == 1 && !is_empty) {
-        const Strip strip{width};
+        const ColumnStrip strip{width};
         Sums results;
         PK_UNROLL
         for (int i = 0; i < Count; ++i) {
@@ -98,16 +98,16 @@ constexpr int kWidestStrip = std::is_floating_point_v<T> ? 8 * kLanes<T> : 2;
 template <class T, int Most = kWidestStrip<T>, class Function>
 PK_INLINE void with_strip(int64_t width, const Function& function) {
   if constexpr (!std::is_floating_point_v<T>) {
-    function(Strip<T, 1, 2>{width});
+    function(ColumnStrip<T, 1, 2>{width});
   } else {
     if constexpr (Most * sizeof(T) > 16) {
       if (width <= Most / 2) return with_strip<T, Most / 2>(width, function);
     }
     if constexpr (Most <= kLanes<T>) {
-      if (width == Most) return function(Strip<T, Most, 1>{width});
+      if (width == Most) return function(ColumnStrip<T, Most, 1>{width});
     }
     constexpr int kEach = std::min(Most / 2, kLanes<T>);
-    if constexpr (kEach > 1) function(Strip<T, kEach, Most / kEach>{width});
+    if constexpr (kEach > 1) function(ColumnStrip<T, kEach, Most / kEach>{width});
   }
 }
 

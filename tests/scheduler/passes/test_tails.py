@@ -5,7 +5,8 @@ from torch.nn import functional
 
 import scheduler
 from scheduler.ir import emit, emit_all
-from tests.support import networks
+from scheduler.ir.op import Tail
+from tests.support import networks, product_tails
 from tests.support.arrays import epsilon, pick
 from tests.support.plans import normal, ops, program_with
 
@@ -179,3 +180,12 @@ def test_a_resnet_trains_with_its_tails(device):
     batches = [networks.batch((4, 3, 64, 64), torch.float32)]
     plan = networks.check_training(device, net, batches, tolerance=2e-3)
     assert {("moments",), ("relu", "centred")} <= set(tails(plan))
+
+
+@pytest.mark.parametrize("filters", [16, 64, 96])
+def test_an_unusual_first_pixel_costs_the_variance_few_digits(filters):
+    x, w = np.ones((1, 64, 56, 56), np.float32), normal(filters, 64, 1, 1).astype(np.float32)
+    x[:, :, 0, 0] = 0
+    old = np.zeros((1, filters, 56, 56), np.float32)
+    out, (_, variance), _ = product_tails.run("conv2d", (x, w), Tail(sums="moments"), old=old, device="cpu")
+    np.testing.assert_allclose(variance, out.astype(np.float64).var((0, 2, 3)), rtol=3e-4)
