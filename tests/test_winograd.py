@@ -17,6 +17,12 @@ SAME = {"stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
 SLACK = 12  # The transforms' rounding, in those of the direct kernel's tolerance.
 
 
+@pytest.fixture(autouse=True)
+def two_threads(restore_machine):
+    """The cost model's choice depends on how many there are."""
+    pk.set_num_threads(2)
+
+
 @pytest.fixture(params=[2, 4])
 def tile(request, monkeypatch):
     """Takes that tile wherever the algorithm applies, even if it does not pay."""
