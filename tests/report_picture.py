@@ -13,7 +13,7 @@ import scheduler
 from tests.support import browser
 
 BATCH, TOKENS, BUDGET = 4, 512, "1950MiB"
-WIDTH, HEIGHT, SCALE, MARGIN = 1280, 1000, 1.5, 10
+WIDTH, HEIGHT, SCALE, MARGIN = 1280, 1000, 1, 10
 MOST_BYTES = 80_000
 
 

@@ -32,6 +32,7 @@ def process(model, contender, size, *lengths, budget=None, small=False):
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
+@pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")  # A small run has no peers to chart.
 @pytest.mark.parametrize("way", PEAKS)
 def test_the_process(way, chart_peaks, report, small):
     (size, length), budget, shares = PEAKS[way]
