@@ -102,6 +102,10 @@ def compete(case: Case, rounds: int = ROUNDS) -> Outcome:
     return Outcome(case.name, time_in_turn({OURS: case.ours, **case.peers}, rounds), case.work, case.kinds)
 
 
+def ratios_of(outcomes: Iterable[Outcome]) -> dict[str, float]:
+    return {outcome.name: outcome.ratio for outcome in outcomes}
+
+
 def geometric_mean(ratios: Iterable[float]) -> float:
     return float(np.exp(np.mean(np.log(list(ratios)))))
 

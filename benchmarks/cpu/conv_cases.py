@@ -58,28 +58,30 @@ def case(op: str, layer: Layer, batch: int, beta: int, engine: str = "auto") -> 
     )
 
 
+def case_at_batch_8(op: str, layer: Layer, beta: int, small: bool) -> Case:
+    return case(op, layer._replace(side=4), 1, beta) if small else case(op, layer, 8, beta)
+
+
 def cases(op: str, beta: int, small: bool) -> Iterator[Case]:
     for layer in layers():
-        yield case(op, layer._replace(side=4) if small else layer, 1 if small else 8, beta)
+        yield case_at_batch_8(op, layer, beta, small)
 
 
 def few_channel_cases(small: bool) -> Iterator[Case]:
     for layer in FEW_CHANNELS:
-        yield case("conv2d_backward_filter", layer._replace(side=4) if small else layer, 1 if small else 8, 0)
+        yield case_at_batch_8("conv2d_backward_filter", layer, 0, small)
 
 
 def one_channel_cases(small: bool) -> Iterator[Case]:
     for op in CONVOLUTIONS:
         for layer in ONE_CHANNEL:
-            found = case(op, layer._replace(side=4) if small else layer, 1 if small else 8, 0)
+            found = case_at_batch_8(op, layer, 0, small)
             yield replace(found, name=f"{layer}{op.removeprefix('conv2d').replace('_backward_', ', d ')}")
 
 
 def beta_cases(small: bool) -> Iterator[Case]:
     """The data gradient with beta 1, against our own with beta 0."""
     for layer in (each for each in layers() if each.taps == 3 and each.groups == 1):
-        adding = case(
-            "conv2d_backward_data", layer._replace(side=4) if small else layer, 1 if small else 8, 1
-        )
+        adding = case_at_batch_8("conv2d_backward_data", layer, 1, small)
         zero_out = partial(adding.ours.args[2].fill, 0)
         yield Case(str(layer), adding.ours, {"beta 0": partial(adding.ours, beta=0)}, adding.work, zero_out)

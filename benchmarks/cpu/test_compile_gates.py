@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from benchmarks.contest import Case
+from benchmarks.contest import Case, ratios_of
 from benchmarks.cpu import compile_cases as cases
 from benchmarks.cpu.compile_cases import DEFAULT, EAGER, OURS
 from benchmarks.cpu.gates import Bar, Gate
@@ -29,10 +29,6 @@ def _new_graphs():
     torch.compiler.reset()
 
 
-def ratios(outcomes):
-    return {outcome.name: outcome.ratio for outcome in outcomes}
-
-
 def inference_cases(peer, small):
     for name, batch, length in [("ResNet-50", 2, 0)] if small else SIZES:
         torch.compiler.reset()  # Or a second size would get a graph for any size.
@@ -50,7 +46,7 @@ def inference_cases(peer, small):
 def test_inference(gate, peer, hold, measure, small):
     if small and peer == DEFAULT:
         pytest.skip("one is enough to check the script")
-    hold(gate, lambda: ratios(measure(gate.title, inference_cases(peer, small), "fma")))
+    hold(gate, lambda: ratios_of(measure(gate.title, inference_cases(peer, small), "fma")))
 
 
 def test_a_step(hold, measure, small):
@@ -61,7 +57,7 @@ def test_a_step(hold, measure, small):
     case = Case(
         f"DistilBERT, {size[0]}x{size[1]}", ours, {DEFAULT: peer}, work, tolerance=0.5 if small else 0.05
     )
-    hold(TRAINING, lambda: ratios(measure(TRAINING.title, [case], "fma", STEP_ROUNDS)))
+    hold(TRAINING, lambda: ratios_of(measure(TRAINING.title, [case], "fma", STEP_ROUNDS)))
 
 
 def test_the_first_call(hold, report, small):

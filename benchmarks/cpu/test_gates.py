@@ -11,13 +11,9 @@ import pytest
 
 import pykernels as pk
 from benchmarks import work
-from benchmarks.contest import OURS, ROUNDS
+from benchmarks.contest import OURS, ROUNDS, ratios_of
 from benchmarks.cpu import conv_cases, gates, limits, matmul_cases, spmv_cases
 from pykernels import _native
-
-
-def ratios_of(outcomes):
-    return {outcome.name: outcome.ratio for outcome in outcomes}
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.contest import ratios_of
 from benchmarks.cpu import language_cases
 from benchmarks.cpu.gates import Bar, Gate
 
@@ -18,13 +19,9 @@ STEPS = {
 STEP_ROUNDS = 3
 
 
-def ratios(outcomes):
-    return {outcome.name: outcome.ratio for outcome in outcomes}
-
-
 def test_minilm(hold, measure, small):
     cases = (language_cases.minilm(*size, small) for size in ([(2, 6)] if small else [(1, 32), (8, 128)]))
-    hold(MINILM, lambda: ratios(measure(MINILM.title, cases, "fma")), is_charted=True)
+    hold(MINILM, lambda: ratios_of(measure(MINILM.title, cases, "fma")), is_charted=True)
 
 
 @pytest.mark.parametrize("dtype", TOKENS)
@@ -32,7 +29,7 @@ def test_a_token(dtype, hold, measure, small):
     if small and dtype == "float32":
         pytest.skip("one is enough to check the script")
     cases = language_cases.gpt2_tokens([8] if small else [129, 1024, 8192], dtype, small)
-    hold(TOKENS[dtype], lambda: ratios(measure(TOKENS[dtype].title, cases, "copy")))
+    hold(TOKENS[dtype], lambda: ratios_of(measure(TOKENS[dtype].title, cases, "copy")))
 
 
 @pytest.mark.parametrize(("batch", "length", "has_dropout"), STEPS)
@@ -50,4 +47,4 @@ def test_a_step(batch, length, has_dropout, hold, measure, report, small):
         )
         assert not [shape for shape in shapes if shape[-2:] == (length, length)]
         assert of_logits < batch * (length - 1) * vocabulary or length < 512
-    hold(gate, lambda: ratios(measure(gate.title, [case], "fma", STEP_ROUNDS)))
+    hold(gate, lambda: ratios_of(measure(gate.title, [case], "fma", STEP_ROUNDS)))

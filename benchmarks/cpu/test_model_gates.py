@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import scheduler
-from benchmarks.contest import Case
+from benchmarks.contest import Case, ratios_of
 from benchmarks.cpu import models, runtimes
 from benchmarks.cpu.gates import Bar, Gate
 from tests.support import networks
@@ -42,10 +42,6 @@ def operations(program):
     return sum(
         command.row.cost(command) for command in program._editor.commands if command.row.epilogue.bias_at
     )
-
-
-def ratios(outcomes):
-    return {outcome.name: outcome.ratio for outcome in outcomes}
 
 
 def state_of(model):
@@ -116,7 +112,7 @@ def test_training(way, hold, measure, report, small):
 
     hold(
         gate,
-        lambda: ratios(measure(gate.title, list(cases()), "fma", ROUNDS)),
+        lambda: ratios_of(measure(gate.title, list(cases()), "fma", ROUNDS)),
         is_charted=way in ("plain", "fast"),
     )
 
@@ -126,7 +122,7 @@ def test_addto(hold, measure, report, small):
     program = models.training_program(models.network("ResNet-50", small), inputs)
     ours, without = (models.runner(program, inputs, disable=disable) for disable in ((), "addto"))
     case = Case("ResNet-50", ours, {"without addto": without}, operations(program))
-    hold(ADDTO, lambda: ratios(measure(ADDTO.title, [case], "fma", 3 * ROUNDS)))
+    hold(ADDTO, lambda: ratios_of(measure(ADDTO.title, [case], "fma", 3 * ROUNDS)))
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +145,7 @@ def test_inference(hold, measure, inference_cases, fast_math):
         Case(name, models.runner(program, inputs, fast_math=fast_math), peers, operations(program))
         for name, (program, inputs, peers) in inference_cases.items()
     )
-    hold(gate, lambda: ratios(measure(gate.title, cases, "fma")), is_charted=True)
+    hold(gate, lambda: ratios_of(measure(gate.title, cases, "fma")), is_charted=True)
 
 
 @pytest.mark.parametrize("way", [way for way in STEPS if way != "fast"])

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import scheduler
-from benchmarks.contest import Case
+from benchmarks.contest import Case, ratios_of
 from benchmarks.cpu import models, runtimes
 from benchmarks.cpu.gates import Bar, Gate
 
@@ -54,19 +54,15 @@ def case(name, module, shape, small):
     return Case(f"{name} of {'x'.join(map(str, shape))}", ours, peers, inputs["input"].nbytes)
 
 
-def ratios(outcomes):
-    return {outcome.name: outcome.ratio for outcome in outcomes}
-
-
 def test_pooling(hold, measure, small):
     pools = {"2x2": nn.MaxPool2d(2), "3x3 stride 2": nn.MaxPool2d(3, 2, 1), "3x3": nn.MaxPool2d(3, 1, 1)}
     shapes = [(1, 3, 512, 512), (1, 16, 128, 128), (8, 64, 56, 56)]
     cases = (case(*pool, shape, small) for pool in pools.items() for shape in shapes[: 1 if small else None])
-    hold(POOLING, lambda: ratios(measure(POOLING.title, cases, "copy")))
+    hold(POOLING, lambda: ratios_of(measure(POOLING.title, cases, "copy")))
 
 
 def test_u_net(hold, measure, small):
     torch.manual_seed(0)
     sizes = [(16, (1, 1, 128, 128)), (8, (1, 3, 256, 256)), (16, (4, 3, 96, 96))][: 1 if small else None]
     cases = (case(f"width {width}", UNet(shape[1], width), shape, small) for width, shape in sizes)
-    hold(U_NET, lambda: ratios(measure(U_NET.title, cases, "copy")))
+    hold(U_NET, lambda: ratios_of(measure(U_NET.title, cases, "copy")))

@@ -8,7 +8,7 @@ import scipy.sparse
 
 import pykernels as pk
 from benchmarks import work
-from benchmarks.contest import Case
+from benchmarks.contest import Case, ratios_of
 from benchmarks.cpu import gates
 from benchmarks.cpu.conftest import THREADS
 
@@ -33,12 +33,8 @@ def products(small):
     yield with_values(name, matrix, np.float32, (16,))
 
 
-def ratios(outcomes):
-    return {outcome.name: outcome.ratio for outcome in outcomes}
-
-
 def test_given_values(hold, measure, small):
-    hold(gates.GIVEN_VALUES, lambda: ratios(measure("values=", products(small), "copy")))
+    hold(gates.GIVEN_VALUES, lambda: ratios_of(measure("values=", products(small), "copy")))
 
 
 def test_newton(hold, measure, small):
@@ -48,4 +44,4 @@ def test_newton(hold, measure, small):
     meshes = [grid] if small else [grid, *work.meshes(small)]
     dtypes = [np.float64] if small else [np.float32, np.float64]
     cases = (newton(name, links, dtype) for name, links in meshes for dtype in dtypes)
-    hold(gates.NEWTON, lambda: ratios(measure("Newton", cases, "copy", rounds=3)))
+    hold(gates.NEWTON, lambda: ratios_of(measure("Newton", cases, "copy", rounds=3)))

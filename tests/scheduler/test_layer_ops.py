@@ -79,15 +79,20 @@ def test_a_variance_survives_a_large_mean_and_special_values(backend, axis):
     assert np.isnan(empty).all()
 
 
+def random_pooling(rng, limits):
+    """The window, the stride and the dilation are each under their limit."""
+    window, stride, dilation = (tuple(rng.integers(1, limit, 2).tolist()) for limit in limits)
+    return window, {
+        "stride": stride,
+        "padding": tuple(int(rng.integers(taps // 2 + 1)) for taps in window),
+        "dilation": dilation,
+        "ceil_mode": pick(rng, False, True),
+    }
+
+
 def test_max_pooling_and_its_gradient_break_ties_as_pytorch_does(backend):
     for rng in backend.generators(60):
-        window, stride, dilation = (tuple(rng.integers(1, 4, 2).tolist()) for _ in range(3))
-        geometry = {
-            "stride": stride,
-            "padding": tuple(int(rng.integers(taps // 2 + 1)) for taps in window),
-            "dilation": dilation,
-            "ceil_mode": pick(rng, False, True),
-        }
+        window, geometry = random_pooling(rng, (4, 4, 4))
         dtype, p = pick(rng, *FLOATS), scheduler.Program()
         x = rng.integers(-2, 3, (pick(rng, 1, 2), pick(rng, 1, 3, 8, 40), *rng.integers(7, 10, 2))).astype(
             float
@@ -111,13 +116,7 @@ def test_max_pooling_and_its_gradient_break_ties_as_pytorch_does(backend):
 
 def test_max_pooling_of_long_channels_first_rows(backend):
     for rng in backend.generators(16):
-        window, stride, dilation = (tuple(rng.integers(1, most, 2).tolist()) for most in (5, 3, 3))
-        geometry = {
-            "stride": stride,
-            "padding": tuple(int(rng.integers(taps // 2 + 1)) for taps in window),
-            "dilation": dilation,
-            "ceil_mode": pick(rng, False, True),
-        }
+        window, geometry = random_pooling(rng, (5, 3, 3))
         dtype, p = pick(rng, *FLOATS), scheduler.Program()
         x = rng.choice(
             [-1, -0.0, 0.0, 1], (2, 3, pick(rng, 9, 35), rng.integers(12, 90)), p=[0.5, 0.2, 0.2, 0.1]

@@ -25,14 +25,6 @@ template Ending<float> ending_for(DType, DType, DType);
 
 namespace {
 
-// Part `index` of `total`, cut on multiples of `unit`.
-Range share(int64_t total, int64_t unit, int64_t parts, int64_t index) {
-  if (parts == 1) return {0, total};
-  const int64_t units = ceil_div(total, unit);
-  return {share_start(units, parts, index) * unit,
-          std::min(total, share_start(units, parts, index + 1) * unit)};
-}
-
 template <class T>
 class GemmLaunch final : public Launch {
  public:
@@ -129,12 +121,12 @@ class GemmLaunch final : public Launch {
         return parts == 1 ? 0 : std::exchange(task, task / parts) % parts;
       };
       const int64_t m_part = next_index(tiling.m_parts);
-      const Range m = share(size_of(problem.m), tiling.tile_rows, tiling.m_parts, m_part);
+      const Range m = even_part(size_of(problem.m), tiling.m_parts, m_part, tiling.tile_rows);
       const Range n =
-          share(size_of(problem.n), tiling.tile_columns, tiling.n_parts, next_index(tiling.n_parts));
+          even_part(size_of(problem.n), tiling.n_parts, next_index(tiling.n_parts), tiling.tile_columns);
       const int64_t k_part = next_index(tiling.k_parts);
-      const Range k = share(size_of(problem.k), 1, tiling.k_parts, k_part);
-      const Range batches = share(size_of(problem.batch), 1, tiling.batch_parts, task);
+      const Range k = even_part(size_of(problem.k), tiling.k_parts, k_part);
+      const Range batches = even_part(size_of(problem.batch), tiling.batch_parts, task);
       std::optional<TailWork> tail;
       if (tail_.exists())
         tail.emplace(problem.epilogue, ending.out, inputs, out_index_,

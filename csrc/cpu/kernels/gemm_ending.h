@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/gemm_epilogue.h"
+#include "cpu/thread_pool.h"
 
 namespace pk::cpu::PK_ISA {
 
@@ -12,6 +13,14 @@ struct Range {
   Range piece(int64_t from, int64_t most) const { return {from, std::min(end, from + most)}; }
   bool operator==(const Range& other) const { return first == other.first && end == other.end; }
 };
+
+// Part `index` of `total`, cut on multiples of `unit`.
+inline Range even_part(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
+  if (parts == 1) return {0, total};
+  const int64_t units = ceil_div(total, unit);
+  return {share_start(units, parts, index) * unit,
+          std::min(total, share_start(units, parts, index + 1) * unit)};
+}
 
 // The types at the far end of a task. Without an epilogue they are those of the sums.
 template <class T>

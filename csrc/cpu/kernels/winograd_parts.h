@@ -24,11 +24,7 @@ inline int64_t point_step_for(int64_t floats) {
   return (ceil_div(floats, line) | 1) * line;
 }
 
-inline Range even_part(int64_t total, int64_t parts, int64_t index) {
-  return {share_start(total, parts, index), share_start(total, parts, index + 1)};
-}
-
-// One block of them.
+// One block of tiles.
 struct Tiles {
   TileGrid::Origin* origins;
   int64_t count;
