@@ -328,12 +328,6 @@ class Candidate {
                           tiling_.tile_columns);
   }
 
-  // The largest block up to `most` that cuts `total` evenly, as a multiple of `unit`.
-  static int64_t even_block(int64_t total, int64_t most, int64_t unit) {
-    const int64_t units = std::max<int64_t>(1, ceil_div(total, unit));
-    return ceil_div(units, ceil_div(units, std::max<int64_t>(1, most / unit))) * unit;
-  }
-
   void choose_blocks() {
     const int64_t unit = tiling_.tile_columns;
     const int64_t rows = ceil_div(ceil_div(m_, tiling_.tile_rows), tiling_.m_parts) * tiling_.tile_rows;

@@ -2,6 +2,7 @@
 // thread's share. The choice is a pure function of the problem and the machine.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "core/contraction.h"
@@ -34,6 +35,12 @@ constexpr int tile_rows_for(int vectors, int most_vectors) {
 }
 
 constexpr int narrow_tile_rows(int most_vectors) { return most_vectors == 2 ? 4 : 6; }
+
+// The size that cuts `total` evenly into the fewest blocks of at most `most`. It is a whole number of units.
+constexpr int64_t even_block(int64_t total, int64_t most, int64_t unit) {
+  const int64_t units = std::max<int64_t>(1, ceil_div(total, unit));
+  return ceil_div(units, ceil_div(units, std::max<int64_t>(1, most / unit))) * unit;
+}
 
 // Rows of `a` are packed this many at a time: whole tiles and whole vectors.
 constexpr int kStripRows = 48;

@@ -36,11 +36,6 @@ constexpr int64_t kColumns = 64, kMostChannels = 256;
 constexpr int64_t kBlockFilters = 4096;
 constexpr int64_t kRunsAThread = 8;
 
-// The even size, in multiples of `unit`, that cuts `total` into the fewest blocks of at most `most`.
-int64_t even_block(int64_t total, int64_t most, int64_t unit) {
-  return round_up(ceil_div(total, ceil_div(total, round_up(most, unit))), unit);
-}
-
 // The work of copying or scattering an image, in elements of a small one.
 double turning(const Tensor& image) {
   if (image.step(1) == 1) return 1.0 * image.elements();
@@ -114,9 +109,11 @@ class Chooser {
     WinogradTiling way = cut_into(grid, most_tiles, splits_columns ? 1 : ceil_div(threads_, conv_.groups));
     way.transforms_filters_first = filters_first;
     const int64_t sharing = splits_columns ? ceil_div(threads_, conv_.groups) : 1;
-    way.block_columns = even_block(columns_, std::min(kColumns, ceil_div(columns_, sharing)), panel_);
-    way.block_channels =
-        even_block(channels_, filters_first ? kMostChannels : kBlockFilters / way.block_columns, lanes_);
+    way.block_columns =
+        even_block(columns_, round_up(std::min(kColumns, ceil_div(columns_, sharing)), panel_), panel_);
+    way.block_channels = even_block(
+        channels_, filters_first ? kMostChannels : round_up(kBlockFilters / way.block_columns, lanes_),
+        lanes_);
     way.column_parts = splits_columns ? way.column_blocks() : 1;
     way.tile_parts = splits_columns ? way.tile_blocks : std::min(way.tile_blocks, kRunsAThread * threads_);
     way.tile_blocks = std::min(grid.count(), round_up(way.tile_blocks, way.tile_parts));

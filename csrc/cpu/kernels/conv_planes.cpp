@@ -3,7 +3,7 @@
 // few filters would use them to repay packing. A tile is four rows by two vectors, and loads bound its speed.
 #include "cpu/kernels/conv_planes.h"
 
-#include "cpu/kernels/gemm_epilogue.h"
+#include "cpu/kernels/gemm_ending.h"
 #include "cpu/thread_pool.h"
 
 namespace pk::cpu::PK_ISA {
@@ -16,8 +16,12 @@ constexpr int64_t kTasksAThread = 4;
 template <class T>
 class PlanesLaunch final : public Launch {
  public:
-  PlanesLaunch(const Contraction& problem, int out_index)
-      : problem_(problem), rows_(problem.m), width_(problem.m.back().size), out_index_(out_index) {
+  PlanesLaunch(const Contraction& problem, DType dtype, int out_index)
+      : problem_(problem),
+        ending_(ending_for<T>(dtype, dtype, dtype)),
+        rows_(problem.m),
+        width_(problem.m.back().size),
+        out_index_(out_index) {
     rows_.back().size = 1;
     const int64_t taps = size_of(problem.k);
     in_a_.resize(taps), in_b_.resize(taps);
@@ -33,15 +37,14 @@ class PlanesLaunch final : public Launch {
   }
 
   void run_with_residual(char* const* pointers, const char* residual, char*, const Stream&) const override {
-    const Epilogue& epilogue = problem_.epilogue;
     Destination<T> to{};
-    to.out = pointers[out_index_], to.residual_shift = (residual - to.out) / int64_t{sizeof(T)};
-    to.alpha = epilogue.alpha.as<T>(), to.beta = epilogue.beta.as<T>(), to.activation = epilogue.activation;
+    to.out = pointers[out_index_];
+    set_up(to, problem_.epilogue, ending_, problem_.has_bias, (residual - to.out) / int64_t{sizeof(T)});
     const int64_t bands = ceil_div(size_of(rows_), kRows), total = size_of(problem_.batch) * bands;
     const int64_t tasks = threads_ == 1 ? 1 : std::min(total, threads_ * kTasksAThread);
     parallel_for(tasks, threads_, [&](int64_t task) {
-      for (int64_t at = share_start(total, tasks, task), end = share_start(total, tasks, task + 1); at < end;
-           ++at)
+      const Range part = even_part(total, tasks, task);
+      for (int64_t at = part.first; at < part.end; ++at)
         convolve_band(pointers, to, at / bands, at % bands * kRows);
     });
   }
@@ -88,12 +91,7 @@ class PlanesLaunch final : public Launch {
         const auto lanes = [&](int j) { return lanes_within<T>(column + j * kLanes<T>, width_); };
         apply_epilogue<SumKind::Floats, T>(
             to, 0, 0, sums, [&](int i, int j) { return load_lanes(at(i, j) + to.residual_shift, lanes(j)); });
-        if (to.activation == Activation::Gelu) {
-          Vec<T> values[kRows * kVectors];
-          for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { values[i * kVectors + j] = sum; });
-          apply_gelu<T>(values, kRows * kVectors);
-          for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { sum = values[i * kVectors + j]; });
-        }
+        if (to.activation == Activation::Gelu) apply_gelu<T>(sums);
         for_each_sum(sums, [&](Vec<T>& sum, int i, int j) {
           if (i < count) store_lanes(at(i, j), lanes(j), sum);
         });
@@ -133,6 +131,7 @@ class PlanesLaunch final : public Launch {
   }
 
   Contraction problem_;
+  Ending<T> ending_;
   Axis rows_;  // m, with only the first pixel of each row.
   int64_t width_;
   int out_index_, threads_;
@@ -155,8 +154,10 @@ LaunchPtr prepare_planes(const Contraction& problem, const Tensors& inputs, cons
   // packing.
   if (filters * (0.5 * taps + 4) > 60 + 4.0 * taps) return nullptr;
   const int out_index = static_cast<int>(inputs.size());
-  if (out.dtype == DType::Float32) return std::make_unique<PlanesLaunch<float>>(problem, out_index);
-  if (out.dtype == DType::Float64) return std::make_unique<PlanesLaunch<double>>(problem, out_index);
+  if (out.dtype == DType::Float32)
+    return std::make_unique<PlanesLaunch<float>>(problem, out.dtype, out_index);
+  if (out.dtype == DType::Float64)
+    return std::make_unique<PlanesLaunch<double>>(problem, out.dtype, out_index);
   return nullptr;
 }
 

@@ -22,6 +22,7 @@ Ending<T> ending_for(DType operands, DType out, DType bias) {
 }
 
 template Ending<float> ending_for(DType, DType, DType);
+template Ending<double> ending_for(DType, DType, DType);
 
 namespace {
 

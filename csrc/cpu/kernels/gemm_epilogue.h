@@ -104,6 +104,15 @@ __attribute__((noinline)) void apply_gelu(Vec<T>* values, int count) {
   for (int i = 0; i < count; ++i) values[i] = gelu(values[i]);
 }
 
+// Through a copy, so that the sums can stay in registers when there is no gelu.
+template <class T, int Rows, int Vectors>
+PK_INLINE void apply_gelu(Vec<T> (&sums)[Rows][Vectors]) {
+  Vec<T> values[Rows * Vectors];
+  for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { values[i * Vectors + j] = sum; });
+  apply_gelu<T>(values, Rows * Vectors);
+  for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { sum = values[i * Vectors + j]; });
+}
+
 template <SumKind Kind, class Out, bool MayHaveGelu = false, class T, int Rows, int Vectors>
 PK_INLINE void finish_plain_tile(const Destination<T>& to, int64_t first_vector,
                                  Vec<T> (&sums)[Rows][Vectors]) {
@@ -111,12 +120,7 @@ PK_INLINE void finish_plain_tile(const Destination<T>& to, int64_t first_vector,
   const auto at = [&](int i, int j) { return start + to.rows[i].offset + j * kLanes<T>; };
   apply_epilogue<Kind, Out>(to, 0, first_vector, sums,
                             [&](int i, int j) { return load_stored(at(i, j) + to.residual_shift); });
-  if (MayHaveGelu && to.activation == Activation::Gelu) {
-    Vec<T> values[Rows * Vectors];
-    for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { values[i * Vectors + j] = sum; });
-    apply_gelu<T>(values, Rows * Vectors);
-    for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { sum = values[i * Vectors + j]; });
-  }
+  if (MayHaveGelu && to.activation == Activation::Gelu) apply_gelu<T>(sums);
   for_each_sum(sums, [&](Vec<T>& sum, int i, int j) { store_stored(at(i, j), requantized<Out>(to, sum)); });
 }
 
