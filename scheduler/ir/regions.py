@@ -38,10 +38,15 @@ def steps_back(view: View) -> Iterator[tuple[Step, Shape]]:
         view = view.parent
 
 
-def is_scattered(view: View) -> bool:
-    """No two elements are neighbours, and there are enough that taking them singly costs more than a copy."""
+def has_no_neighbours(view: View) -> bool:
+    """No two of its elements lie side by side."""
     placement = view.placement
-    return view.size > _FEW_ELEMENTS and placement is not None and 1 not in map(abs, placement.strides)
+    return view.size > 1 and placement is not None and 1 not in map(abs, placement.strides)
+
+
+def is_scattered(view: View) -> bool:
+    """Taking its elements singly costs more than a copy."""
+    return view.size > _FEW_ELEMENTS and has_no_neighbours(view)
 
 
 def is_same(first: View, second: View) -> bool:

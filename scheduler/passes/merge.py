@@ -13,7 +13,7 @@ from itertools import takewhile
 from scheduler.analysis import BEFORE_RUN, Access, Position, Timeline
 from scheduler.ir import Buffer, Command, Record, View, encloses
 from scheduler.ir.geometry import Placement
-from scheduler.ir.regions import covers, is_same, is_scattered, is_whole, moved, overlaps
+from scheduler.ir.regions import covers, has_no_neighbours, is_same, is_scattered, is_whole, moved, overlaps
 from scheduler.passes.context import Context, first_refusal
 
 
@@ -215,11 +215,15 @@ def layout_is_kept(merge: Merge, timeline: Timeline) -> str | None:
 
 
 def kernels_stay_quick(merge: Merge, timeline: Timeline) -> str | None:
-    """One elementwise pass over a scattered view costs no more than the copy that it replaces."""
-    if not is_scattered(merge.kept):
+    """One elementwise pass over a scattered view costs no more than the copy that it replaces.
+
+    Any other kernel may make that copy itself, in workspace that the peak does not yet count.
+    """
+    if not has_no_neighbours(merge.kept):
         return None
     others = [access.command for access in timeline.of_buffer(merge.dropped.buffer) if access.at != merge.at]
-    if len(others) > 1 or not all(command and command.row.operands.elementwise for command in others):
+    is_slow = len(others) > 1 and is_scattered(merge.kept)
+    if is_slow or not all(command and command.row.operands.elementwise for command in others):
         return f"kernels would go through {merge.kept} one element at a time"
     return None
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import pykernels as pk
 import scheduler
 from scheduler.ir import emit
 from tests.support import plans
@@ -250,6 +251,15 @@ def test_parts_that_together_raise_the_peak_are_all_left_alone():
     assert ops(plan).count("copy") == 2
     assert plan.memory.lower_bound == (256 + 8) * 4 * 8
     assert plan.explain().count("would raise the peak") == 2
+
+
+def test_a_copy_stays_if_a_kernel_would_make_it_again_in_its_workspace():
+    p, x = program_with(**X)
+    A = pk.SparseMatrix.from_csr(np.arange(4.0), [3, 2, 1, 0], [0, 1, 2, 3, 4], (4, 4))
+    p.output("y", p.spmv(A, p.copy(x[:, 1])))
+    plan = checked_plan(p, X)
+    assert ops(plan) == ["copy", "spmv"]
+    assert "one element at a time" in plan.explain()
 
 
 def test_an_empty_write_does_not_keep_a_copy_from_an_input():
