@@ -18,6 +18,7 @@ _PRICINGS = (
 )
 _PRECISION = 1.03  # Of the lowest limit.
 _DOUBT = 4 / 3  # The later passes may lower a peak that no dropping can, by up to about this factor.
+_RUNGS = 3  # Limits that are tried within that doubt.
 _NO_LIMIT = 2**63
 
 
@@ -40,7 +41,10 @@ class Search:
         return min(filter(None, found), key=lambda each: each.rank(limit), default=None)
 
     def leanest(self) -> Iterator[Schedule]:
-        """That of the lowest limit that can be kept, and then one that drops more wherever it can."""
+        """That of the lowest limit that can be kept, and then some that drop more wherever they can.
+
+        The later passes save more on some than on others, so their estimates cannot choose among them.
+        """
         best, too_low = self.unlimited, 1
         while best.peak > _PRECISION * too_low + 1:
             limit = max(isqrt(best.peak * too_low), best.peak // 4)
@@ -49,6 +53,7 @@ class Search:
             else:
                 too_low = limit + 1
         yield min(best, self.within(best.peak) or best, key=lambda each: each.rank(best.peak))
-        squeezed = scheduled(self._values, int(best.peak / _DOUBT), _NO_LIMIT, _PRICINGS[0])
-        if squeezed and squeezed.extra_time > best.extra_time:
-            yield squeezed
+        limits = (int(best.peak / _DOUBT ** (rung / _RUNGS)) for rung in range(1, _RUNGS + 1))
+        squeezed = (scheduled(self._values, limit, _NO_LIMIT, _PRICINGS[0]) for limit in limits)
+        distinct = {each.extra_time: each for each in squeezed if each and each.extra_time > best.extra_time}
+        yield from (distinct[time] for time in sorted(distinct))

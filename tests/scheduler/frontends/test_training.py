@@ -62,6 +62,16 @@ def test_a_budget_changes_no_bit(name):
     assert all(np.array_equal(lean.state[key], plain.state[key]) for key in plain.state)
 
 
+def test_a_budget_is_met_if_a_roomier_one_gave_a_plan_within_it():
+    """The passes after the search save far more on one of this network's schedules than on the others."""
+    model = classifier(
+        nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 4))
+    )
+    p = scheduler.from_torch(model, batch((1024, 8), torch.float32), optimizer=AdamW(model.parameters()))
+    found = scheduler.compile(p, memory_budget=scheduler.compile(p).memory.total * 9 // 10).memory.total
+    assert scheduler.compile(p, memory_budget=found).memory.total <= found
+
+
 @pytest.mark.parametrize("narrowing", ["bfloat16", "float16", "saved"])
 def test_sixteen_bits_train_nearly_as_float32_does(device, narrowing):
     model, (inputs,) = model_and_batches("resnet", 1, torch.float32)
