@@ -41,9 +41,10 @@ class Context:
     prepare: Preparer  # The device's, with its results remembered.
     runs: Callable[[str], bool]  # Whether the options leave a pass, or a part of one, switched on.
     max_inplace_grad_add: int
-    saved_dtype: DType | None
-    state_orders: Mapping[str, Order]  # The layout that shared state already has, by name.
-    fast_math: bool = False
+    fast_math: bool
+    saved_dtype: DType | None = None
+    # The layout that shared state already has, by name.
+    state_orders: Mapping[str, Order] = field(default_factory=dict)
     pressure: MemoryPressure = field(default_factory=MemoryPressure)
     recomputation: Recomputation | None = None  # What meets the memory budget.
 

@@ -8,7 +8,6 @@ pieces, so that the caller can free what each has finished with.
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -17,7 +16,6 @@ from scheduler.analysis import Timeline
 from scheduler.devices.base import Device, prepare_all
 from scheduler.ir import Buffer, Command, Listing, Role, View
 from scheduler.ir.regions import is_whole
-from scheduler.passes.context import Context
 from scheduler.passes.dead import drop_if_dead
 from scheduler.passes.zeros import overwrites, without_zeros
 from scheduler.planner.assembly import assemble
@@ -55,15 +53,7 @@ class Cut:
     ) -> None:
         # Chunks would take turns between the loss and its gradient.
         self._source, self._options = source, replace(options, disable=(*options.disable, "chunk"))
-        self._context = Context(
-            device,
-            cache(device.prepare),
-            self._options.runs,
-            options.max_inplace_grad_add,
-            None,
-            {},
-            options.fast_math,
-        )
+        self._context = self._options.context(device)
         self._listing = listing = PassManager(source).run(PIPELINE[:RECOMPUTE_AT], self._context)
         returned = {each for each in listing.named if each.role == "output" and each.name in results}
         commands = _saved_in_results(listing.commands, returned)

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from pykernels._internal import FLOATS, DType, as_dtype
+from scheduler.devices.base import Device
 from scheduler.ir.literals import as_integer
 from scheduler.passes import merge
+from scheduler.passes.context import Context
 from scheduler.planner.budget import as_bytes
 from scheduler.planner.pipeline import PIPELINE
 
@@ -26,6 +29,10 @@ class Options:
     def runs(self, name: str) -> bool:
         """`optimize=False` keeps layout, since other strides would choose other kernels."""
         return name not in self.disable and (self.optimize or name == "layout")
+
+    def context(self, device: Device) -> Context:
+        """Without `saved_dtype` or any layout of shared state, which are the caller's to add."""
+        return Context(device, cache(device.prepare), self.runs, self.max_inplace_grad_add, self.fast_math)
 
 
 def checked_options(

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -36,18 +35,10 @@ def compile_listing(
     With `saved_dtype`, a narrow copy is alive beside its original for a moment. `fast_math` needs workspace
     and larger weights, but is given up only if a budget cannot be met with it.
     """
-    found, refusals, prepare = [], [], cache(device.prepare)
+    found, refusals, shared = [], [], options.context(device)
     speeds = [options.fast_math] + [False] * (options.fast_math and options.memory_budget is not None)
     for fast_math, saved_dtype in product(speeds, dict.fromkeys([options.saved_dtype, None])):
-        context = Context(
-            device,
-            prepare,
-            options.runs,
-            options.max_inplace_grad_add,
-            saved_dtype,
-            state_orders,
-            fast_math,
-        )
+        context = replace(shared, fast_math=fast_math, saved_dtype=saved_dtype, state_orders=state_orders)
         try:
             found.append(_compiled(source, options, context))
         except OverBudget as refusal:
