@@ -2,7 +2,14 @@
 
 from pykernels import _native as native
 from pykernels._arrays import pages
-from pykernels._arrays.device import copy_on_device, dense_strides, download, new_view, order_of, upload
+from pykernels._arrays.device_memory import (
+    copy_on_device,
+    dense_strides,
+    download,
+    new_view,
+    order_of,
+    upload,
+)
 from pykernels._arrays.host import (
     Array,
     in_library_of,

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pykernels import _native
-from pykernels._arrays.device import DeviceArray, dense_strides, new_view
+from pykernels._arrays.device import DeviceArray
+from pykernels._arrays.device_memory import dense_strides, new_view
 from pykernels._arrays.host import Array, checked_tensor_type, dlpack_capsule, is_tensor
 from pykernels._arrays.immutable import is_of_immutable_library
 from pykernels._cuda import LEGACY_STREAM, require_cuda

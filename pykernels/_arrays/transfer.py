@@ -5,7 +5,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pykernels import _native
-from pykernels._arrays.device import DeviceArray, compacted, download, new_view, order_of, upload
+from pykernels._arrays.device import DeviceArray
+from pykernels._arrays.device_memory import compacted, download, new_view, order_of, upload
 from pykernels._arrays.host import Array, is_on_gpu, is_tensor, readable
 from pykernels._arrays.libraries import current_stream, device_view
 from pykernels._arrays.pages import broadcast_zeros, is_zero_bits, lasting_zeros

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pykernels import _native
-from pykernels._arrays.device import copy_on_device
+from pykernels._arrays.device_memory import copy_on_device
 from pykernels._arrays.host import Array, in_library_of, is_on_gpu, readable
 from pykernels._arrays.libraries import current_stream, device_view, library_of
 from pykernels._call import call

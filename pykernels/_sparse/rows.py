@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pykernels import _native
-from pykernels._arrays.device import compacted
+from pykernels._arrays.device_memory import compacted
 from pykernels._arrays.host import Array, is_on_gpu
 from pykernels._arrays.libraries import current_stream, device_view
 from pykernels._arrays.transfer import on_host

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from pykernels._internal import as_dtype, pages
-from scheduler.frontends.graph import Refusal, Source
+from scheduler.frontends.graph import Source
 from scheduler.frontends.optimizers import OPTIONS, UpdateState, moment_keys, setting, step_counts
+from scheduler.frontends.refusals import Refusal
 from scheduler.program import Program
 from scheduler.runtime.step_names import RATE, STEP
 

@@ -14,18 +14,9 @@ import torch
 
 from scheduler.frontends.aliasing import Aliases, Tensor
 from scheduler.frontends.aten import DECOMPOSITIONS, RULES, find
-from scheduler.frontends.graph import (
-    AFTER,
-    REFUSED,
-    Node,
-    Origin,
-    Refusal,
-    call_node,
-    found_in,
-    needed_for,
-    swapped,
-)
+from scheduler.frontends.graph import AFTER, REFUSED, Node, Origin, call_node, found_in, needed_for, swapped
 from scheduler.frontends.recording import fake_mode_of
+from scheduler.frontends.refusals import Refusal
 
 _aten = torch.ops.aten
 _NORMS = re.compile(r"aten\.(batch_norm|instance_norm|native_batch_norm|_native_batch_norm_legit)")

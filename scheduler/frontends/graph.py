@@ -1,18 +1,16 @@
-"""A traced module as a flat list of calls, and the report of what in it cannot be imported."""
+"""A traced module as a flat list of calls."""
 
 from __future__ import annotations
 
-import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
+from scheduler.frontends.refusals import Refusal
+
 _Kind = TypeVar("_Kind")
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_OWN_FOLDER = os.path.dirname(__file__) + os.sep
 SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool  # What a size is while it is left open.
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Ops that are not PyTorch's.
@@ -20,12 +18,6 @@ LITERAL = "literal"  # A tensor with known values, which is its example.
 REFUSED = "refused"  # A value that cannot be had. Its argument is the reason.
 AFTER = "after"  # Its first argument, once its second has updated that.
 SWISH = "swish"  # The op of that name, with its two attributes.
-
-
-class Refusal(NamedTuple):
-    op: str
-    place: str
-    reason: str = ""
 
 
 class Origin(NamedTuple):
@@ -152,35 +144,7 @@ class Graph:
     results: list[Node] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)  # Each result's name, or "" if it is not an output.
     written: dict[Node, Node] = field(default_factory=dict)
-    trained: list[Source] = field(
-        default_factory=list
-    )  # The optimizer's parameters that get a gradient, if only of 0.
+    # The optimizer's parameters that get a gradient, if only of 0.
+    trained: list[Source] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-
-def is_pytorchs(path: str) -> bool:
-    return path.startswith(_TORCH_FOLDER)
-
-
-def own_line(frames: Iterable[tuple[str, object]]) -> str:
-    """The innermost that is the user's."""
-    own = [(path, line) for path, line in frames if not (is_pytorchs(path) or path.startswith(_OWN_FOLDER))]
-    return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
-def listed(names: Iterable[str]) -> str:
-    first, *rest = map(repr, dict.fromkeys(names))
-    return ", ".join([first, *rest[:4]]) + f" and {len(rest) - 4} more" * (len(rest) > 4)
-
-
-def refusal_error(refusals: list[Refusal]) -> ValueError:
-    places: dict[str, dict[str, None]] = defaultdict(dict)
-    for op, place, reason in refusals:
-        places[f"{op} ({reason})" if reason else op][place] = None
-    lines = (f"  {what}, in {'; '.join(found)}" for what, found in places.items())
-    return ValueError("\n".join(["from_torch: the module cannot be imported, because of:", *lines]))

@@ -9,8 +9,9 @@ import torch
 
 from pykernels._internal import Array, as_dtype
 from scheduler.frontends.copied_optimizer import warnings_of
-from scheduler.frontends.graph import Graph, Refusal
+from scheduler.frontends.graph import Graph
 from scheduler.frontends.optimizers import parameters_of
+from scheduler.frontends.refusals import Refusal
 from scheduler.frontends.steps import forward_pass, training_step
 from scheduler.frontends.tracing import Arguments, allocated, capture, hooks_on, named_tensors
 from scheduler.inspection import warn

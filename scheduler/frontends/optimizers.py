@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from pykernels._internal import DType, wide_type
-from scheduler.frontends.graph import Refusal
+from scheduler.frontends.refusals import Refusal
 from scheduler.frontends.tracing import is_pytorchs_own
 from scheduler.ir import View, as_type
 from scheduler.program import Program, editor_of

@@ -9,7 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from scheduler.frontends.graph import LITERAL, Node, call_node, first_line, swapped
+from scheduler.frontends.graph import LITERAL, Node, call_node, swapped
+from scheduler.frontends.refusals import first_line
 
 
 def by_schema(function: Any, body: Callable[..., Any], *arguments: Any) -> Any:

@@ -8,10 +8,11 @@ import torch
 
 from pykernels._internal import kind_of, pages
 from scheduler.frontends.copied_optimizer import copied_state, schedule_refusals
-from scheduler.frontends.graph import Graph, Refusal, Source, refusal_error
+from scheduler.frontends.graph import Graph, Source
 from scheduler.frontends.idioms import name_idioms
 from scheduler.frontends.memory import overlapping
 from scheduler.frontends.optimizers import Update, parameters_of, refusals_of
+from scheduler.frontends.refusals import Refusal, refusal_error
 from scheduler.frontends.translation import Translation
 from scheduler.ir import View
 from scheduler.planner.assembly import aligned

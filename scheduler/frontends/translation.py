@@ -9,9 +9,10 @@ import torch
 from pykernels._internal import as_dtype, pages
 from scheduler.frontends.aten import Missing
 from scheduler.frontends.decomposing import is_covered
-from scheduler.frontends.graph import Graph, Node, Refusal, Source
+from scheduler.frontends.graph import Graph, Node, Source
 from scheduler.frontends.lowering import Lowering, NoRule, has_fixed_shape, results_read
 from scheduler.frontends.memory import is_strided
+from scheduler.frontends.refusals import Refusal
 from scheduler.ir import View
 from scheduler.program import RANDOM_KEY, Program, editor_of
 

@@ -1,10 +1,7 @@
-"""`memory_budget`: reading one, and finding the quickest plan that meets it."""
+"""Finds the quickest plan that meets a `memory_budget`."""
 
-import numbers
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from fractions import Fraction
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,11 +11,6 @@ from scheduler.passes.context import Context, Recomputation
 from scheduler.passes.recompute import Schedule, Search, rewritten
 from scheduler.planner.assembly import Assembly
 
-_UNITS = {"": 1, "b": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
 _MOST_ATTEMPTS = 4  # With ever lower limits, when the arena comes out larger than its estimate.
 _MODEST_SHARE = 1 / 4  # Repeats that add less to the time are not worth laying the program out again.
 
@@ -52,19 +44,6 @@ class Draft(NamedTuple):
     listing: Listing
     context: Context
     finish: Callable[[Recomputation | None], Finished]
-
-
-def as_bytes(budget: object) -> int:
-    if isinstance(budget, str):
-        match = re.fullmatch(r"\s*(\d{1,30}(?:\.\d{1,30})?)\s*([a-z]*)\s*", budget.lower())
-        if not match or match[2] not in _UNITS:
-            raise ValueError(f"compile: memory_budget is {budget!r}, but must be like '400MiB' or '1.5 GB'")
-        budget = Fraction(match[1]) * _UNITS[match[2]]
-    if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
-        raise TypeError(f"compile: memory_budget is {budget!r}, but must be bytes, or text such as '400MiB'")
-    if not 0 <= float(budget) < 2**63:
-        raise ValueError(f"compile: memory_budget is {budget} bytes, but must be from 0 to 2**63")
-    return int(budget) if isinstance(budget, numbers.Integral) else int(float(budget))
 
 
 def within(budget: int | None, draft_at: Callable[[int], Draft]) -> Finished:

@@ -1,7 +1,10 @@
 """The options that steer `compile`, once they are checked."""
 
+import numbers
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cache
 
 from pykernels._internal import FLOATS, DType, as_dtype
@@ -9,11 +12,15 @@ from scheduler.devices.base import Device
 from scheduler.ir.literals import as_integer
 from scheduler.passes import merge
 from scheduler.passes.context import Context
-from scheduler.planner.budget import as_bytes
 from scheduler.planner.pipeline import PIPELINE
 
 _SWITCHES = dict.fromkeys(name for stage in PIPELINE for name in stage.switches)
 _NAMES = (*_SWITCHES, "pack", "graph", *merge.PARTS)
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,21 @@ def checked_options(
             raise ValueError(f"compile: {argument} cannot be combined with optimize=False")
     if fast_math not in (True, False):
         raise TypeError(f"compile: fast_math is {fast_math!r}, but must be True or False")
-    budget = None if memory_budget is None else as_bytes(memory_budget)
+    budget = None if memory_budget is None else _as_bytes(memory_budget)
     saved = None if saved_dtype is None else as_dtype("compile", "saved_dtype", saved_dtype, FLOATS[:2])
     return Options(
         bool(optimize), tuple(sorted(set(names))), max_terms, bool(tune), budget, saved, bool(fast_math)
     )
+
+
+def _as_bytes(budget: object) -> int:
+    if isinstance(budget, str):
+        match = re.fullmatch(r"\s*(\d{1,30}(?:\.\d{1,30})?)\s*([a-z]*)\s*", budget.lower())
+        if not match or match[2] not in _UNITS:
+            raise ValueError(f"compile: memory_budget is {budget!r}, but must be like '400MiB' or '1.5 GB'")
+        budget = Fraction(match[1]) * _UNITS[match[2]]
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
+        raise TypeError(f"compile: memory_budget is {budget!r}, but must be bytes, or text such as '400MiB'")
+    if not 0 <= float(budget) < 2**63:
+        raise ValueError(f"compile: memory_budget is {budget} bytes, but must be from 0 to 2**63")
+    return int(budget) if isinstance(budget, numbers.Integral) else int(float(budget))

@@ -15,10 +15,12 @@ from scheduler.passes.checkpoints import checkpoints
 from scheduler.passes.chunk import chunk
 from scheduler.passes.context import Context, Pass
 from scheduler.passes.fast_math import fast_math
+from scheduler.passes.fold_weights import fold_into_weights
 from scheduler.passes.fuse import fuse_chains, fuse_products
 from scheduler.passes.layout import layout
 from scheduler.passes.merge import merge, merge_without_growth
 from scheduler.passes.narrow_saved import narrow_saved
+from scheduler.passes.pack_weights import pack_weights
 from scheduler.passes.padding import pad_rows
 from scheduler.passes.recompute import recompute
 from scheduler.passes.reorder import reorder
@@ -28,7 +30,6 @@ from scheduler.passes.specialize import specialize
 from scheduler.passes.stacking import stack_products
 from scheduler.passes.stage import stage
 from scheduler.passes.tails import take_tails
-from scheduler.passes.weights import fold_into_weights, pack_weights
 from scheduler.passes.workspace import count_workspaces
 
 

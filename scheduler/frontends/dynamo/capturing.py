@@ -29,8 +29,9 @@ from scheduler.frontends.dynamo.steps import (
     unpacks,
 )
 from scheduler.frontends.functionalizing import Functionalizer, is_write
-from scheduler.frontends.graph import Graph, Node, Refusal, Source, call_node, first_line, swapped
+from scheduler.frontends.graph import Graph, Node, Source, call_node, swapped
 from scheduler.frontends.memory import Extents, is_strided
+from scheduler.frontends.refusals import Refusal, first_line
 
 _DATA = attrgetter("data")  # It is like `detach`, but has its own count of writes.
 _CONSTANTS = (type(None), int, float, complex, str, slice, type(...), torch.dtype, torch.device, torch.layout)

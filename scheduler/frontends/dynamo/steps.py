@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import torch
 
 from scheduler.frontends.dynamo.settings import OP
-from scheduler.frontends.graph import Origin, own_line
+from scheduler.frontends.graph import Origin
+from scheduler.frontends.refusals import own_line
 
 Step: TypeAlias = Any  # A `torch.fx.Node`.
 

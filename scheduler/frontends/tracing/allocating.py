@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from scheduler.frontends.graph import Refusal
+from scheduler.frontends.refusals import Refusal
 from scheduler.frontends.tracing.arguments import Arguments, tensors_in
 from scheduler.frontends.tracing.reachable import Snapshot
 

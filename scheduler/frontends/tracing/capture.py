@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
-from scheduler.frontends.graph import Graph, Node, Refusal, listed, needed_for
+from scheduler.frontends.graph import Graph, Node, needed_for
 from scheduler.frontends.memory import aliased
+from scheduler.frontends.refusals import Refusal, listed
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.exporting import Trace, trace
 from scheduler.frontends.tracing.replaying import Repeat, Replay

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from scheduler.frontends.graph import Node, Source, first_line, own_line
+from scheduler.frontends.graph import Node, Source
+from scheduler.frontends.refusals import first_line, own_line
 from scheduler.frontends.tracing.arguments import Arguments, NoSuchField
 from scheduler.frontends.tracing.calling import Findings, Untraceable, Wrapper, named_tensors
 from scheduler.frontends.tracing.flattening import flattened, own_name

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from scheduler.frontends.graph import SYMBOLS, Node, Origin, call_node, found_in, own_line
+from scheduler.frontends.graph import SYMBOLS, Node, Origin, call_node, found_in
+from scheduler.frontends.refusals import own_line
 
 _READS_A_SIZE = re.compile(r"aten\.sym_(size|stride|numel|storage_offset|is_contiguous)\b")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')

@@ -9,8 +9,9 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from scheduler.frontends.functionalizing import Functionalizer, near_writes
-from scheduler.frontends.graph import Graph, Node, Refusal, Source, needed_for, swapped, type_of
+from scheduler.frontends.graph import Graph, Node, Source, needed_for, swapped, type_of
 from scheduler.frontends.recording import fake_mode_of
+from scheduler.frontends.refusals import Refusal
 from scheduler.frontends.tracing.exporting import Trace
 
 # What the module's second call gives, against a second run of its first call's graph. It may be the same by

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from scheduler.frontends.graph import Graph, Source, listed
+from scheduler.frontends.graph import Graph, Source
+from scheduler.frontends.refusals import listed
 from scheduler.frontends.tracing.arguments import Arguments
 from scheduler.frontends.tracing.calling import Findings
 from scheduler.frontends.tracing.capture import graph_of

@@ -11,7 +11,8 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.nn.modules import module as every_module
 from torch.utils._pytree import tree_map_only
 
-from scheduler.frontends.graph import Graph, Refusal, is_pytorchs, own_line
+from scheduler.frontends.graph import Graph
+from scheduler.frontends.refusals import Refusal, is_pytorchs, own_line
 
 _HOOK = "a hook on a gradient"
 _SET_DATA = torch.Tensor.data.__set__

@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 from pykernels._internal import DType
 from scheduler.conversion import convert
-from scheduler.frontends.graph import Refusal, refusal_error
 from scheduler.frontends.importing import is_plainly_laid_out, layout_refusals
+from scheduler.frontends.refusals import Refusal, refusal_error
 from scheduler.frontends.training import programs
 from scheduler.frontends.training.batch import Batch
 from scheduler.frontends.training.gradients import Gradients

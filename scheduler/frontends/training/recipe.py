@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from pykernels._internal import BFLOAT16, FLOAT32, DType, as_dtype, context_for
-from scheduler.frontends.graph import listed
 from scheduler.frontends.importing import check_module
+from scheduler.frontends.refusals import listed
 from scheduler.frontends.tracing import named_tensors
 from scheduler.ir.literals import as_integer
 

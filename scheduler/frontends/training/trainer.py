@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pykernels._internal import DType
-from scheduler.frontends.graph import listed
+from scheduler.frontends.refusals import listed
 from scheduler.frontends.training.batch import Batch
 from scheduler.frontends.training.gradients import Gradients, start_alike
 from scheduler.frontends.training.plans import Plans
