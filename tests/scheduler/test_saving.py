@@ -1,6 +1,7 @@
 """Plans that are saved, loaded and pickled. test_loading.py has the files that must be refused."""
 
 import copy
+import dataclasses
 import math
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ import scheduler
 from pykernels._cuda import has_cudnn
 from pykernels._dtypes import DTYPES, NUMBERS
 from scheduler.ir import OPS
+from scheduler.planner.options import _NAMES, Options
 from scheduler.storage import limits
 from tests.scheduler.test_ops import CASES, differentiated
 from tests.support import plan_files
@@ -432,6 +434,17 @@ def test_format_1_keeps_opening_with_a_loops_gradient(device):
     np.testing.assert_allclose(np.asarray(scheduler.run(plan, {"x": x})["slope"]), 8 * x**7)
 
 
+@pytest.mark.parametrize(("name", "outputs"), [("attributes", 26), ("options", 3)])
+def test_format_1_keeps_opening_with_what_is_optional(device, name, outputs):
+    """Nor these, whose expected values came from NumPy and PyTorch. The second disables every pass."""
+    plan = scheduler.load(FORMAT_1.with_name(f"format_1_{name}.plan"), device.device)
+    results = scheduler.run(plan)
+    assert len(results) == outputs
+    for output, result in results.items():
+        expected = plan.state[f"expected {output}"]
+        np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-9, strict=True, err_msg=output)
+
+
 def test_pickles_of_the_first_release_keep_opening():
     """That release pickled a plan, a sparse matrix, and the function that rebuilds a DeviceArray."""
     plan, matrix, to_device = pickle.loads(FORMAT_1.with_name("release_1.pickle").read_bytes())
@@ -440,6 +453,20 @@ def test_pickles_of_the_first_release_keep_opening():
     assert to_device is pk.to_device
 
 
-def test_the_kept_files_hold_every_op():
+def kept_records(kind):
     files = (split(path.read_bytes())[0] for path in FORMAT_1.parent.glob("format_1*.plan"))
-    assert {record["op"] for records in files for record in records if "op" in record} == set(SIGNATURES)
+    return [record for records in files for record in records if record["kind"] == kind]
+
+
+def test_the_kept_files_hold_every_op_and_attribute():
+    held = {}
+    for record in kept_records("command"):
+        held.setdefault(record["op"], set()).update(record["attributes"])
+    assert held == {op: set(signature.attributes) for op, signature in SIGNATURES.items()}
+
+
+def test_the_kept_files_hold_every_option_and_name_of_a_pass():
+    """`load` refuses a name in `disable` that it does not know, so no pass may lose its name."""
+    given = [record["options"] for record in kept_records("plan")]
+    assert set().union(*given) == {field.name for field in dataclasses.fields(Options)}
+    assert set().union(*(each["disable"] for each in given)) == set(_NAMES)
