@@ -9,6 +9,7 @@ from scheduler.runtime.handover import Part
 from scheduler.runtime.step_names import is_step_state
 
 # The names that constants get when the user gives none. A Python number's is its value.
+# A plan file keeps only the name, so that is all there is to go by.
 _UNNAMED = re.compile(
     r"(c\d+|(.*\.)?lifted_tensor.*|True|False|\(?([-+.\dej]|inf|nan)*(\d|inf|nan)j?\)?)(#\d+)?"
 )

@@ -7,7 +7,7 @@ import scheduler
 from tests.support.plans import normal, program_with
 
 
-def check_with_gradients(ours, theirs, arrays, device="cpu", tolerance=1e-9):
+def check_with_gradients(ours, theirs, arrays, device="cpu"):
     """Compares the result, and the gradient in each of the float64 arrays."""
     inputs = {f"x{number}": np.asarray(array) for number, array in enumerate(arrays)}
     tensors = [torch.tensor(array, requires_grad=True) for array in inputs.values()]
@@ -22,5 +22,5 @@ def check_with_gradients(ours, theirs, arrays, device="cpu", tolerance=1e-9):
     found = scheduler.run(scheduler.compile(p, device), inputs)
     for (name, values), wanted in zip(found.items(), expected, strict=True):
         np.testing.assert_allclose(
-            values, wanted.detach().numpy(), rtol=tolerance, atol=tolerance, strict=True, err_msg=name
+            values, wanted.detach().numpy(), rtol=1e-9, atol=1e-9, strict=True, err_msg=name
         )

@@ -61,16 +61,16 @@ def _labels(term: str, rank: int) -> Labels:
     return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
 
 
-def contract(operands: Sequence[View], inputs: Sequence[Labels], output: Labels, op: str = "einsum") -> View:
+def contract(operands: Sequence[View], inputs: Sequence[Labels], output: Labels) -> View:
     """Sums the operands' product over the labels that `output` lacks. An axis of size 1 broadcasts."""
-    shared_dtype(op, operands, "bqifc")
+    shared_dtype("einsum", operands, "bqifc")
     sizes: dict[Hashable, int] = {}
     for view, labels in zip(operands, inputs, strict=True):
         own = dict(zip(labels, view.shape, strict=True))
         for label, size in zip(labels, view.shape, strict=True):
             if size != own[label] or (size != 1 and sizes.get(label, 1) not in (1, size)):
                 shapes = " and ".join(f"{each} is {each.shape}" for each in operands)
-                raise ValueError(f"{op}: {shapes}, whose sizes along {label!r} do not match")
+                raise ValueError(f"einsum: {shapes}, whose sizes along {label!r} do not match")
             sizes[label] = sizes.get(label, 1) if size == 1 else size
     terms = [_distinct(view, list(labels)) for view, labels in zip(operands, inputs, strict=True)]
 

@@ -6,11 +6,10 @@ side by side in one launch.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from math import prod
 
 from scheduler.analysis import Position, Timeline
 from scheduler.devices.base import prepare_all
-from scheduler.ir import Command, Listing, Record, Scope, View
+from scheduler.ir import Command, Listing, Record, Scope
 from scheduler.ir.regions import covers, overlaps
 from scheduler.ops.bundled import as_jobs, bundled, chained, jobs_of, sums_of
 from scheduler.ops.loops import rounds_by_scope
