@@ -35,7 +35,10 @@ class Profile(list[float]):
         return self._totals(".".join(name.split(".")[:depth]) or other for name, other in self._layers)
 
     def by_op(self) -> dict[str, float]:
-        """The seconds of each op, in a dict that prints as a table. The slowest is first."""
+        """The seconds of each op, in a dict that prints as a table. The slowest is first.
+
+        Elementwise ops that were joined count under "fused", or under "staged" if they run as generated code.
+        """
         return self._totals(self._ops)
 
     def _totals(self, keys: Iterable[str]) -> dict[str, float]:
@@ -61,11 +64,12 @@ def _unnamed(command: Command) -> str:
 
 def _table(times: Collection[float], lines: Iterable[str], numbers: Iterable[object]) -> str:
     total = sum(times)
+    unit, scale, places = ("us", 1e6, 1) if total < 0.1 else ("ms", 1e3, 2)
     rows = [
-        f"{number:>4} {seconds * 1e6:>12,.1f} us {seconds / (total or 1):>6.1%}  {line}"
+        f"{number:>4} {seconds * scale:>12,.{places}f} {unit} {seconds / (total or 1):>6.1%}  {line}"
         for number, seconds, line in zip(numbers, times, lines, strict=False)
     ]
-    return "\n".join([*rows, f" all {total * 1e6:>12,.1f} us"])
+    return "\n".join([*rows, f" all {total * scale:>12,.{places}f} {unit}"])
 
 
 def profile(

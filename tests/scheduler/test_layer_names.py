@@ -112,3 +112,10 @@ def test_a_profile_is_totalled_by_layer_and_by_op(device):
         profile.by_layer(0)
     with pytest.raises(TypeError, match="by_layer: depth"):
         profile.by_layer("blocks")
+
+
+@pytest.mark.parametrize(("seconds", "text"), [(0.0123456, "12,345.6 us"), (2.4338851, "2,433.89 ms")])
+def test_a_long_profile_is_printed_in_milliseconds(seconds, text):
+    profile = scheduler.Profile([seconds], scheduler.compile(by_hand()).commands[:1])
+    for table in (profile, profile.by_op()):
+        assert [text in line for line in str(table).splitlines()] == [True, True]
