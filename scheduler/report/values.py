@@ -74,7 +74,8 @@ def holders_of(compiled: Compiled) -> list[Holder]:
         buffer, merged = namesakes[planned.name, planned.role].popleft(), merges.into(planned.name)
         repeats = merges.repeats_among((planned.name, *merged))
         values = [
-            _value(at, writer, owners.kind_of(buffer, writer, repeats)) for at, writer in uses.writes[buffer]
+            _value(at, writer, "forward" if buffer in uses.tapes else owners.kind_of(buffer, writer, repeats))
+            for at, writer in uses.writes[buffer]
         ]
         if buffer.is_filled_before_run or not values:
             values.insert(0, owners.first_value(buffer, uses.first.get(buffer)))
@@ -105,6 +106,9 @@ class _Uses:
         self.writes: dict[Buffer, list[tuple[int, Command]]] = defaultdict(list)
         self.first: dict[Buffer, Command] = {}
         self.last: dict[Buffer, int] = {}
+        # They hold forward values, even when a backward loop fills them again from a checkpoint.
+        declared = (each.out.buffer for each in listing.commands if each.row.flow.is_tape)
+        self.tapes = {buffer for buffer in declared if buffer.role == "temporary"}
         for at, command in enumerate(listing.commands):
             parts = _parts_of(command)
             writers = {out.buffer: part for part in parts for out in part.outs}

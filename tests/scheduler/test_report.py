@@ -83,6 +83,15 @@ def budgeted():
     return scheduler.compile(deep_network(), memory_budget=plain.memory.total * 2 // 3), plain
 
 
+def checkpointed():
+    p = scheduler.Program()
+    rate, heat = p.input("rate", (256,), "float64"), p.copy(np.ones(256))
+    with p.loop(200):
+        heat[...] = np.sin(rate * heat)
+    p.output("slope", p.gradients(p.sum(heat), [rate])[0])
+    return scheduler.compile(p, memory_budget="120KiB", disable="stage")
+
+
 def with_merges():
     """The softmax works in the product's buffer, and the last product is added onto that."""
     p = scheduler.Program()
@@ -147,6 +156,13 @@ def test_a_value_is_not_called_recomputed_for_what_later_takes_its_buffer():
     marked = [value["at"] for b in found["buffers"] for value in b["values"] if value["kind"] == "recomputed"]
     layers = [each.name if each.phase == "forward" else None for each in plan.commands]
     assert sorted(marked) == [at for at, name in enumerate(layers) if name and name in layers[:at]] != []
+
+
+def test_checkpoints_and_their_tapes_are_forward_values():
+    found = contents(checkpointed())
+    tapes = [b for b in found["buffers"] if ":tape" in b["name"]]
+    assert {value["kind"] for b in tapes for value in b["values"]} == {"forward"}
+    assert max(found["parts"], key=lambda part: part["nbytes"])["kind"] == "forward"
 
 
 def test_a_loop_shows_its_exits():
@@ -446,8 +462,16 @@ def test_the_budget_and_its_cost(page):
     assert set(page.texts("#budget .link")) == repeated != set()
     _, place, nbytes, _, operations = page.texts("#budget tbody tr:last-child td")
     assert re.fullmatch(r"fc\d+test_report.py:\d+", place)
-    assert (nbytes, operations) == ("32 KiB", "262 thousand")  # 2 * 512 * 16 * 16.
+    assert (nbytes, operations) == ("32 KiB", "262,000")  # 2 * 512 * 16 * 16.
     assert "recomputed value" in page.texts("#legend span")
+
+
+def test_the_cost_of_checkpoints_is_given_as_a_bound(page):
+    page.open(checkpointed())
+    assert re.fullmatch(r"up to [\d.]+% more", page.texts("#figures dd")[-2])
+    cost, lead = page.texts("#budget > p")
+    assert re.match(r"The budget saves [\d.]+ KiB\. A run does up to [\d,]+ more", cost)
+    assert lead == "These changes lower the peak."
 
 
 def test_a_buffer_knows_every_value_that_it_holds(page):

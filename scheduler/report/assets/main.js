@@ -3,7 +3,7 @@
 function fillLegend() {
   const kinds = new Set(drawn.flatMap(({ stretches }) => stretches.map(({ kind }) => kind)));
   const entries = Object.entries(KIND_NAMES).filter(([kind]) => kinds.has(kind));
-  if (drawn.some((buffer) => buffer.isRefused)) entries.push(["refusal", "has a refusal"]);
+  if (drawn.some((buffer) => buffer.isRefused)) entries.push(["refusal", "a pass refused a change"]);
   find("#legend").append(...entries.map(([kind, name]) => element("span", "", swatch(kind), name)));
 }
 

@@ -3,6 +3,8 @@
 const LEAST_LISTED_SHARE = 1 / 1000; // A smaller kind of memory gets no row of its own.
 
 const addedShare = ({ operations, operations_without }) => operations / Math.max(operations_without, 1);
+// Every loop is counted in full. But the loops between checkpoints differ in length, and end by an exit.
+const costQualifier = plan.loops.some(({ exits }) => exits.length) ? "up to " : "";
 
 function fillSummary() {
   const without = plan.disabled.length ? `, without ${plan.disabled.join(", ")}` : "";
@@ -24,7 +26,7 @@ function fillFigures() {
       budget.budget,
       `${size(budget.total_without)} is what the plan takes without it`,
     ]);
-    const cost = budget.operations ? percent(addedShare(budget)) : "no";
+    const cost = budget.operations ? costQualifier + percent(addedShare(budget)) : "no";
     figures.push(["Cost of the budget", `${cost} more`, "arithmetic in each run"]);
   }
   for (const [term, amount, remark] of figures) {
@@ -76,13 +78,11 @@ function fillBudget() {
     measures.filter((each) => !each.figures),
   ];
   const cost = budget.operations
-    ? `A run does ${rounded(budget.operations)} more arithmetic operations than the ${rounded(budget.operations_without)} that it would do without it. That is a count, not a time.`
+    ? `A run does ${costQualifier}${rounded(budget.operations)} more arithmetic operations than the ${rounded(budget.operations_without)} that it would do without it. That is a count, not a time.`
     : "It adds no arithmetic.";
-  section.append(
-    paragraph(
-      `The budget saves ${size(saved)}, and ${counted(recomputed.length, "value")} must be recomputed. ${cost}`,
-    ),
-  );
+  const repeats = recomputed.length ? `, and ${counted(recomputed.length, "value")} must be recomputed` : "";
+  section.append(paragraph(`The budget saves ${size(saved)}${repeats}. ${cost}`));
   if (recomputed.length) section.append(recomputedTable(recomputed));
-  if (others.length) section.append(paragraph("These changes also lower the peak."), recordTable(others));
+  const lead = `These changes ${recomputed.length ? "also " : ""}lower the peak.`;
+  if (others.length) section.append(paragraph(lead), recordTable(others));
 }

@@ -19,10 +19,10 @@ const counted = (number, noun) => `${digits(number)} ${noun}${number === 1 ? "" 
 const percent = (share) =>
   share > 0 && share < 0.001 ? "under 0.1%" : `${Number((100 * share).toFixed(1))}%`;
 
-// Such as "1.9 billion".
+// Such as "1.9 billion", or "524,000".
 const rounded = (number) =>
   number.toLocaleString("en-US", {
-    notation: "compact",
+    notation: number < 1e6 ? "standard" : "compact",
     compactDisplay: "long",
     maximumSignificantDigits: 3,
   });
