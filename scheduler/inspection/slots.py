@@ -5,6 +5,7 @@ code is run. The standard library's objects, such as loggers and queues, are lef
 may be using them.
 """
 
+import dis
 import functools
 import sys
 import threading
@@ -145,7 +146,9 @@ def _function(function: Any) -> Iterator[Slots]:
     if not _is_shut(function):
         yield from _parts(("__defaults__", "__kwdefaults__"), function)
         yield entries(vars(function), "attribute")
-        yield _globals(function.__globals__, names_in(function))
+        # Disassembling a library takes too long, and its globals are seldom rebound.
+        names = (_names_in if is_installed(function) else _globals_in)(function.__code__)
+        yield _globals(function.__globals__, names)
 
 
 def _attributes(owner: object, read: Callable[[], Mapping[str, Any]]) -> Slots:
@@ -208,3 +211,13 @@ def _is_shut(definition: Any) -> bool:
 def _names_in(code: CodeType) -> tuple[str, ...]:
     inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each))
     return (*dict.fromkeys((*code.co_names, *inner)),)
+
+
+@functools.lru_cache(4096)
+def _globals_in(code: CodeType) -> tuple[str, ...]:
+    """`self.loss` is not the global `loss`, unless the code looks its own module up."""
+    steps = (each for each in dis.get_instructions(code) if each.opcode in dis.hasname)
+    own = [each.argval for each in steps if not each.opname.endswith(("_ATTR", "_METHOD"))]
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _globals_in(each))
+    names = (*dict.fromkeys((*own, *inner)),)
+    return _names_in(code) if "__name__" in names or "__main__" in names else names

@@ -1,6 +1,7 @@
 """A change between two calls of a `TrainStep` is followed or refused, and a failure changes nothing."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -112,6 +113,21 @@ def test_other_changes_are_followed(name, monkeypatch):
     plan = pair.step.plan
     pair(*rows())
     assert pair.step.plan is plan
+
+
+def test_a_global_matters_only_if_the_model_reads_it(monkeypatch):
+    def by_module(_, x):
+        return x * sys.modules[__name__].smoothing
+
+    plain, reading = Model(), Model()
+    reading.net.append(Function(by_module))
+    for model, plans in ((plain, 1), (reading, 2)):
+        pair, seen = Pair(used(model), optimizer_for), []
+        for value in 1.0, 2.0:  # `forward` also has `self.smoothing`.
+            monkeypatch.setitem(globals(), "smoothing", value)
+            pair(*rows())
+            seen.append(pair.step.plan)
+        assert len(set(seen)) == plans
 
 
 def test_a_new_type_is_followed():
