@@ -326,6 +326,25 @@ def page(chromium, tmp_path):
     assert [entry for entry in chromium.get_log("browser") if entry["level"] == "SEVERE"] == []
 
 
+def test_choosing_a_layer_lists_only_its_buffers(page):
+    p = scheduler.Program()
+    x = p.input("x", (16, 16), "float32")
+    p.output("y", p.matmul(p.matmul(x, x, name="1"), p.matmul(x[:, :8].T, x, name="11").T))
+    page.open(scheduler.compile(p))
+    page.find("#layers .link").click()
+    assert page.texts("#matches .link") == ["1"]
+
+
+def test_collapsing_a_section_frees_the_card_in_it(page):
+    page.open(scheduler.compile(chain(5)))
+    for selector in "#all summary", "#all .link", "#all summary":
+        page.find(selector).click()
+        browser.wait_for_paint(page.chromium)
+    buffer = next(b for b in in_arena(page.plan) if b.role == "temporary")
+    page.chromium.execute_script("arguments[0].scrollIntoView({block: 'center'})", page.find(".plot"))
+    assert page.hover(buffer)["name"] == buffer.name
+
+
 def test_hovering_describes_each_buffer(page, device):
     page.open(device.compile(chain(5)))
     assert page.texts("#summary")[0].startswith(f"Compiled for {page.plan.device}.")

@@ -8,6 +8,8 @@ class Details {
   constructor(card, onChange, showInChart) {
     Object.assign(this, { card, onChange, showInChart, buffer: null, kept: null, slot: null, opener: null });
     addEventListener("keydown", (event) => event.key === "Escape" && this.close());
+    // Or the card would stay hidden in a section that has been collapsed.
+    addEventListener("toggle", ({ target }) => !target.open && target.contains(card) && this.close(), true);
   }
 
   // Shows a buffer for as long as it is pointed at, and then the kept one again.

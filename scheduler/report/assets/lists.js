@@ -41,11 +41,10 @@ function bufferTable(buffers, lastColumn) {
   });
 }
 
-// Choosing a row searches for its text.
-function searchingTable(items, columns, textOf) {
+function choiceTable(items, columns, choose) {
   return table(items, columns, (row, item) => {
     row.className = "choice";
-    row.onclick = () => search.lookFor(textOf(item));
+    row.onclick = () => choose(item);
   });
 }
 
@@ -68,7 +67,7 @@ function layerTable(buffers) {
     SIZE,
     SHARE,
   ];
-  return searchingTable(layers, columns, ({ name }) => name);
+  return choiceTable(layers, columns, ({ name, own }) => search.lookFor(name, own));
 }
 
 function recomputedTable(records) {
@@ -84,7 +83,7 @@ function recomputedTable(records) {
     ["Operations", "number", ({ figures }) => rounded(figures.operations)],
   ];
   const costliest = [...records].sort((a, b) => b.figures.operations - a.figures.operations);
-  return searchingTable(costliest, columns, ({ buffers }) => buffers[0]);
+  return choiceTable(costliest, columns, ({ buffers }) => search.lookFor(buffers[0]));
 }
 
 function recordTable(records) {

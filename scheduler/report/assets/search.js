@@ -56,21 +56,23 @@ class Search {
     });
   }
 
-  lookFor(text) {
+  // With `buffers`, it lists just those: the layer "1" is in the text of most others.
+  lookFor(text, buffers) {
     this.box.value = text;
-    this.update();
+    this.update(buffers);
     this.box.focus({ preventScroll: true });
     find("#buffers").scrollIntoView();
   }
 
-  update() {
+  update(chosen) {
     const words = this.box.value.toLowerCase().split(/\s+/).filter(Boolean);
     details.close();
     this.results.replaceChildren();
     this.count.textContent = "";
     if (!words.length) return chart?.mark(null);
 
-    const [own, records] = [this.byOwnText(words), this.byRecord(words)];
+    const own = chosen ? largestFirst(chosen) : this.byOwnText(words);
+    const records = chosen ? [...new Set(own.flatMap((buffer) => buffer.records))] : this.byRecord(words);
     const buffers = own.length ? own : this.byCard(words);
     chart?.mark(buffers);
     const found = `${counted(buffers.length, "buffer")} (${size(bytesOf(buffers))}) and ${counted(records.length, "change")} match`;

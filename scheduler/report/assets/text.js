@@ -50,8 +50,8 @@ function commandText(at) {
   return element("span", "", code(command.text), " ", note(`(command ${at}, ${placeOf(command)})`));
 }
 
-function button(label, onclick, className = "") {
-  return Object.assign(element("button", className, label), { onclick });
+function button(label, onclick) {
+  return Object.assign(element("button", "", label), { onclick });
 }
 
 // Hides a button that has done its work. A hidden one would lose the keyboard's place, so `heir` takes that.
