@@ -109,9 +109,11 @@ class _Fitting:
 def _cost_of(budget: int, plain: Finished, found: Finished) -> Record:
     before, after = (_operations(each.listing) for each in (plain, found))
     total, extra = plain.total, max(after - before, 0)
+    may_end_early = extra and any(each.row.flow.bracket == "exit" for each in found.listing.commands)
+    cost = f"up to {extra:,}" if may_end_early else f"{extra:,}"
     change = (
         f"memory_budget is {budget:,} bytes, and without it the plan takes {total:,}; "
-        f"it costs {extra:,} more arithmetic operations in a run ({extra / max(before, 1):.1%})"
+        f"it costs {cost} more arithmetic operations in a run ({extra / max(before, 1):.1%})"
     )
     figures = {"budget": budget, "total_without": total, "operations_without": before, "operations": extra}
     return Record("budget", change, "compile", figures=figures)

@@ -379,6 +379,7 @@ def test_the_least_budget_has_checkpoints_between_checkpoints():
     assert refusal.value.enough < 45 * FIELD_BYTES
     plan = scheduler.compile(wave_program(211), memory_budget=refusal.value.enough, disable="stage")
     assert_gives(plan, FIELD, pytorchs_wave(211))
+    assert "it costs up to" in plan.explain()  # Its loops are counted in full.
 
 
 def test_checkpoints_serve_two_gradients_of_nested_loops():
