@@ -68,8 +68,9 @@ function(add_instruction_set name)
 endfunction()
 
 # Its many loops are unrolled by hand. At -O3 the compiler makes several copies of each, to no gain.
+# Other builds keep their own level: GCC 12 crashes on this file at -O2 with the sanitizers.
 set_source_files_properties(csrc/cpu/kernels/spmv_block.cpp PROPERTIES
-  COMPILE_OPTIONS "$<$<NOT:$<BOOL:$<TARGET_PROPERTY:IS_UNOPTIMISED>>>:-O2>")
+  COMPILE_OPTIONS "$<$<AND:$<CONFIG:Release>,$<NOT:$<BOOL:$<TARGET_PROPERTY:IS_UNOPTIMISED>>>>:-O2>")
 
 if(EXISTS /proc/cpuinfo)
   file(STRINGS /proc/cpuinfo PROCESSOR_FEATURES REGEX "^flags" LIMIT_COUNT 1)
