@@ -5,7 +5,7 @@ import threadpoolctl
 from pykernels import _native
 from pykernels._quota import cores_in_quota
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def devices() -> list[str]:
