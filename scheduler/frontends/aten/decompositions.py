@@ -138,7 +138,8 @@ def cosine_similarity(a: Any, b: Any, axis: int, epsilon: float) -> Any:
         return x / torch.where(length < epsilon, length - length.detach() + epsilon, length)
 
     dtype = torch.result_type(a, b)
-    a, b = torch.broadcast_tensors(a.to(dtype), b.to(dtype))
+    # PyTorch normalises each in its own floating type, in which `epsilon` may round to 0.
+    a, b = torch.broadcast_tensors(*(x if x.is_floating_point() else x.to(dtype) for x in (a, b)))
     return (unit(a) * unit(b)).sum(axis)
 
 

@@ -114,6 +114,16 @@ def test_weight_norm_along_any_axis(device, axis):
     torch.testing.assert_close(run(device, layer, x), (layer(x),))
 
 
+def test_cosine_similarity_normalises_each_operand_in_its_own_type(device):
+    """The default epsilon is 0 in float16, so a row of zeros gives NaN."""
+
+    def similarity(x):
+        return F.cosine_similarity(x, (x - 0.5).half(), 1)
+
+    x = tensor([[0.5, 0.5], [2.5, 0.5]])
+    torch.testing.assert_close(run(device, similarity, x), (similarity(x),), equal_nan=True)
+
+
 def test_logits_that_are_wider_than_their_targets_keep_their_digits(device):
     def losses(x):
         return F.binary_cross_entropy_with_logits(x, torch.full((2,), 0.5), reduction="none")
