@@ -11,7 +11,7 @@ build_package -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="$flags" -DPython
 
 [ $# -gt 0 ] || set -- tests/pykernels tests/scheduler tests/opinfo tests/test_known_faults.py tests/test_winograd.py \
   tests/cuda/test_kernels.py tests/cuda/test_attention.py tests/cuda/test_rows.py tests/cuda/test_moving.py \
-  --ignore tests/scheduler/test_report.py --ignore tests/scheduler/test_allocations.py \
+  --ignore-glob "tests/scheduler/test_report*.py" --ignore tests/scheduler/test_allocations.py \
   -k "not little_memory"  # A cap on memory leaves the sanitizer no room.
 # Python does not free everything at its exit, so leaks are left to tests/test_load.py.
 exec tests/emulator/run --arch sm_90 env PYTHONPATH="$work/site" \
